@@ -1,0 +1,57 @@
+"""Train image-text, video and language models on PyTorch from one YAML file.
+
+Names are imported on first use, so that `import sennit` loads no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sennit.api import Predictor, Run, evaluate, load, show, train
+    from sennit.batch import Batch
+    from sennit.data import Field, Source
+    from sennit.errors import BadSample, ConfigError, Finding, SennitError
+    from sennit.models import Model
+    from sennit.registry import register
+    from sennit.tasks import Task
+    from sennit.training import Callback
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadSample",
+    "Batch",
+    "Callback",
+    "ConfigError",
+    "Field",
+    "Finding",
+    "Model",
+    "Predictor",
+    "Run",
+    "SennitError",
+    "Source",
+    "Task",
+    "evaluate",
+    "load",
+    "register",
+    "show",
+    "train",
+]
+
+_HOMES = {
+    "errors": ("BadSample", "ConfigError", "Finding", "SennitError"),
+    "registry": ("register",),
+    "batch": ("Batch",),
+    "data": ("Field", "Source"),
+    "models": ("Model",),
+    "tasks": ("Task",),
+    "training": ("Callback",),
+    "api": ("Predictor", "Run", "evaluate", "load", "show", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"sennit.{module}"), name)
+    raise AttributeError(f"module 'sennit' has no attribute {name!r}")

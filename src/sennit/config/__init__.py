@@ -1,0 +1,1 @@
+"""YAML files and overrides in, validated settings out, with the origin of every value."""

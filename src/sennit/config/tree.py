@@ -1,0 +1,120 @@
+"""A config before validation: plain containers whose keys and values know where they were written."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sennit.errors import Place
+
+Key = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    place: Place
+    folder: Path
+    """What a relative path written here is relative to."""
+
+
+class Written(str):
+    """A key or scalar, still text. The schema gives it a type: `no` can be a label, and `1e-4` is a number."""
+
+    origin: Origin
+    quoted: bool
+
+    @classmethod
+    def at(cls, text: str, origin: Origin, quoted: bool = False) -> Self:
+        written = cls(text)
+        written.origin, written.quoted = origin, quoted
+        return written
+
+
+def typed(value: Any) -> Any:
+    """Give types by their looks to values that no schema describes."""
+    if isinstance(value, Mapping):
+        return {str(key): typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if not isinstance(value, Written):
+        return value
+    if not value.quoted:
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        if re.fullmatch(r"[-+]?(0|[1-9]\d*)", value):
+            return int(value)
+        if re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?", value):
+            return float(value)
+    return str(value)
+
+
+def _main_key(key: Key) -> str | None:
+    """The key that a bare string at this place stands for."""
+    match key:
+        case ("model", "encoders", _):
+            return "name"
+        case ("data", "train" | "val" | "test") | ("data", "train" | "val" | "test", int()):
+            return "path"
+        case ("task" | "model" | "optimizer" | "schedule",) | ("data", "fields", _):
+            return "type"
+    return None
+
+
+def merge(below: Any, above: Any, key: Key = ()) -> Any:
+    """Lay `above` over `below`. Mappings merge, unless `type` changes; everything else is replaced."""
+    if isinstance(below, list) and isinstance(above, dict) and above and all(name.isdigit() for name in above):
+        items = dict(enumerate(below))
+        for name, value in above.items():
+            items[int(name)] = merge(items.get(int(name)), value, (*key, int(name)))
+        return list(items.values())
+    main = _main_key(key)
+    if main and isinstance(below, str) and isinstance(above, dict):
+        below = {main: below}
+    if main == "type" and isinstance(above, str) and isinstance(below, dict):
+        above = {main: above}
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    if "type" in above and above["type"] != below.get("type", above["type"]):
+        # Encoders belong to the fields rather than to one architecture, so comparing models takes one override.
+        below = {name: value for name, value in below.items() if (*key, name) == ("model", "encoders")}
+    merged = {}
+    above_names = {name: name for name in above}  # An equal key of the upper file carries the newer origin.
+    for name in {**below, **above}:
+        value = merge(below.get(name), above[name], (*key, name)) if name in above else below[name]
+        merged[above_names.get(name, name)] = value
+    return merged
+
+
+def origin_of(tree: Any, key: Key) -> tuple[Origin | None, bool]:
+    """Where the deepest stated part of `key` was written, and whether that is all of it."""
+    origin = None
+    for depth, part in enumerate(key):
+        if isinstance(tree, dict) and part in tree:
+            origin = getattr(next(name for name in tree if name == part), "origin", origin)
+        elif not (isinstance(tree, list) and isinstance(part, int) and part < len(tree)):
+            return origin, isinstance(tree, str) and key[depth:] == (_main_key(key[:depth]),)
+        tree = tree[part]  # type: ignore[index]
+        origin = getattr(tree, "origin", origin)
+    return origin, True
+
+
+def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    if isinstance(tree, Mapping) and tree:
+        for name, value in tree.items():
+            yield from leaves(value, (*key, name))
+    elif isinstance(tree, list) and any(isinstance(item, Mapping) for item in tree):
+        for index, value in enumerate(tree):
+            yield from leaves(value, (*key, index))
+    else:
+        yield key, tree
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def differences(old: Any, new: Any) -> dict[str, tuple[Any, Any]]:
+    """Dotted key -> (old value, new value), for every value that differs."""
+    before, after = ({dotted(key): value for key, value in leaves(tree)} for tree in (old, new))
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}

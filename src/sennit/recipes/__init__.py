@@ -1,0 +1,1 @@
+"""Configs shipped with sennit, run by name."""
