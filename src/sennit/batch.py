@@ -11,20 +11,37 @@ IGNORE = -100
 
 
 class Batch(dict[str, Any]):
-    """Padded tensors by name, ready for `model(**batch)`. `ids` holds each row's sample number."""
+    """Padded tensors by name, ready for `model(**batch)`. `samples` holds the Sample behind each row."""
 
-    def __init__(self, tensors: Mapping[str, Any] | Any = (), ids: Sequence[int] = ()) -> None:
+    def __init__(self, tensors: Mapping[str, Any] | Any = (), samples: Sequence[Any] = ()) -> None:
         super().__init__(tensors)
-        self.ids = list(ids)
+        self.samples = list(samples)
+        self._on_host: dict[str, Any] = {}
+
+    @property
+    def ids(self) -> list[int]:
+        """Each row's sample number, from 0."""
+        return [sample.id for sample in self.samples]
+
+    def host(self, key: str) -> torch.Tensor:
+        """A tensor as it was before it went to a device. Reading lengths from it makes nobody wait for a GPU."""
+        tensor, moved = self._on_host.get(key, (None, None))
+        return tensor if moved is self[key] else self[key].cpu()
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        for key, value in self.items():
+            if isinstance(value, torch.Tensor) and value.is_cpu:
+                moved._on_host[key] = (value, moved[key])
+            elif key in self._on_host and self._on_host[key][1] is value:
+                moved._on_host[key] = (self._on_host[key][0], moved[key])
+        return moved
 
     def pin_memory(self) -> "Batch":
         return self.map(torch.Tensor.pin_memory)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        return Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}, self.ids)
+        return Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}, self.samples)
 
 
 @dataclass(frozen=True)
@@ -32,15 +49,32 @@ class Input:
     """What a model needs to know about one field."""
 
     modality: str
+    """image, text, video, audio, regions or array."""
+    keys: tuple[str, ...]
+    """The field's batch keys, the main one first."""
     prefix: str = ""
     width: int | None = None
     """The size of the last dimension, for features and arrays."""
+    count: int = 1
+    """Images or frames in one sample."""
+    image_size: tuple[int, int] | None = None
     vocab_size: int | None = None
     pad_id: int | None = None
     max_length: int | None = None
-    image_size: tuple[int, int] | None = None
 
     @property
     def encoded_key(self) -> str:
         """The batch key of a frozen encoder's cached output, which stands in for the field's own keys."""
-        return f"{self.prefix}{self.modality}_encoded"
+        return f"{self.keys[0]}_encoded"
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a task needs from a model."""
+
+    kind: str = "logits"
+    """`logits` (a row for each sample), `embeddings` (of each field), `masked_tokens` or `next_tokens`."""
+    size: int = 0
+    """How many logits a row has."""
+    labels: tuple[str, ...] = ()
+    multi_label: bool = False

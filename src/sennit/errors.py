@@ -80,8 +80,17 @@ class BadSample(SennitError):
         return finding if finding.file else replace(finding, file=place.file, line=place.line)
 
 
+def announce(finding: Finding) -> None:
+    """Tell the user of something that does not stop the work. The doctor collects these from the log."""
+    log.log(logging.INFO if finding.severity == "info" else logging.WARNING, "%s", finding)
+
+
 def warn(code: str, message: str, fix: str = "", place: Place = NOWHERE, count: int = 1) -> None:
-    log.warning("%s", Finding(code, "warning", message, fix, *place, count))
+    announce(Finding(code, "warning", message, fix, *place, count))
+
+
+def note(code: str, message: str, fix: str = "", place: Place = NOWHERE, count: int = 1) -> None:
+    announce(Finding(code, "info", message, fix, *place, count))
 
 
 def grouped(findings: Iterable[Finding]) -> list[Finding]:

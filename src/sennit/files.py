@@ -36,7 +36,7 @@ def atomically(target: Path, folder: bool = False, durable: bool = True) -> Iter
 
 
 @contextmanager
-def writing(target: Path) -> Iterator[None]:
+def writing(target: Path, fix: str = "") -> Iterator[None]:
     """Turn a failed write into a message."""
     try:
         yield
@@ -44,9 +44,14 @@ def writing(target: Path) -> Iterator[None]:
         raise SennitError(
             "write-failed",
             f"cannot be written: {error.strerror or error}.",
-            "free some space or choose a folder that you may write to, then run the command again.",
+            fix or "free some space or choose a folder that you may write to, then run the command again.",
             Place(str(target)),
         ) from error
+
+
+def display(path: str | Path) -> str:
+    """A path as short as it can be while it stays right from the working folder."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def remove(path: Path) -> None:
@@ -74,6 +79,11 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         raise SennitError(
             "file-damaged", f"cannot be read: {error}.", "restore it from a copy.", Place(str(path))
         ) from error
+    require_format(version, newest, path)
+    return stored
+
+
+def require_format(version: int, newest: int, path: str | Path) -> None:
     if version > newest:
         raise SennitError(
             "format-newer",
@@ -81,4 +91,3 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
             "upgrade sennit.",
             Place(str(path)),
         )
-    return stored

@@ -10,6 +10,7 @@ import yaml
 
 from sennit.config.tree import Origin, Written, leaves, merge
 from sennit.errors import ConfigError, Finding, Place, closest, first_line, listing, quote
+from sennit.files import display
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 _MAX_VALUES = 1_000_000
@@ -60,11 +61,6 @@ def _read(path: Path, including: tuple[Path, ...]) -> dict[str, Any]:
         fix = "write `key: value` lines, such as `task: classify`."
         raise ConfigError("config-syntax", "holds no settings.", fix, Place(shown, 1))
     return _with_includes(tree, (*including, path.resolve()))
-
-
-def display(path: Path) -> str:
-    """A path as short as it can be while it stays right from the working folder."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _decode(data: bytes) -> str:

@@ -4,12 +4,15 @@ import importlib
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Annotated, Any
 
-import xxhash
+from pydantic import PlainSerializer, PlainValidator
 
-from sennit.config.settings import absolute, as_list
+from sennit.config.settings import absolute, as_list, invalid
+from sennit.config.tree import Written
 from sennit.errors import ConfigError, Place, SennitError, first_line, quote
+from sennit.hashing import file_digest
 
 MODULE_PREFIX = "sennit_plugin_"
 
@@ -19,31 +22,63 @@ def load_plugins(plugins: Any) -> list[str]:
     loaded = []
     for plugin in as_list(plugins):
         name = absolute(plugin) if str(plugin).endswith(".py") else str(plugin)
-        try:
-            _import_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
-        except SennitError:
-            raise
-        except Exception as error:
-            raise ConfigError(
-                "plugin-import",
-                f"the plugin {quote(name, 300)} cannot be imported: {type(error).__name__}: {first_line(error)}.",
-                "give a .py file or an installed module. --debug shows the traceback.",
-                plugin.origin.place if hasattr(plugin, "origin") else Place(),
-            ) from error
+        _import(name, plugin.origin.place if isinstance(plugin, Written) else Place())
         loaded.append(name)
     return list(dict.fromkeys(loaded))
 
 
-def _import_file(path: Path) -> None:
-    # Named by content: two files with one name stay apart, and an edited file is read again.
-    name = f"{MODULE_PREFIX}{path.stem}_{xxhash.xxh3_64_hexdigest(path.read_bytes())}"
-    if name in sys.modules:
-        return
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = importlib.util.module_from_spec(spec)
+def _import(name: str, place: Place) -> ModuleType:
     try:
-        spec.loader.exec_module(sys.modules[name])
-    except BaseException:
-        del sys.modules[name]
+        return _import_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
+    except SennitError:
         raise
+    except Exception as error:
+        raise ConfigError(
+            "plugin-import",
+            f"the plugin {quote(name, 300)} cannot be imported: {type(error).__name__}: {first_line(error)}.",
+            "give a .py file or an installed module. --debug shows the traceback.",
+            place,
+        ) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by content: two files with one name stay apart, and an edited file is read again.
+    name = f"{MODULE_PREFIX}{path.stem}_{file_digest(path)[:16]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _function(value: Any) -> Any:
+    if callable(value):
+        return value
+    home, colon, name = str(value).rpartition(":")
+    if not (colon and name.isidentifier()):
+        raise invalid(f"is {quote(value)}.", "name a function as file.py:name or module:name.")
+    home = Written.at(home, value.origin) if isinstance(value, Written) else home
+    return f"{absolute(home) if home.endswith('.py') else home}:{name}"
+
+
+def _function_name(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+
+
+Function = Annotated[Any, PlainValidator(_function), PlainSerializer(_function_name, when_used="json")]
+"""A callable, or its name as `file.py:name` or `module:name`."""
+
+
+def load_function(function: Any) -> Any:
+    if callable(function):
+        return function
+    home, _, name = function.rpartition(":")
+    found = getattr(_import(home, Place()), name, None)
+    if not callable(found):
+        raise ConfigError("plugin-import", f"{home} has no function {quote(name)}.", "correct the name.")
+    return found

@@ -149,3 +149,5 @@ CountOrShare = Annotated[int | str, PlainValidator(_count_or_share)]
 CountOrAuto = Annotated[int | Literal["auto"], _count_or_auto(0)]
 SizeOrAuto = Annotated[int | Literal["auto"], _count_or_auto(1)]
 OneOrMore = Annotated[str | list[str], PlainValidator(_one_or_more)]
+Options = Annotated[dict[str, Any], BeforeValidator(typed)]
+"""Keyword arguments for another library, typed by their looks."""

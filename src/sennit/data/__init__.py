@@ -1,0 +1,54 @@
+"""Files in, correct batches out. Usable alone: it loads no model or trainer code."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sennit.batch import Batch
+from sennit.data.fields.answers import AnswersField
+from sennit.data.fields.array import ArrayField
+from sennit.data.fields.base import Field
+from sennit.data.fields.chat import ChatField
+from sennit.data.fields.image import ImageField
+from sennit.data.fields.label import LabelField
+from sennit.data.fields.regions import RegionsField
+from sennit.data.fields.sentence_pairs import SentencePairsField
+from sennit.data.fields.text import TextField
+from sennit.data.loader import Loader
+from sennit.data.media import Media
+from sennit.data.sample import Sample
+from sennit.data.sources.base import Source
+from sennit.data.sources.files import FileSource
+from sennit.data.sources.opening import read
+from sennit.data.sources.table import Row
+
+if TYPE_CHECKING:
+    from sennit.data.fields.audio import AudioField
+    from sennit.data.fields.video import VideoField
+
+__all__ = [
+    "AnswersField",
+    "ArrayField",
+    "AudioField",
+    "Batch",
+    "ChatField",
+    "Field",
+    "FileSource",
+    "ImageField",
+    "LabelField",
+    "Loader",
+    "Media",
+    "RegionsField",
+    "Row",
+    "Sample",
+    "SentencePairsField",
+    "Source",
+    "TextField",
+    "VideoField",
+    "read",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("AudioField", "VideoField"):  # They load FFmpeg.
+        return getattr(import_module(f"sennit.data.fields.{name.removesuffix('Field').lower()}"), name)
+    raise AttributeError(f"module 'sennit.data' has no attribute {name!r}")

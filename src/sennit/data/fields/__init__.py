@@ -1,0 +1,1 @@
+"""From a record to tensors, a module for each modality."""

@@ -1,0 +1,41 @@
+"""Splits English and Chinese prose into sentences."""
+
+import html
+import re
+from functools import lru_cache
+
+_MARKUP = re.compile(r"</?(?:i|b|u|em|strong|span|a|font)\b[^<>]{0,300}>", re.IGNORECASE)
+_BREAKS = re.compile(r"(?:<(?:br|/?p|/?div|hr|/?li)\s*/?>\s*)+|\n\s*\n", re.IGNORECASE)
+_ENDS = re.compile(r"""[。！？]+[”’」』）"']*\s*|[!?]+(?=[\u4e00-\u9fff])|(?P<stop>[.!?…]+)["'”’)\]]*(?P<gap>\s+)""")
+_LAST_WORD = re.compile(r"[\w.]+$")
+_TITLES = frozenset(
+    ["mr", "mrs", "ms", "dr", "prof", "st", "sr", "jr", "vs", "mt", "lt", "col", "gen", "capt", "sgt", "rev", "sen", "cf"]
+)
+_BEFORE_NUMBERS = frozenset(
+    ["no", "vol", "fig", "p", "pp", "approx", "ca", "jan", "feb", "aug", "sep", "sept", "oct", "nov", "dec"]
+)
+
+
+@lru_cache(maxsize=256)
+def split(text: str) -> tuple[str, ...]:
+    sentences = []
+    for paragraph in _BREAKS.split(_MARKUP.sub("", text)):
+        paragraph = html.unescape(paragraph) if "&" in paragraph and ";" in paragraph else paragraph
+        has_capitals, start = paragraph != paragraph.lower(), 0
+        for end in _ENDS.finditer(paragraph):
+            if not end["stop"] or _is_an_end(paragraph, end, has_capitals):
+                sentences.append(paragraph[start : end.end()])
+                start = end.end()
+        sentences.append(paragraph[start:])
+    return tuple(" ".join(sentence.split()) for sentence in sentences if re.search(r"\w", sentence))
+
+
+def _is_an_end(text: str, end: re.Match[str], has_capitals: bool) -> bool:
+    following = text[end.end() : end.end() + 1]
+    if has_capitals and following.islower():
+        return False
+    word = _LAST_WORD.search(text[max(0, end.start() - 12) : end.start()])
+    if end["stop"] != "." or not word:
+        return True
+    is_initial = re.fullmatch(r"[A-HJ-Z]|([A-Za-z]\.)+[A-Za-z]", word[0])
+    return not (is_initial or word[0].lower() in _TITLES or (following.isdigit() and word[0].lower() in _BEFORE_NUMBERS))

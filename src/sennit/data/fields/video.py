@@ -1,0 +1,56 @@
+"""Frames from a clip."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+
+from sennit.batch import Batch, Input
+from sennit.data.fields import clips, pixels
+from sennit.data.fields.base import Item
+from sennit.data.fields.timed import TimedField, WindowSettings
+from sennit.data.sample import Sample
+
+
+class VideoField(TimedField):
+    """[frames, 3, height, width]. A clip with too few frames repeats them."""
+
+    class Settings(WindowSettings, pixels.PixelSettings):
+        frames: Annotated[int, pydantic.Field(ge=1)] = 8
+        sampling: Literal["uniform", "random"] = "uniform"
+        """The clip is cut into equal stretches. Each gives its middle frame, or in training a random one."""
+
+    modality = "video"
+
+    def load(self, sample: Sample) -> Item:
+        settings, media = self.settings, self.media(sample)
+        rng = sample.rng(self.name)
+        offsets = rng.random(settings.frames) if sample.training and settings.sampling == "random" else 0.5
+        with clips.opened(media) as clip:
+            start, end = self.window(sample, media, clips.duration(clip))
+            times = start + (np.arange(settings.frames) + offsets) * (end - start) / settings.frames
+            frames = clips.frames_at(clip, media, times.tolist())
+        augment = settings.augment if sample.training else []
+        if "crop" not in augment:
+            frames = [pixels.fit(frame, settings) for frame in frames]
+        if augment:
+            frames = list(map(pixels.Augmentation(settings, rng), frames))
+        return {"pixel_values_videos": np.stack(list(map(pixels.channels_first, frames)))}
+
+    def finish(self, batch: Batch) -> None:
+        key = self.key("pixel_values_videos")
+        batch[key] = pixels.normalise(batch[key], self.settings)
+
+    def version(self, sample: Sample) -> str | None:
+        return None if sample.training and self.settings.sampling == "random" else super().version(sample)
+
+    def input(self, example: Item) -> Input:
+        count, _, height, width = example["pixel_values_videos"].shape
+        keys = (self.key("pixel_values_videos"),)
+        return Input("video", keys, self.settings.prefix, count=count, image_size=(height, width))
+
+    def describe(self, sample: Sample, item: Item) -> Any:
+        return {"files": [str(self.media(sample))], "shape": list(item["pixel_values_videos"].shape)}
+
+    def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
+        return pixels.as_pictures(item["pixel_values_videos"], self.settings)

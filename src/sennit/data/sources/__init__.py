@@ -1,0 +1,1 @@
+"""Rows by number from files as they are, a module for each format."""

@@ -1,0 +1,121 @@
+"""What every source is: records by number, each with its place."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, PlainValidator, SerializeAsAny
+
+from sennit.config.settings import ComponentSettings, OneOrMore, absolute, as_list, component
+from sennit.config.settings import Settings as BaseSettings
+from sennit.data.columns import Record
+from sennit.errors import BadSample, Finding, Place
+
+_ROWS_FOR_COLUMNS = 20
+
+
+def _paths(value: Any) -> Any:
+    return [absolute(path) for path in value] if isinstance(value, list | tuple) else absolute(value)
+
+
+def source_settings(value: Any) -> Any:
+    """Validate a path or a mapping. Without a `type`, the format is told from the content when it is opened."""
+    node = {"path": value} if isinstance(value, str | Path) else value
+    if isinstance(node, dict) and node.get("type", "auto") in ("auto", None):
+        return AnyFormat.model_validate({**node, "type": "auto"})
+    return component("source", node)
+
+
+class Join(BaseSettings):
+    source: Annotated[SerializeAsAny[Any], PlainValidator(source_settings)]
+    on: OneOrMore
+    """The columns that hold the key."""
+    to: OneOrMore | None = None
+    """The other file's key columns, if they have other names."""
+
+
+def _joins(value: Any) -> Any:
+    """`{path: b.csv, on: id}` is short for `{source: {path: b.csv}, on: id}`."""
+    joins = []
+    for join in as_list(value):
+        if isinstance(join, dict) and "source" not in join:
+            keys = {key: join[key] for key in ("on", "to") if key in join}
+            join = {"source": {key: item for key, item in join.items() if key not in keys}, **keys}
+        joins.append(join)
+    return joins
+
+
+class SourceSettings(ComponentSettings):
+    path: Annotated[OneOrMore | None, BeforeValidator(_paths)] = None
+    """A file, folder, glob or URL, or a list of them."""
+    where: dict[str, Any] = {}
+    """Keep rows whose columns have these values: a value, a list of them, or `{not: ..., min: ..., max: ...}`."""
+    explode: str | None = None
+    """Make a row of each item of this list column."""
+    join: Annotated[list[Join], BeforeValidator(_joins)] = []
+    """Add the columns of another file, by key: `{path: labels.csv, on: id}`."""
+    fields: dict[str, dict[str, Any]] = {}
+    """Field settings that hold for this source alone."""
+    weight: Annotated[float, Field(gt=0)] | None = None
+    """This source's share of a mix."""
+    stream: bool = False
+    """Read from front to back in each epoch, and make no index."""
+    shuffle_buffer: Annotated[int, Field(ge=1)] = 10_000
+    """How many samples of a stream are held to shuffle among."""
+
+
+class AnyFormat(SourceSettings, extra="allow"):
+    """Keys of the format itself are checked once it is known."""
+
+
+class Source:
+    """A data set. A subclass gives `__len__` and `__getitem__`; one that reads files derives from FileSource."""
+
+    kind: ClassVar[str] = "source"
+    Settings: ClassVar[Any] = SourceSettings
+    threadsafe = False
+    """False runs `__getitem__` in worker processes, with the global random generators seeded for each sample."""
+    fingerprint: str | None = None
+    """Changes whenever a record does. Without one, nothing about the source is cached."""
+    findings: Sequence[Finding] = ()
+    """What was noticed while it was read."""
+    blocks: Sequence[int] | None = None
+    """The first rows of runs that are cheaper to read together."""
+
+    def __init__(self, settings: Any = None) -> None:
+        self.settings = settings or self.Settings()
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, row: int) -> Record:
+        """Raise BadSample for a row that cannot be read."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def place(self, row: int) -> Place:
+        return Place(self.name, row + 1)
+
+    def folder(self, row: int) -> str:
+        """Where the relative media paths of a row start."""
+        return str(Path.cwd())
+
+    def columns(self) -> list[str]:
+        names: dict[str, None] = {}
+        for _, record in zip(range(_ROWS_FOR_COLUMNS), self.readable(), strict=False):
+            names.update(dict.fromkeys(record[1]))
+        return list(names)
+
+    def readable(self) -> Iterator[tuple[int, Record]]:
+        """Each row that can be read, with its number."""
+        for row in range(len(self)):
+            try:
+                yield row, self[row]
+            except BadSample:
+                continue

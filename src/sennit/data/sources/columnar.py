@@ -1,0 +1,96 @@
+"""Parquet, Arrow and Excel. Embedded images are copied into the index, where any row is one read away."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+
+from sennit.data import storage
+from sennit.data.columns import Record, match
+from sennit.data.sources import headers
+from sennit.data.sources.base import SourceSettings
+from sennit.data.sources.files import FileSource
+from sennit.data.sources.table import Row
+from sennit.errors import Finding, Place, SennitError, first_line, listing, quote
+from sennit.files import display
+
+_ROWS_AT_ONCE = 256
+
+
+def _damaged(file: str, kind: str, error: Exception) -> SennitError:
+    message = f"is not a whole {kind} file: {first_line(error)}."
+    return SennitError("file-damaged", message, "save, copy or download it again.", Place(display(file)))
+
+
+class ArrowSource(FileSource):
+    def accepts(self, file: str) -> bool:
+        return file.lower().endswith((".parquet", ".pq", ".arrow", ".feather"))
+
+    def parse(self, file: str) -> Iterator[Record]:
+        with storage.opened(file) as binary:
+            try:
+                for batch in _batches(binary):
+                    for start in range(0, len(batch), _ROWS_AT_ONCE):
+                        yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
+            except pa.ArrowException as error:
+                raise _damaged(file, "Parquet or Arrow", error) from error
+
+
+def _batches(binary: IO[bytes]) -> Iterator[Any]:
+    magic = binary.read(6)
+    binary.seek(0)
+    if magic.startswith(b"PAR1"):
+        from pyarrow.parquet import ParquetFile
+
+        yield from ParquetFile(binary).iter_batches(_ROWS_AT_ONCE)
+    elif magic == b"ARROW1":
+        reader = pa.ipc.open_file(binary)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from pa.ipc.open_stream(binary)
+
+
+class ExcelSource(FileSource):
+    class Settings(SourceSettings, headers.HeaderSettings):
+        sheet: str | None = None
+        """The first with any cells, unless stated."""
+
+    def accepts(self, file: str) -> bool:
+        return file.lower().endswith((".xlsx", ".xlsm"))
+
+    def parse(self, file: str) -> Iterator[Row | Finding]:
+        import openpyxl
+
+        with storage.opened(file) as binary:
+            try:
+                book = openpyxl.load_workbook(binary, read_only=True, data_only=True)
+            except (zipfile.BadZipFile, KeyError, ValueError) as error:
+                raise _damaged(file, "Excel", error) from error
+            filled = [sheet.title for sheet in book.worksheets if any(any(cells) for _, cells in _rows(sheet))]
+            name = match(self.settings.sheet, book.sheetnames) if self.settings.sheet else (filled or [None])[0]
+            if name is None:
+                message = f"has no sheet {quote(self.settings.sheet)}." if self.settings.sheet else "holds no cells."
+                fix = f"set the source's `sheet` to one of {listing(book.sheetnames)}."
+                raise SennitError("sheet-missing", message, fix, Place(display(file)))
+            if len(filled) > 1 and not self.settings.sheet:
+                message = f"has the sheets {listing(filled)}, and only {quote(name)} is read."
+                yield Finding("sheet-chosen", "warning", message, "set the source's `sheet`.", display(file))
+            yield from headers.records(_rows(book[name]), self.settings, display(file))
+
+
+def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    sheet.reset_dimensions()  # Some programs state a size that is too small.
+    width = 0
+    for line, row in enumerate(sheet.iter_rows(), 1):
+        width = max(width, len(row))
+        yield line, [_text(cell) for cell in row] + [""] * (width - len(row))
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
+        padded = re.fullmatch("0+", cell.number_format or "")  # The id 007, kept as a number shown with zeros.
+        return str(int(value)).zfill(len(padded[0]) if padded else 0)
+    return "" if value is None else str(value).removesuffix(" 00:00:00")

@@ -1,0 +1,133 @@
+"""Data without a table: plain text, a folder for each class, and media with caption files beside them."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Literal
+
+from sennit.data import storage
+from sennit.data.sources import decoding
+from sennit.data.sources.files import FileSource
+from sennit.data.sources.table import Row
+from sennit.errors import BadSample, Finding, Place
+from sennit.files import display
+
+MEDIA = {
+    **dict.fromkeys(["jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"], "image"),
+    **dict.fromkeys(["mp4", "m4v", "mov", "avi", "mkv", "webm", "mpg", "mpeg"], "video"),
+    **dict.fromkeys(["wav", "mp3", "flac", "ogg", "opus", "m4a"], "audio"),
+}
+_TEXT = ("txt", "text", "md", "caption")
+_SNIFFED_LINES = 1000
+
+
+def extension(file: str) -> str:
+    return file.lower().removesuffix(".gz").rpartition(".")[2]
+
+
+def _whole_text(file: str, encoding: str | None) -> tuple[str | BadSample, list[Finding]]:
+    with decoding.open_text(file, encoding) as (stream, findings):
+        text = stream.read(decoding.MAX_LINE + 1)
+    if len(text) > decoding.MAX_LINE:
+        raise decoding.too_long(Place(display(file)))
+    return decoding.undecoded(text) or text.replace("\r\n", "\n").strip(), findings
+
+
+class TextSource(FileSource):
+    """Each document is a row with a `text`."""
+
+    class Settings(decoding.TextSettings):
+        document: Literal["auto", "line", "paragraph", "file"] = "auto"
+        """What a document is. `auto` takes blank lines as borders if they part groups of lines, else each line."""
+
+    def accepts(self, file: str) -> bool:
+        return extension(file) in _TEXT
+
+    def parse(self, file: str) -> Iterator[Row | Finding]:
+        if self.settings.document == "file":
+            text, findings = _whole_text(file, self.settings.encoding)
+            yield from (Row(text if isinstance(text, BadSample) else {"text": text}), *findings)
+            return
+        by_paragraph = self.settings.document == "paragraph" or (
+            self.settings.document == "auto" and self._has_paragraphs(file)
+        )
+        with decoding.open_text(file, self.settings.encoding) as (stream, findings):
+            yield from findings
+            held: list[str] = []
+            first = size = 0
+            for number, line in decoding.lines(stream, file):
+                if line := line.strip():
+                    first, size = first if held else number, size + len(line)
+                    held.append(line)
+                if size > decoding.MAX_LINE:
+                    raise decoding.too_long(Place(display(file), first))
+                if held and not (line and by_paragraph):
+                    yield _document(held, first)
+                    held, size = [], 0
+            if held:
+                yield _document(held, first)
+
+    def _has_paragraphs(self, file: str) -> bool:
+        with decoding.open_text(file, self.settings.encoding) as (stream, _):
+            filled = "".join("x" if line.strip() else " " for _, line in islice(decoding.lines(stream, file), _SNIFFED_LINES))
+        return len(filled.split()) > 1
+
+
+def _document(lines: list[str], line: int) -> Row:
+    text = "\n".join(lines)
+    return Row(decoding.undecoded(text) or {"text": text}, line)
+
+
+class FolderSource(FileSource):
+    """A row for each file: its `image`, `video`, `audio` or `text`, and as `label` the folder that it is in.
+
+    A text file named as a media file is that file's `text`.
+    """
+
+    Settings = decoding.TextSettings
+
+    def find_files(self) -> list[str]:
+        found = [file for path in self.paths for file in (storage.walk(path) if storage.is_folder(path) else [path])]
+        media = [file for file in found if extension(file) in MEDIA]
+        texts = [file for file in found if extension(file) in _TEXT]
+        stems = {file.rpartition(".")[0] for file in media}
+        self._captions = {stem: file for file in texts if (stem := file.rpartition(".")[0]) in stems}
+        self._stray = [file for file in texts if file.rpartition(".")[0] not in stems] if self._captions else []
+        if len(media) >= len(texts) - len(self._captions):
+            return media
+        # Beside class folders lie lists and readmes, which are no documents. aclImdb keeps unlabelled ones in unsup.
+        in_classes = [file for file in texts if self._label(file) not in (None, "unsup")]
+        return in_classes if len({self._label(file) for file in in_classes}) > 1 else texts
+
+    def also_reads(self) -> list[str]:
+        return [*self._captions.values(), *self._stray]
+
+    @cached_property
+    def _root(self) -> str:
+        folders = [path if storage.is_folder(path) else storage.parent(path) for path in self.paths]
+        shared = os.path.commonprefix([f"{folder.replace(os.sep, '/').rstrip('/')}/" for folder in set(folders)])
+        return shared.rpartition("/")[0]
+
+    def _relative(self, file: str) -> str:
+        return file[len(self._root) + 1 :].replace(os.sep, "/")
+
+    def _label(self, file: str) -> str | None:
+        folder, slash, _ = self._relative(file).partition("/")
+        return folder if slash else None
+
+    def folder(self, row: int) -> str:
+        return self._root
+
+    def parse(self, file: str) -> Iterator[Row | Finding]:
+        name, kind = self._relative(file), MEDIA.get(extension(file))
+        record = {kind or "file": name} | ({"label": label} if (label := self._label(file)) else {})
+        if text_file := self._captions.get(file.rpartition(".")[0]) if kind else file:
+            text, findings = _whole_text(text_file, self.settings.encoding)
+            yield from findings
+            yield Row(text if isinstance(text, BadSample) else record | {"text": text})
+        else:
+            yield Row(record)
+        if self._stray and file == self.files[0]:
+            message, fix = "this caption has no media file of its name.", "add the file, or remove the caption."
+            yield Finding("sample-incomplete", "warning", message, fix, display(self._stray[0]), None, len(self._stray))

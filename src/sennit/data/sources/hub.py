@@ -1,0 +1,63 @@
+"""Hugging Face `datasets`: a hub id, a folder that `save_to_disk` wrote, or an object."""
+
+from pathlib import Path
+from typing import Any
+
+from sennit.config.settings import NameOrFolder
+from sennit.data.columns import Record
+from sennit.data.sources.base import Source, SourceSettings
+from sennit.errors import Place, SennitError, first_line, listing, require
+
+
+class DatasetsSource(Source):
+    class Settings(SourceSettings):
+        path: NameOrFolder = ""
+        subset: str | None = None
+        split: str = "train"
+
+    threadsafe = True
+
+    def __init__(self, settings: Any = None, dataset: Any = None) -> None:
+        super().__init__(settings)
+        datasets = require("datasets", "datasets")
+        dataset = self._load(datasets) if dataset is None else dataset
+        if isinstance(dataset, dict):
+            if self.settings.split not in dataset:
+                fix = f"set the source's `split` to one of {listing(dataset)}."
+                raise SennitError("split-missing", f'has no split "{self.settings.split}".', fix, Place(self.name))
+            dataset = dataset[self.settings.split]
+        for name, feature in (dataset.features or {}).items():
+            if getattr(feature, "decode", False):  # The fields decode, by the same rules as for files.
+                dataset = dataset.cast_column(name, type(feature)(decode=False))
+        self.dataset = dataset
+        if isinstance(dataset, datasets.Dataset):
+            self.threadsafe = dataset.format["type"] != "custom"
+            # The library makes a new one whenever it cannot hash a step, so it is never stale.
+            self.fingerprint = dataset._fingerprint if self.threadsafe else None
+
+    def _load(self, datasets: Any) -> Any:
+        path = self.settings.path
+        try:
+            if is_saved(path):
+                return datasets.load_from_disk(path)
+            return datasets.load_dataset(path, self.settings.subset, streaming=self.settings.stream)
+        except Exception as error:  # The hub, the network and each builder fail in their own ways.
+            fix = "check the name and `subset`, your connection, and that you have access."
+            raise SennitError("source-missing", f"cannot be loaded: {first_line(error)}.", fix, Place(path)) from error
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Record:
+        return self.dataset[int(row)]
+
+    @property
+    def name(self) -> str:
+        return self.settings.path or "Dataset"
+
+    def columns(self) -> list[str]:
+        return list(self.dataset.column_names) if self.threadsafe else super().columns()
+
+
+def is_saved(path: str) -> bool:
+    return any((Path(path) / name).is_file() for name in ("state.json", "dataset_dict.json"))

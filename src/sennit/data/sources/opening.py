@@ -1,0 +1,76 @@
+"""From whatever names some data to its rows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sennit import registry
+from sennit.config.settings import as_list, component
+from sennit.config.validation import validated
+from sennit.data import storage
+from sennit.data.sources import views
+from sennit.data.sources.base import AnyFormat, Source, SourceSettings, source_settings
+from sennit.data.sources.detect import detect
+from sennit.data.sources.files import FileSource
+from sennit.data.sources.hub import DatasetsSource
+from sennit.data.sources.objects import ObjectSource
+from sennit.data.sources.streams import Stream
+from sennit.errors import ConfigError, quote
+
+
+def read(data: Any, **settings: Any) -> Any:
+    """The rows of a file, glob, folder, URL or Python object: `len(rows)`, and `rows[3]` as a dict.
+
+    `settings` are a source's keys in a config, such as `type` and `where`. A stream can only be iterated.
+    """
+    if isinstance(data, Source | Stream) and not settings:
+        return data
+    if isinstance(data, SourceSettings):
+        return _open(data)
+    if isinstance(data, Mapping) and ("path" in data or "type" in data):
+        return _open(validated(source_settings, {**data, **settings}))
+    if isinstance(data, str | os.PathLike) or _is_paths(data):
+        return _open(validated(source_settings, {"path": data, **settings}))
+    if type(data).__module__.startswith("datasets."):
+        return _with_views(DatasetsSource(validated(DatasetsSource.Settings.model_validate, settings), data))
+    own = validated(SourceSettings.model_validate, settings)
+    if hasattr(data, "to_dict") and hasattr(data, "columns"):  # A pandas DataFrame, whose [] picks columns.
+        data = data.to_dict("records")
+    is_iterable_dataset = any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
+    is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_iterable_dataset
+    if is_indexed and not isinstance(data, Mapping):
+        return _with_views(ObjectSource(data, own))
+    if (isinstance(data, Iterable) and not isinstance(data, Mapping)) or callable(data):
+        return Stream.of(data, own)
+    fix = "give a path, a list of dicts, a Dataset or an iterable."
+    raise ConfigError("config-value", f"{quote(data)} is not data that can be read.", fix)
+
+
+def _is_paths(data: Any) -> bool:
+    return isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
+
+
+def _open(settings: Any) -> Source | Stream:
+    if isinstance(settings, AnyFormat):
+        if not settings.path:
+            raise ConfigError("config-required", "a source has neither `path` nor `type`.", "add `path: FILE`.")
+        kind = detect([found for pattern in as_list(settings.path) for found in storage.expand(pattern)])
+        stated = {key: getattr(settings, key) for key in settings.model_fields_set}
+        settings = validated(lambda node: component("source", node), stated | {"type": kind}, (f"the {kind} source",))
+    return _with_views(registry.lookup("source", settings.type)(settings))
+
+
+def _with_views(source: Source) -> Source | Stream:
+    settings = source.settings
+    if isinstance(source, FileSource) and (settings.stream or source.must_stream):
+        return Stream.of_files(source)
+    if isinstance(source, DatasetsSource) and not hasattr(source.dataset, "__len__"):
+        return Stream.of(source.dataset, settings)
+    for join in settings.join:
+        other = _open(join.source)
+        if isinstance(other, Stream):
+            raise ConfigError("config-value", f"{other.name} is a stream, so it cannot be joined.", "unzip it.")
+        source = views.Joined(source, other, join)
+    if settings.explode:
+        source = views.Exploded(source, settings.explode)
+    return views.filtered(source, settings.where) if settings.where else source

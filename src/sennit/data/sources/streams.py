@@ -1,0 +1,82 @@
+"""Rows without an index. Every rank reads all of them in the same order, and keeps its share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from sennit.data.columns import Record
+from sennit.data.sources import views
+from sennit.data.sources.base import SourceSettings
+from sennit.data.sources.files import FileSource
+from sennit.data.sources.objects import HeldRows, as_record
+from sennit.data.storage import parent
+from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, announce
+from sennit.files import display
+
+Placed = tuple[Any, Place, str]
+
+
+class Stream:
+    def __init__(self, read: Callable[[], Iterator[Placed]], name: str, settings: Any = None) -> None:
+        self.name, self.settings = name, settings or SourceSettings()
+        if self.settings.join:
+            raise ConfigError("config-value", "a stream cannot be joined.", "drop `stream` or `join`.", Place(name))
+        self._read = read
+        self._begun: tuple[list[Placed], Iterator[Placed]] | None = None
+
+    @classmethod
+    def of_files(cls, source: FileSource) -> "Stream":
+        announced: set[Finding] = set()
+
+        def read() -> Iterator[Placed]:
+            for file in source.files:
+                name, folder = display(file), parent(file)
+                for row in source.rows(file):
+                    if not isinstance(row, Finding):
+                        yield row.record, Place(name, row.line), folder
+                    elif row not in announced:
+                        announced.add(row)
+                        announce(row)
+
+        return cls(read, source.name, source.settings)
+
+    @classmethod
+    def of(cls, rows: Iterable[Any] | Callable[[], Iterable[Any]], settings: Any = None) -> "Stream":
+        name, is_used = getattr(rows, "__name__", type(rows).__name__), False
+
+        def read() -> Iterator[Placed]:
+            nonlocal is_used
+            if is_used and isinstance(rows, Iterator):
+                fix = "pass the function that makes the generator, so that each epoch can start it again."
+                raise SennitError("stream-used", "this generator has been read to its end.", fix, Place(name))
+            is_used, folder = True, str(Path.cwd())
+            for number, item in enumerate(rows if isinstance(rows, Iterable) else rows(), 1):
+                yield item, Place(name, number), folder
+
+        return cls(read, name, settings)
+
+    def head(self, count: int) -> HeldRows:
+        """The first rows. They are kept for the next pass, since a generator gives them only once."""
+        held, rest = self._begun or ([], self._rows())
+        held += islice(rest, max(0, count - len(held)))
+        self._begun = (held, rest)
+        return HeldRows(held[:count])
+
+    def placed(self) -> Iterator[Placed]:
+        (held, rest), self._begun = self._begun or ([], self._rows()), None
+        yield from held
+        yield from rest
+
+    def __iter__(self) -> Iterator[Record]:
+        return (as_record(item) for item, _, _ in self.placed())
+
+    def _rows(self) -> Iterator[Placed]:
+        keep, column = views.condition(self.settings.where), self.settings.explode
+        for item, place, folder in self._read():
+            try:
+                records = views.exploded(as_record(item), column) if column else [as_record(item)]
+            except BadSample as bad:
+                yield bad, place, folder
+            else:
+                yield from ((record, place, folder) for record in records if keep(record))
