@@ -7,11 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sennit.api import Predictor, Run, evaluate, load, show, train
+    from sennit.api.exporting import export
+    from sennit.api.extraction import extract
+    from sennit.api.inspection import check, evaluate, show
+    from sennit.api.prediction import Predictor, load
+    from sennit.api.training import Run, train
     from sennit.batch import Batch
     from sennit.data import Field, Source
+    from sennit.doctor import Report, checkup
     from sennit.errors import BadSample, ConfigError, Finding, SennitError
     from sennit.models import Model
+    from sennit.padding import align_padding
     from sennit.registry import register
     from sennit.tasks import Task
     from sennit.training import Callback
@@ -27,11 +33,17 @@ __all__ = [
     "Finding",
     "Model",
     "Predictor",
+    "Report",
     "Run",
     "SennitError",
     "Source",
     "Task",
+    "align_padding",
+    "check",
+    "checkup",
     "evaluate",
+    "export",
+    "extract",
     "load",
     "register",
     "show",
@@ -41,12 +53,18 @@ __all__ = [
 _HOMES = {
     "errors": ("BadSample", "ConfigError", "Finding", "SennitError"),
     "registry": ("register",),
+    "padding": ("align_padding",),
     "batch": ("Batch",),
     "data": ("Field", "Source"),
     "models": ("Model",),
     "tasks": ("Task",),
     "training": ("Callback",),
-    "api": ("Predictor", "Run", "evaluate", "load", "show", "train"),
+    "doctor": ("Report", "checkup"),
+    "api.training": ("Run", "train"),
+    "api.inspection": ("check", "evaluate", "show"),
+    "api.prediction": ("Predictor", "load"),
+    "api.extraction": ("extract",),
+    "api.exporting": ("export",),
 }
 
 

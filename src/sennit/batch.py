@@ -73,7 +73,7 @@ class Head:
     """What a task needs from a model."""
 
     kind: str = "logits"
-    """`logits` (a row for each sample), `embeddings` (of each field), `masked_tokens` or `next_tokens`."""
+    """`logits` for each sample, `embeddings` of each field, `masked_tokens`, `sentence_pairs` or `next_tokens`."""
     size: int = 0
     """How many logits a row has."""
     labels: tuple[str, ...] = ()

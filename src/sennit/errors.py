@@ -5,7 +5,8 @@ import importlib
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self
@@ -51,6 +52,8 @@ class SennitError(Exception):
     """A problem with the data, model or run that the user can mend. `findings` says how."""
 
     exit_status = 1
+    is_shared = False
+    """Whether every rank raises it, so that one of them is enough to say it."""
 
     def __init__(self, code: str, message: str, fix: str = "", place: Place = NOWHERE) -> None:
         super().__init__(code, message, fix, place)
@@ -80,9 +83,20 @@ class BadSample(SennitError):
         return finding if finding.file else replace(finding, file=place.file, line=place.line)
 
 
+class Interrupted(SennitError):
+    """A signal stopped the run after a whole step, which was saved."""
+
+    exit_status = 130
+
+
+listener: ContextVar[Callable[[Finding], bool]] = ContextVar("listener", default=lambda finding: True)
+"""Hears each finding that is announced, and says whether to show it."""
+
+
 def announce(finding: Finding) -> None:
-    """Tell the user of something that does not stop the work. The doctor collects these from the log."""
-    log.log(logging.INFO if finding.severity == "info" else logging.WARNING, "%s", finding)
+    """Tell the user of something that does not stop the work."""
+    if listener.get()(finding):
+        log.log(logging.INFO if finding.severity == "info" else logging.WARNING, "%s", finding)
 
 
 def warn(code: str, message: str, fix: str = "", place: Place = NOWHERE, count: int = 1) -> None:

@@ -50,6 +50,7 @@ class Ranks:
         outcomes = self.gather(outcome, patient=True)
         for each in (outcome, *outcomes):
             if isinstance(each, SennitError):
+                each.is_shared = True
                 raise each
         return outcomes
 

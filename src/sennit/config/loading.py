@@ -73,7 +73,9 @@ def _with_includes(tree: dict[str, Any], including: tuple[Path, ...]) -> dict[st
     merged: dict[str, Any] = {}
     for name in includes if isinstance(includes, list) else [includes]:
         if not isinstance(name, Written):
-            raise ConfigError("config-value", "include takes file or recipe names.", "write `include: [a.yaml]`.", place)
+            raise ConfigError(
+                "config-value", "include takes file or recipe names.", "write `include: [a.yaml]`.", place
+            )
         merged = _stack(merged, _read(_find(name, name.origin.folder, name.origin.place), including))
     return _stack(merged, tree)
 

@@ -17,14 +17,15 @@ from sennit.hashing import file_digest
 MODULE_PREFIX = "sennit_plugin_"
 
 
+def plugin_names(plugins: Any) -> list[str]:
+    """With files as absolute paths."""
+    return [absolute(plugin) if str(plugin).endswith(".py") else str(plugin) for plugin in as_list(plugins)]
+
+
 def load_plugins(plugins: Any) -> list[str]:
-    """Import each, and return them with files as absolute paths."""
-    loaded = []
-    for plugin in as_list(plugins):
-        name = absolute(plugin) if str(plugin).endswith(".py") else str(plugin)
+    for plugin, name in zip(as_list(plugins), plugin_names(plugins), strict=True):
         _import(name, plugin.origin.place if isinstance(plugin, Written) else Place())
-        loaded.append(name)
-    return list(dict.fromkeys(loaded))
+    return list(dict.fromkeys(plugin_names(plugins)))
 
 
 def _import(name: str, place: Place) -> ModuleType:
@@ -41,9 +42,18 @@ def _import(name: str, place: Place) -> ModuleType:
         ) from error
 
 
+def is_imported(plugin: str) -> bool:
+    is_file = plugin.endswith(".py") and Path(plugin).is_file()
+    return (_module_name(Path(plugin)) if is_file else plugin) in sys.modules
+
+
+def _module_name(path: Path) -> str:
+    # By content: two files with one name stay apart, and an edited file is read again.
+    return f"{MODULE_PREFIX}{path.stem}_{file_digest(path)[:16]}"
+
+
 def _import_file(path: Path) -> ModuleType:
-    # Named by content: two files with one name stay apart, and an edited file is read again.
-    name = f"{MODULE_PREFIX}{path.stem}_{file_digest(path)[:16]}"
+    name = _module_name(path)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader

@@ -23,9 +23,9 @@ def _at(key: Key, error: PydanticCustomError) -> InitErrorDetails:
     return InitErrorDetails(type=error, loc=key, input=None)
 
 
-def invalid_at(key: Key, message: str, fix: str = "") -> ValidationError:
+def invalid_at(key: Key, message: str, fix: str = "", code: str = "config-value") -> ValidationError:
     """As `invalid`, for a key beneath the one being validated."""
-    return ValidationError.from_exception_data("settings", [_at(key, invalid(message, fix))])
+    return ValidationError.from_exception_data("settings", [_at(key, invalid(message, fix, code))])
 
 
 class Settings(BaseModel):
@@ -49,7 +49,9 @@ class Settings(BaseModel):
         errors = []
         for key in unknown:
             near = closest(key, cls.model_fields)
-            fix = f'did you mean "{near}"?' if near else f"remove it. The keys here are {listing(cls.model_fields, 30)}."
+            fix = (
+                f'did you mean "{near}"?' if near else f"remove it. The keys here are {listing(cls.model_fields, 30)}."
+            )
             errors.append(_at((str(key),), invalid("is not a setting.", fix, "config-unknown-key")))
         try:
             validate({key: item for key, item in value.items() if key not in unknown})

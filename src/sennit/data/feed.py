@@ -111,7 +111,9 @@ class Feed:
         if not self.samples.stream:
             return self.plan.steps(epoch, first)
         how = self.batching
-        whole = streaming.steps(self.samples, epoch, how.shuffle, how.batch_size, how.batch_tokens, how.drop_last, how.least)
+        whole = streaming.steps(
+            self.samples, epoch, how.shuffle, how.batch_size, how.batch_tokens, how.drop_last, how.least
+        )
         return islice(whole, first, None)
 
     def steps(self, start: Position, epochs: int | None = 1, micro_batch_size: int | None = None) -> Iterator[Step]:
@@ -135,7 +137,9 @@ class Feed:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _shares(self, start: Position, epochs: int | None, micro: int | None) -> Iterator[tuple[Step, list[list[Sample]]]]:
+    def _shares(
+        self, start: Position, epochs: int | None, micro: int | None
+    ) -> Iterator[tuple[Step, list[list[Sample]]]]:
         for epoch in islice(count(start.epoch), epochs):
             first = start.step if epoch == start.epoch else 0
             planned = self.planned(epoch, first)

@@ -19,8 +19,8 @@ class Skipped(NamedTuple):
 class Ledger:
     """Each bad row once, however many epochs meet it. `budget` is a count, or a share such as "1%"."""
 
-    def __init__(self, budget: int | str, total: int | None) -> None:
-        self.budget, self.total = budget, total
+    def __init__(self, budget: int | str, total: int | None, is_quiet: bool = False) -> None:
+        self.budget, self.total, self.is_quiet = budget, total, is_quiet
         self.rows: dict[int, Finding] = {}
         self._by_code: dict[str, int] = {}
 
@@ -36,7 +36,7 @@ class Ledger:
                 continue
             self.rows[sample] = finding
             count = self._by_code[finding.code] = self._by_code.get(finding.code, 0) + 1
-            if quiet or count > _ANNOUNCED_OF_A_KIND + 1:
+            if quiet or self.is_quiet or count > _ANNOUNCED_OF_A_KIND + 1:
                 continue
             if count <= _ANNOUNCED_OF_A_KIND:
                 message = f"{finding.message} The row is left out."
@@ -45,14 +45,12 @@ class Ledger:
                 log.warning("More rows are left out with [%s]. They are counted, but not shown.", finding.code)
 
     def enforce(self) -> None:
-        allowed = self.allowed(max(self.rows, default=0))
+        allowed = self.allowed(max(self.rows, default=0) if self.total is None else 0)
         if len(self.rows) > allowed:
             message = f"{plural(len(self.rows), 'row')} could not be used, and max_bad_rows allows {allowed:,}."
             fix = "mend the rows, or raise data.max_bad_rows to go on without them."
             raise SennitError.of([*grouped(self.rows.values()), Finding("too-many-bad-rows", "error", message, fix)])
 
     def entries(self) -> list[dict[str, Any]]:
-        return [
-            {"id": sample, "file": found.file, "line": found.line, "code": found.code, "message": found.message}
-            for sample, found in self.rows.items()
-        ]
+        keys = ("file", "line", "code", "message", "fix")
+        return [{key: getattr(found, key) for key in keys} | {"id": sample} for sample, found in self.rows.items()]

@@ -67,7 +67,9 @@ class Loader:
         world_size: int | None = None,
     ) -> None:
         given = locals()
-        self._options = options = validated(_Options.model_validate, {name: given[name] for name in _Options.model_fields})
+        self._options = options = validated(
+            _Options.model_validate, {name: given[name] for name in _Options.model_fields}
+        )
         if batch_size and batch_tokens:
             raise ConfigError("config-value", "batch_size and batch_tokens are both set.", "keep one of them.")
         if not fields or not all(isinstance(field, Field) for field in fields.values()):

@@ -1,6 +1,7 @@
 """One sample on its way from a source to the fields."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ class Sample:
     origin: int = 0
     """Which source of a mix it comes from."""
     loaded: Record | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The fields that loaded it."""
 
     @property
     def record(self) -> Record:
@@ -53,7 +56,7 @@ class Sample:
 
     def detached(self) -> "Sample":
         """A copy that holds its own record and no source, and so is cheap to send to another process."""
-        return replace(self, source=HeldRows([(self.record, self.place, self.folder)]), row=0)
+        return replace(self, source=HeldRows([(self.record, self.place, self.folder)]), row=0, fields={})
 
     def seed_for(self, purpose: str) -> int:
         """Outside training it is the same in every epoch, so that evaluations can be compared."""

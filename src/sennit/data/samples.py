@@ -1,5 +1,6 @@
 """The numbered samples of some sources, and the fields that turn them into batches."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -62,7 +63,10 @@ class Samples:
         self.findings: list[Finding] = [found for source in self.sources for found in source.findings]
         self._fit()
         self._ends = [self._sample_ends(origin) for origin in range(len(self.sources))]
-        counts = [len(source) if ends is None else int(ends[-1]) for source, ends in zip(self.sources, self._ends, strict=True)]
+        counts = [
+            len(source) if ends is None else int(ends[-1])
+            for source, ends in zip(self.sources, self._ends, strict=True)
+        ]
         self._firsts = [0, *accumulate(counts)]
         if not self._firsts[-1]:
             fix = "give documents of several sentences, or set the field's `next_sentence: false`."
@@ -76,9 +80,13 @@ class Samples:
         for settings in self.settings:
             for name in settings.fields.keys() - self.fields.keys() if self.training else ():
                 fix = f'did you mean "{near}"?' if (near := closest(name, self.fields)) else "remove it."
-                raise ConfigError("config-unknown-key", f"a source has settings for {quote(name)}, which is no field.", fix)
+                raise ConfigError(
+                    "config-unknown-key", f"a source has settings for {quote(name)}, which is no field.", fix
+                )
             own = settings.fields
-            variants.append({name: each.variant(**own[name]) if name in own else each for name, each in self.fields.items()})
+            variants.append(
+                {name: each.variant(**own[name]) if name in own else each for name, each in self.fields.items()}
+            )
         return variants
 
     def _fit(self) -> None:
@@ -161,6 +169,18 @@ class Samples:
             parts.append(arrays[0] if len(arrays) == 1 else np.sum(arrays, axis=0))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def wrapped(self, wrap: Callable[[Field], Field]) -> "Samples":
+        """The same samples through other fields, each made from one of these."""
+        other = copy.copy(self)
+        other.variants = [{name: wrap(each) for name, each in fields.items()} for fields in self.variants]
+        other.__dict__.pop("example", None)
+        return other
+
+    def only(self, name: str) -> "Samples":
+        other = self.wrapped(lambda each: each)
+        other.variants = [{name: fields[name]} for fields in other.variants]
+        return other
+
     def order(self, shuffle: bool) -> Order:
         weights = [settings.weight for settings in self.settings]
         if self.training and len(weights) > 1 and any(weights):
@@ -182,6 +202,13 @@ class Samples:
             picked.append(Sample(sample, self.sources[origin], row, part, self.seed, epoch, self.training, origin))
         return picked
 
+    def known_bad(self) -> list[Sample]:
+        """The samples of the rows that could not be parsed."""
+        ids = []
+        for source, first, ends in zip(self.sources, self._firsts, self._ends, strict=False):
+            ids += [first + (row if ends is None else int(ends[row]) - 1) for row in source.bad_rows]
+        return self.pick(ids)
+
     def load(self, samples: Sequence[Sample], work: Work = in_this_process) -> Loaded:
         bad: dict[int, BadSample] = {}
         items: list[dict[str, Item]] = [{} for _ in samples]
@@ -193,7 +220,7 @@ class Samples:
                         if isinstance(result, BadSample):
                             bad[at] = result
                         elif each is None:
-                            samples[at].loaded = result
+                            samples[at].loaded, samples[at].fields = result, self.variants[origin]
                         else:
                             items[at][name] = result
         return Loaded(

@@ -114,7 +114,9 @@ def opened(location: str, unzip: bool = True) -> Iterator[IO[bytes]]:
             yield file
         except (EOFError, gzip.BadGzipFile, gzip.zlib.error) as error:  # type: ignore[attr-defined]
             message = f"is cut short or damaged: {first_line(error)}."
-            raise SennitError("file-damaged", message, "copy or download it again.", Place(display(location))) from error
+            raise SennitError(
+                "file-damaged", message, "copy or download it again.", Place(display(location))
+            ) from error
 
 
 def is_gzip(file: IO[bytes]) -> bool:

@@ -134,6 +134,22 @@ class Store:
         return memoryview(mapped)[offset : offset + size]
 
 
+class HeldStore:
+    """A Store in memory, for a few arrays."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def get(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
+        return {key: self._arrays[key] for key in self.present(keys)}
+
+    def present(self, keys: Sequence[str]) -> set[str]:
+        return self._arrays.keys() & keys
+
+    def put(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays |= arrays
+
+
 @lru_cache(maxsize=4096)
 def _parse_layout(layout: str) -> tuple[np.dtype, tuple[int, ...]]:
     dtype, *shape = layout.split()

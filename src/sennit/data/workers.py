@@ -103,7 +103,7 @@ class Processes:
             return in_this_process(field, samples)
         from loky import BrokenProcessPool
 
-        light = [sample.detached() if field else replace(sample, source=HeldRows([])) for sample in samples]
+        light = [sample.detached() if field else replace(sample, source=HeldRows([]), fields={}) for sample in samples]
         try:
             return self._started().submit(_in_worker, number, light).result()
         except BrokenProcessPool as error:

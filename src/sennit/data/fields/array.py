@@ -67,7 +67,9 @@ class ArrayField(MediaField):
         array, shape = self._read(sample), self.settings.shape
         if shape is None:
             return {self.name: array}
-        if array.ndim != len(shape) or any(want not in (None, have) for want, have in zip(shape, array.shape, strict=True)):
+        if array.ndim != len(shape) or any(
+            want not in (None, have) for want, have in zip(shape, array.shape, strict=True)
+        ):
             message = f"field {quote(self.name)} has the shape {list(array.shape)}, and other rows have {quote(shape)}."
             raise BadSample("features-width", message, "correct the row, or set the field's `shape: [null]`.")
         mask = {f"{self.name}_mask": np.ones(len(array), np.int64)} if shape[:1] == [None] else {}

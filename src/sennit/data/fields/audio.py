@@ -43,11 +43,15 @@ class AudioField(TimedField):
 def log_mel(samples: np.ndarray, rate: int, mels: int) -> np.ndarray:
     size, hop = round(rate * _WINDOW_SECONDS), round(rate * _HOP_SECONDS)
     samples = np.pad(samples, (0, max(0, size - len(samples))))
-    frames = np.lib.stride_tricks.sliding_window_view(samples, size)[::hop] * np.hanning(size + 1)[:-1].astype(np.float32)
+    frames = np.lib.stride_tricks.sliding_window_view(samples, size)[::hop] * np.hanning(size + 1)[:-1].astype(
+        np.float32
+    )
     points = 2 << (size - 1).bit_length()  # Fine enough that even the lowest filter covers a frequency.
     power = np.abs(np.fft.rfft(frames, points)).astype(np.float32) ** 2
     # Filter by filter: each is narrow, and a matrix product would start BLAS threads inside a worker.
-    bands = [(power[:, first : first + len(weights)] * weights).sum(1) for first, weights in _filters(rate, points, mels)]
+    bands = [
+        (power[:, first : first + len(weights)] * weights).sum(1) for first, weights in _filters(rate, points, mels)
+    ]
     return (np.log(np.stack(bands, 1) + _FLOOR) - _USUAL_MEAN) / _USUAL_SPREAD
 
 

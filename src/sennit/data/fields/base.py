@@ -12,9 +12,11 @@ from sennit.batch import Batch, Input
 from sennit.config.settings import ComponentSettings, OneOrMore, as_list
 from sennit.config.validation import validated
 from sennit.data.columns import Template
+from sennit.data.media import Media
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.errors import BadSample, Finding, SennitError
+from sennit.hashing import digest
 
 Item = dict[str, np.ndarray]
 """One sample's arrays from one field."""
@@ -128,9 +130,9 @@ class Field:
     # What others ask of a field.
 
     def input(self, example: Item) -> Input:
-        first = next(iter(example.values()))
-        keys = tuple(map(self.key, example))
-        return Input(self.modality, keys, self.settings.prefix, width=first.shape[-1] if first.ndim else 1)
+        name, first = next(iter(example.items()))
+        fixed = first.shape[1:] if f"{name}_mask" in example else first.shape
+        return Input(self.modality, tuple(map(self.key, example)), self.settings.prefix, width=(1, *fixed)[-1])
 
     def describe(self, sample: Sample, item: Item) -> Any:
         """JSON for `sennit show`."""
@@ -146,6 +148,15 @@ class Field:
 
     def for_prediction(self) -> "Field | None":
         return None if self.is_target else self
+
+    def variant_for(self, sample: Sample) -> Self:
+        """This field under the `fields` settings of the source that a sample is from."""
+        field = sample.fields.get(self.name, self)
+        return getattr(field, "inner", field)
+
+    def group(self, sample: Sample) -> str:
+        """What keeps rows on one side of a split. It holds no folder, so that moving the data changes nothing."""
+        return digest([_plain(sample[column]) for column in self.columns()] or _plain(dict(sample.record)))
 
     def variant(self, **changes: Any) -> Self:
         """This field, with what it has learned, under some other settings."""
@@ -177,6 +188,12 @@ class MediaField(Field):
 
     def variant(self, **changes: Any) -> Self:
         return super().variant(**({"path": None} if "column" in changes else {}) | changes)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return [value.offset, value.size] if isinstance(value, Media) else value
 
 
 def _one_or_many(value: Any) -> list[Any]:

@@ -57,7 +57,9 @@ class ChatField(TokenField):
         settings, record = self.settings, sample.record
         if settings.prompt:
             prompts, column = as_list(settings.prompt), None if self.generating else settings.response or "response"
-            found = conversations.from_columns([sample[c] for c in prompts], column and sample[column], prompts[0], column)
+            found = conversations.from_columns(
+                [sample[c] for c in prompts], column and sample[column], prompts[0], column
+            )
         elif column := settings.column or (self.name in record and self.name):
             value = sample[column]
             if isinstance(value, str) and not re.match(r"\s*\[\s*\{", value):
@@ -81,8 +83,12 @@ class ChatField(TokenField):
 
     def fit(self, surveys: list[Any], example: Sample | None) -> None:
         if self.settings.tokenizer is None or self.tokenizer.ids["eos"] is None:
-            message = f'field "{self.name}" needs a tokenizer with an end token, and has {quote(self.settings.tokenizer)}.'
-            raise SennitError("tokenizer-missing", message, "give a decoder's, as the model or the field's `tokenizer`.")
+            message = (
+                f'field "{self.name}" needs a tokenizer with an end token, and has {quote(self.settings.tokenizer)}.'
+            )
+            raise SennitError(
+                "tokenizer-missing", message, "give a decoder's, as the model or the field's `tokenizer`."
+            )
         if not (self.settings.template or self.tokenizer.full.chat_template or self._processor):
             starts = self.tokenizer.whole.encode("a").ids[0] == self.tokenizer.ids["bos"]
             template = chat_template.plain_template(self._token("bos") if starts else "", self._token("eos"))
@@ -135,7 +141,9 @@ class ChatField(TokenField):
             return np.array(ids, np.int64), np.arange(len(ids)) > 0, {}
         images = self._image_values(sample)
         if images and not self._processor:
-            raise BadSample("chat-images", "the row has images, and the model takes none.", "use a vision-language one.")
+            raise BadSample(
+                "chat-images", "the row has images, and the model takes none.", "use a vision-language one."
+            )
         messages = chat_images.with_placeholders(messages, len(images)) if self._processor else messages
         if self.generating:
             asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages

@@ -58,7 +58,9 @@ def locate(render: Render, messages: list[Message], special: re.Pattern[str], eo
     for answer, after in zip(found.groups(), around[1:], strict=True):
         start = len(text.rstrip(" "))  # A word's token takes the space before it.
         stop = special.match(after)
-        if not stop or (not after[stop.end() :].startswith(("\n", "<", "[")) and _opens_a_turn(stop[1], around[0], eos)):
+        if not stop or (
+            not after[stop.end() :].startswith(("\n", "<", "[")) and _opens_a_turn(stop[1], around[0], eos)
+        ):
             after, stop = eos + after, special.match(eos)
         text += answer
         ranges.append((start, len(text) + (stop.end() if stop else 0)))

@@ -26,7 +26,10 @@ _SHORTFALL = 1.0
 @contextmanager
 def opened(media: Media) -> Iterator[Any]:
     try:
-        with media.open() as file, av.open(file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as clip:
+        with (
+            media.open() as file,
+            av.open(file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as clip,
+        ):
             yield clip
     except av.FFmpegError as error:
         raise _damaged(media, error.strerror or first_line(error)) from error

@@ -35,7 +35,9 @@ def decode(value: Any, folder: str, needed: int | None = None, max_pixels: int =
         pixels = _plain_jpeg(data, needed, max_pixels, media) if data[:2] == b"\xff\xd8" else None
         return _any_format(data, max_pixels, media) if pixels is None else pixels
     except (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error) as error:
-        cause = "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        cause = (
+            "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        )
         cause = "it is empty" if not data else "it is a web page" if data.lstrip()[:1] == b"<" else cause
         message = f"{media} is not a whole image: {cause}."
         raise BadSample("media-damaged", message, "copy or download it again, or remove the row.") from error

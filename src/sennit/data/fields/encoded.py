@@ -1,6 +1,5 @@
 """A field together with the frozen encoder that follows it, so that each distinct input is encoded once."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from sennit.batch import Batch
 from sennit.data.fields.base import Field, Item
 from sennit.data.sample import Sample
-from sennit.data.store import Store
+from sennit.data.store import HeldStore, Store
 from sennit.errors import BadSample
 from sennit.hashing import code_digest, digest
 
@@ -24,17 +23,22 @@ class EncodedField(Field):
 
     threadsafe = True
 
-    def __init__(self, inner: Field, key: str, encode: Encode, fingerprint: str) -> None:
+    def __init__(self, inner: Field, key: str, encode: Encode, fingerprint: str | None) -> None:
+        """Without a fingerprint, nothing is written to disk."""
         super().__init__()
         self.inner, self.name, self.is_fitted = inner, inner.name, True
-        self._key, self._encode, self._lock = key, encode, threading.Lock()
+        self._key, self._encode = key, encode
         about = inner.settings.model_dump(mode="json", exclude=_WHERE_FROM)
-        self.store = Store("features", digest(fingerprint, code_digest(type(inner)), about))
+        self.store = (
+            Store("features", digest(fingerprint, code_digest(type(inner)), about)) if fingerprint else HeldStore()
+        )
 
     def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
         versions = list(map(self._version, samples))
         found: dict[Any, Any] = dict(self.store.get([each for each in versions if isinstance(each, str)]))
-        missing = {v: s for v, s in zip(versions, samples, strict=True) if not isinstance(v, BadSample) and v not in found}
+        missing = {
+            v: s for v, s in zip(versions, samples, strict=True) if not isinstance(v, BadSample) and v not in found
+        }
         found |= self.remember(list(missing), self.inner.load_many(list(missing.values()))) if missing else {}
         return [each if isinstance(each, BadSample) else self._item(found[each]) for each in versions]
 
@@ -60,8 +64,7 @@ class EncodedField(Field):
         results: dict[Any, Any] = dict(zip(versions, items, strict=True))
         if good := {version: item for version, item in results.items() if not isinstance(item, BadSample)}:
             batch = Batch({self.inner.key(k): v for k, v in self.inner.collate(list(good.values())).items()})
-            with self._lock:
-                arrays = dict(zip(good, self._encode(batch), strict=True))
+            arrays = dict(zip(good, self._encode(batch), strict=True))
             self.store.put({version: array for version, array in arrays.items() if isinstance(version, str)})
             results |= arrays
         return results

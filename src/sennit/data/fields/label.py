@@ -125,6 +125,9 @@ class LabelField(Field):
                 *source.place(labels[unknown[0]][1]),
                 sum(labels[label][0] for label in unknown),
             )
+        if not training and not self.settings.multi and len({self.number(label) for label in labels}) == 1:
+            message = f"column {column} is {listing(labels)} in every row, so scores on this split say little."
+            yield Finding("label-single", "warning", message, "give it rows of each label.", source.name)
         for spellings in _spellings([survey]).values():
             if training and len(spellings) > 1 and len(set(map(self.number, spellings))) == 1:
                 message = f"{listing(spellings)} in column {column} are read as one label."

@@ -17,7 +17,9 @@ from sennit.config.tree import typed
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]
-Channels = Annotated[tuple[float, float, float], BeforeValidator(lambda v: v if len(as_list(v)) != 1 else as_list(v) * 3)]
+Channels = Annotated[
+    tuple[float, float, float], BeforeValidator(lambda v: v if len(as_list(v)) != 1 else as_list(v) * 3)
+]
 Side = Annotated[int, Field(ge=1)]
 
 _CROP_RATIOS = (math.log(3 / 4), math.log(4 / 3))
@@ -76,9 +78,13 @@ def fit(pixels: np.ndarray, settings: PixelSettings) -> np.ndarray:
         canvas[top : top + inner.shape[0], left : left + inner.shape[1]] = inner
         return canvas
     # A strip one pixel high would otherwise be enlarged to gigabytes, and nearly all of it cut away.
-    pixels = _centre(pixels, (math.ceil(_MOST_STRETCH * width * high / wide), math.ceil(_MOST_STRETCH * height * wide / high)))
+    pixels = _centre(
+        pixels, (math.ceil(_MOST_STRETCH * width * high / wide), math.ceil(_MOST_STRETCH * height * wide / high))
+    )
     height, width = pixels.shape[:2]
-    covering = (high, int(high * width / height)) if high * width >= wide * height else (int(wide * height / width), wide)
+    covering = (
+        (high, int(high * width / height)) if high * width >= wide * height else (int(wide * height / width), wide)
+    )
     return _centre(resize(pixels, covering), (high, wide))
 
 

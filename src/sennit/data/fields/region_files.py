@@ -71,7 +71,9 @@ def _from_info(info: Any) -> Regions:
     count = None if info.get("num_boxes") is None else int(info["num_boxes"])
     features, boxes = np.asarray(info["features"]), info.get("bbox", info.get("boxes"))
     size = (float(info["image_width"]), float(info["image_height"])) if info.get("image_width") else None
-    return Regions(features[:count] if features.ndim else features, None if boxes is None else np.asarray(boxes)[:count], size)
+    return Regions(
+        features[:count] if features.ndim else features, None if boxes is None else np.asarray(boxes)[:count], size
+    )
 
 
 class RegionFile:
@@ -148,7 +150,9 @@ class _Lmdb(RegionFile):
                 for stale in [other for other in _lmdb_open if other[1] == self.path]:
                     _lmdb_open.pop(stale).close()
                 try:
-                    _lmdb_open[name] = lmdb.open(self.path, subdir=is_folder, readonly=True, lock=False, readahead=False)
+                    _lmdb_open[name] = lmdb.open(
+                        self.path, subdir=is_folder, readonly=True, lock=False, readahead=False
+                    )
                 except lmdb.Error as error:
                     raise self.damaged(error) from error
             return _lmdb_open[name]

@@ -9,7 +9,26 @@ _BREAKS = re.compile(r"(?:<(?:br|/?p|/?div|hr|/?li)\s*/?>\s*)+|\n\s*\n", re.IGNO
 _ENDS = re.compile(r"""[。！？]+[”’」』）"']*\s*|[!?]+(?=[\u4e00-\u9fff])|(?P<stop>[.!?…]+)["'”’)\]]*(?P<gap>\s+)""")
 _LAST_WORD = re.compile(r"[\w.]+$")
 _TITLES = frozenset(
-    ["mr", "mrs", "ms", "dr", "prof", "st", "sr", "jr", "vs", "mt", "lt", "col", "gen", "capt", "sgt", "rev", "sen", "cf"]
+    [
+        "mr",
+        "mrs",
+        "ms",
+        "dr",
+        "prof",
+        "st",
+        "sr",
+        "jr",
+        "vs",
+        "mt",
+        "lt",
+        "col",
+        "gen",
+        "capt",
+        "sgt",
+        "rev",
+        "sen",
+        "cf",
+    ]
 )
 _BEFORE_NUMBERS = frozenset(
     ["no", "vol", "fig", "p", "pp", "approx", "ca", "jan", "feb", "aug", "sep", "sept", "oct", "nov", "dec"]
@@ -38,4 +57,6 @@ def _is_an_end(text: str, end: re.Match[str], has_capitals: bool) -> bool:
     if end["stop"] != "." or not word:
         return True
     is_initial = re.fullmatch(r"[A-HJ-Z]|([A-Za-z]\.)+[A-Za-z]", word[0])
-    return not (is_initial or word[0].lower() in _TITLES or (following.isdigit() and word[0].lower() in _BEFORE_NUMBERS))
+    return not (
+        is_initial or word[0].lower() in _TITLES or (following.isdigit() and word[0].lower() in _BEFORE_NUMBERS)
+    )

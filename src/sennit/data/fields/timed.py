@@ -45,7 +45,10 @@ class TimedField(MediaField):
                 self.settings = self.settings.changed(**stated)
 
     def window(self, sample: Sample, media: Media, duration: float) -> tuple[float, float]:
-        start, end = _seconds(sample, self.settings.start, 0), min(_seconds(sample, self.settings.end, duration), duration)
+        start, end = (
+            _seconds(sample, self.settings.start, 0),
+            min(_seconds(sample, self.settings.end, duration), duration),
+        )
         if not 0 <= start < end:
             message = f"{media} lasts {duration:.2f} s, and has nothing from {start:g} s to {end:g} s."
             raise BadSample("clip-window", message, "correct the row's start and end.")

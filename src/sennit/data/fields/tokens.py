@@ -1,9 +1,10 @@
 """What the fields that tokenise have in common."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -116,7 +117,23 @@ class TokenField(Field):
         shown = {"text": backend.decode(ids, False), "tokens": list(map(backend.id_to_token, ids)), "ids": ids}
         if "labels" in item:
             shown["labels"] = [None if n == IGNORE else backend.id_to_token(n) for n in item["labels"].tolist()]
-        return shown | {"cut": self.tokens_cut(sample, item)}
+        return shown | {"runs": list(self._runs(item)), "cut": self.tokens_cut(sample, item)}
+
+    def _runs(self, item: Item) -> Iterator[dict[str, str]]:
+        """The text in stretches that are `plain`, `trained` or `masked`."""
+        ids, decode = item["input_ids"].tolist(), self.tokenizer.whole.decode
+        labels = item["labels"].tolist() if "labels" in item else [IGNORE] * len(ids)
+        start = 0
+        for is_plain, run in groupby(labels, lambda label: label == IGNORE):
+            own = list(run)
+            # Decoded with what comes before, since the spaces depend on it.
+            text = decode(ids[max(0, start - 1) : start + len(own)], False)
+            text = text.removeprefix(decode(ids[max(0, start - 1) : start], False))
+            if is_plain or not self.expands:
+                yield {"text": text, "role": "plain" if is_plain else "trained"}
+            else:
+                yield {"text": f"{text} → {decode(own, False)}", "role": "masked"}
+            start += len(own)
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         """How many tokens `max_length` took from a sample."""

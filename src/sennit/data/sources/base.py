@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, PlainValidator, SerializeAsAny
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from sennit.config.settings import ComponentSettings, OneOrMore, absolute, as_list, component
 from sennit.config.settings import Settings as BaseSettings
@@ -27,7 +27,7 @@ def source_settings(value: Any) -> Any:
 
 
 class Join(BaseSettings):
-    source: Annotated[SerializeAsAny[Any], PlainValidator(source_settings)]
+    source: Annotated[Any, PlainValidator(source_settings)]
     on: OneOrMore
     """The columns that hold the key."""
     to: OneOrMore | None = None
@@ -79,6 +79,8 @@ class Source:
     """Changes whenever a record does. Without one, nothing about the source is cached."""
     findings: Sequence[Finding] = ()
     """What was noticed while it was read."""
+    bad_rows: Sequence[int] = ()
+    """Rows that are already known to be unreadable."""
     blocks: Sequence[int] | None = None
     """The first rows of runs that are cheaper to read together."""
 

@@ -69,7 +69,9 @@ def _of_file(file: str) -> str:
     if not text:
         raise SennitError("source-empty", "is empty.", "check that it was saved or copied whole.", place)
     if re.match(r"<!doctype html|<html|version https://git-lfs", text, re.IGNORECASE):
-        raise SennitError("format-unknown", "is a web page or a pointer, not the data.", "download the raw file.", place)
+        raise SennitError(
+            "format-unknown", "is a web page or a pointer, not the data.", "download the raw file.", place
+        )
     if len(re.findall(r"[\x00-\x08]", text)) > len(text) / 50 + 2:
         raise SennitError("format-unknown", "is in no format that is known.", "`sennit list` shows them.", place)
     return _of_text(text, extension(file))

@@ -102,6 +102,10 @@ class FileSource(Source):
         return self.table.findings
 
     @property
+    def bad_rows(self) -> list[int]:  # type: ignore[override]
+        return self.table.bad_rows
+
+    @property
     def name(self) -> str:
         return display(as_list(self.settings.path)[0])
 

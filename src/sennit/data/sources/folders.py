@@ -70,7 +70,9 @@ class TextSource(FileSource):
 
     def _has_paragraphs(self, file: str) -> bool:
         with decoding.open_text(file, self.settings.encoding) as (stream, _):
-            filled = "".join("x" if line.strip() else " " for _, line in islice(decoding.lines(stream, file), _SNIFFED_LINES))
+            filled = "".join(
+                "x" if line.strip() else " " for _, line in islice(decoding.lines(stream, file), _SNIFFED_LINES)
+            )
         return len(filled.split()) > 1
 
 

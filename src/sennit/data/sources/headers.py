@@ -83,7 +83,9 @@ def _header_index(head: list[Cells], settings: HeaderSettings, file: str) -> int
     early = [index for index in rows if index <= _MOST_TITLE_ROWS]
     named = [index for index in early if _are_names(rows[index])]
     # The first column may be nameless, as pandas writes its index.
-    whole = [index for index in named if filled[index] >= (usual - {0} or usual) and len(filled[index]) * 2 >= len(usual)]
+    whole = [
+        index for index in named if filled[index] >= (usual - {0} or usual) and len(filled[index]) * 2 >= len(usual)
+    ]
     mostly = [index for index in early if len(filled[index] & usual) * 2 > len(usual)]
     if whole and not (mostly and mostly[0] < whole[0] and _is_like_data(whole[0], rows)):
         return whole[0]

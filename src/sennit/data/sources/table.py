@@ -23,6 +23,7 @@ from sennit.errors import BadSample, Finding, grouped
 _ROWS_IN_A_CHUNK = 16_384
 _BYTES_IN_A_CHUNK = 8 << 20
 _MOST_COLUMNS = 10_000
+_MOST_BAD_ROWS_LISTED = 10_000
 _BAD = b"!"
 _SCHEMA = pa.schema([("row", pa.large_binary()), ("file", pa.int64()), ("line", pa.int64()), ("check", pa.int64())])
 _encode_plain = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -44,6 +45,7 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding]]) -> None:
     findings: list[Finding] = []
     content, starts, file_starts = xxhash.xxh3_128(), [0], []
     chunk: list[tuple[bytes, int, int, int]] = []
+    bad_rows: list[int] = []
     size, last_file = 0, -1
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as sink, pa.ipc.new_file(sink, _SCHEMA) as writer:
 
@@ -60,6 +62,8 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding]]) -> None:
                 found = row.record.findings[0]
                 data = _BAD + json.dumps([found.code, found.message, found.fix]).encode()
                 content.update(_BAD)
+                if len(bad_rows) < _MOST_BAD_ROWS_LISTED:
+                    bad_rows.append(starts[-1] + len(chunk))
             else:
                 data = row.text.encode(errors="surrogatepass") if row.text else _encode(row.record)
                 content.update(data)
@@ -76,7 +80,7 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding]]) -> None:
         if chunk:
             flush()
     np.save(folder / "file_starts.npy", np.array(file_starts, np.int64))
-    about = {"starts": starts, "columns": list(columns), "content": content.hexdigest()}
+    about = {"starts": starts, "columns": list(columns), "content": content.hexdigest(), "bad_rows": bad_rows}
     (folder / "about.json").write_text(json.dumps(about | {"findings": [asdict(found) for found in findings]}))
 
 
@@ -114,6 +118,7 @@ class Table:
         self._starts: list[int] = about["starts"]
         self.columns: list[str] = about["columns"]
         self.content: str = about["content"]
+        self.bad_rows: list[int] = about["bad_rows"]
         self.findings = [Finding(**found) for found in about["findings"]]
         self.file_starts = np.load(folder / "file_starts.npy")
         self._mapped = pa.memory_map(str(folder / "rows.arrow")).read_buffer()

@@ -34,6 +34,9 @@ class View(Source):
         self.threadsafe, self.findings = source.threadsafe, list(source.findings)
         self.fingerprint = source.fingerprint and about and digest(source.fingerprint, about)
         self.rows = cache.array(self.fingerprint and digest(self.fingerprint, code_digest(View)), make_rows)
+        if len(self) and len(source.bad_rows):
+            at = np.searchsorted(self._own_rows(), source.bad_rows).clip(max=len(self) - 1)
+            self.bad_rows = at[self._own_rows()[at] == source.bad_rows].tolist()
         if source.blocks is not None:
             firsts = np.unique(np.searchsorted(self._own_rows(), source.blocks))
             self.blocks = firsts[firsts < len(self)].tolist()

@@ -1,0 +1,49 @@
+"""Predictions as files, including those that the Hateful Memes and VQA challenges take."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sennit.errors import ConfigError
+from sennit.files import atomically, write_json, write_lines
+
+
+def write_results(path: Path, results: Iterable[dict[str, Any]]) -> None:
+    """As its extension says: .csv or .tsv, .json, or else JSON Lines."""
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".parquet"):
+        raise ConfigError("config-value", f"results cannot be written as {suffix}.", "use .jsonl, .json or .csv.")
+    if suffix in (".csv", ".tsv"):
+        _write_table(path, list(results), "\t" if suffix == ".tsv" else ",")
+    elif suffix == ".json":
+        rows = list(results)
+        is_vqa = any("answer" in row for row in rows) and all(str(row.get("question_id")).isdigit() for row in rows)
+        write_json(path, list(map(_for_evalai, rows)) if is_vqa else rows)
+    else:
+        write_lines(path, results)
+
+
+def _for_evalai(row: dict[str, Any]) -> dict[str, Any]:
+    """It wants an answer to every question."""
+    failure = {"error": row["error"]} if "error" in row else {}
+    return {"question_id": int(row["question_id"]), "answer": row.get("answer", ""), **failure}
+
+
+def _write_table(path: Path, rows: list[dict[str, Any]], delimiter: str) -> None:
+    columns = list(dict.fromkeys(key for row in sorted(rows, key=lambda row: "error" in row) for key in row))
+    is_binary = "proba" in columns  # Then the columns are id, proba and label.
+    columns = [column for column in columns if not (is_binary and column == "probabilities")]
+    with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not re.fullmatch(r"[-+]?[\d.]+", value)
+    return f"'{value}" if is_formula else value  # A spreadsheet would run it.

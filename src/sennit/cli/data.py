@@ -1,0 +1,169 @@
+"""Commands for the time before training."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sennit.cli.app import AsJson, Config, Device, Overrides, Split, app, print_json, say
+from sennit.errors import log, printable, quote
+from sennit.files import display
+
+
+@app.command(epilog="Example: sennit demo")
+def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("sennit-demo")) -> None:
+    """Generate a small data set, then check, train, evaluate and predict. Offline."""
+    from sennit.cli import runs
+    from sennit.demo import write_demo
+
+    config, run = display(write_demo(folder)), folder / "run"
+    log.info("Generated pictures and captions are in %s.\n\n$ sennit train %s", display(folder), config)
+    runs.train(config)
+    log.info("\n$ sennit eval %s --reliance", display(run))
+    runs.evaluate(str(run), reliance=True)
+    log.info(
+        "\n$ sennit predict %s %s -o %s",
+        display(run),
+        display(folder / "test_seen.jsonl"),
+        display(folder / "predictions.csv"),
+    )
+    runs.predict(run, [str(folder / "test_seen.jsonl")], folder / "predictions.csv")
+    log.info("\nOpen %s, or try your own files with `sennit init DATA`.", display(run / "report.html"))
+
+
+@app.command(epilog="Example: sennit init products/ --label category")
+def init(
+    data: Annotated[str, typer.Argument(help="A file or folder of data.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The config to write.")] = Path("config.yaml"),
+    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    task: Annotated[
+        Literal["classify", "vqa", "contrastive", "mlm", "sft"] | None, typer.Option(help="What to learn.")
+    ] = None,
+) -> None:
+    """Look at data, and write a config for it with the guesses marked."""
+    from sennit.scaffold import write_config
+
+    say(printable(write_config(data, output, label, task)))
+    log.info("Wrote %s. Next: sennit train %s", display(output), display(output))
+
+
+@app.command(epilog="Example: sennit check config.yaml --full")
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    full: Annotated[bool, typer.Option("--full", help="Load every row, not a sample.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run the data through the model, and report every problem in reach."""
+    from sennit.api import inspection
+    from sennit.reporting.terminal import coverage_lines, finding_text
+
+    report = inspection.check(config, *overrides or (), full=full)
+    if as_json:
+        print_json(report.as_json())
+    else:
+        for finding in report.findings:
+            say(finding_text(finding), "\n")
+        say("\n".join([*coverage_lines(report.coverage), report.verdict()]))
+    is_config = not report.ok and all(finding.code.startswith("config-") for finding in report.of("error"))
+    raise typer.Exit(2 if is_config else int(not report.ok or bool(strict and report.of("warning"))))
+
+
+@app.command(epilog="Example: sennit show config.yaml --step 100")
+def show(
+    config: Config,
+    overrides: Overrides = None,
+    split: Split = "train",
+    step: Annotated[int, typer.Option(min=1, help="The first is 1.")] = 1,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="The PNG file for its pictures.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a step as the model sees it, and draw its pictures on a contact sheet."""
+    from sennit.api import inspection
+    from sennit.data import cache
+    from sennit.reporting.terminal import step_text
+
+    sheet = output or (None if as_json else cache.root() / "last-step.png")
+    shown = inspection.show(config, *overrides or (), split=split, step=step, sheet=sheet)
+    print_json(shown) if as_json else say(
+        step_text(shown), f"\nThe pictures are in {sheet}." if "sheet" in shown else ""
+    )
+
+
+@app.command(epilog="Example: sennit prepare config.yaml")
+def prepare(
+    config: Config,
+    overrides: Overrides = None,
+    pairs: Annotated[Path | None, typer.Option(help="Also write fixed sentence pairs to this file.")] = None,
+) -> None:
+    """Fill the caches ahead of time. Never required."""
+    from sennit.api import inspection
+
+    inspection.prepare(config, *overrides or (), pairs=pairs)
+
+
+@app.command(epilog="Example: sennit extract images/ -o regions.h5")
+def extract(
+    images: Annotated[str, typer.Argument(help="A folder or glob of images.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The HDF5 file.")],
+    detector: Annotated[str, typer.Option(help="A DETR-like model.")] = "facebook/detr-resnet-50",
+    regions: Annotated[int, typer.Option(min=1, help="How many for each image.")] = 36,
+    device: Device = "auto",
+) -> None:
+    """Write a detector's region features. If stopped, the same command goes on."""
+    from sennit.api import extraction
+
+    raise typer.Exit(int(extraction.extract(images, output, detector=detector, regions=regions, device=device) > 0))
+
+
+@app.command(epilog="Example: sennit config vqa-rad optimizer.lr=3e-4")
+def config(
+    config: Annotated[str | None, typer.Argument(help="A YAML file, or the name of a recipe.")] = None,
+    overrides: Overrides = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema for editors instead.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print every setting with its value, and where that comes from."""
+    from sennit.api import describing
+    from sennit.reporting.terminal import table
+
+    if schema:
+        return print_json(describing.json_schema())
+    if config is None:
+        raise typer.BadParameter("give a CONFIG, or --schema.")
+    tree, rows = describing.resolved(config, overrides or ())
+    return (
+        print_json(tree)
+        if as_json
+        else say(table(["key", "value", "from"], [(k, quote(v, 300), o) for k, v, o in rows]))
+    )
+
+
+@app.command("list", epilog="Example: sennit list")
+def list_components() -> None:
+    """List the recipes, tasks, models, fields and sources."""
+    from sennit import registry
+    from sennit.config.loading import RECIPES, recipes
+    from sennit.reporting.terminal import table
+
+    summaries = [
+        (name, (RECIPES / f"{name}.yaml").read_text(encoding="utf-8").partition("\n")[0][2:]) for name in recipes()
+    ]
+    say(table(["recipe", ""], summaries))
+    for kind in ("task", "model", "field", "source", "callback"):
+        say(f"\n{kind}s: {', '.join(registry.names(kind))}")
+
+
+@app.command(epilog="Example: sennit cache clear")
+def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list") -> None:
+    """List or clear the caches. They are always safe to clear."""
+    from sennit.data import cache as store
+    from sennit.files import remove
+    from sennit.reporting.terminal import table
+
+    for entry in store.entries() if action == "clear" else ():
+        remove(entry.path)
+    sizes = {kind: [entry.size for entry in store.entries() if entry.kind == kind] for kind in store.KINDS}
+    say(f"{store.root()}, limited to {store.limit() / 1e9:g} GB")
+    say(table(["kind", "entries", "MB"], [(kind, len(own), f"{sum(own) / 1e6:,.1f}") for kind, own in sizes.items()]))

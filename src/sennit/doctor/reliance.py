@@ -1,0 +1,60 @@
+"""How much a model's score depends on each field, found by giving each row another row's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sennit.batch import Batch
+from sennit.data.fields.base import Field, Item
+from sennit.data.ledger import Ledger
+from sennit.data.order import permuted
+from sennit.data.sample import Sample
+from sennit.data.samples import Samples
+from sennit.errors import BadSample, ConfigError
+from sennit.experiment.assembly import Experiment
+from sennit.training.engine import Engine
+from sennit.training.evaluation import Evaluation, evaluate
+
+
+class _Shuffled(Field):
+    threadsafe = True
+
+    def __init__(self, inner: Field, samples: Samples) -> None:
+        super().__init__(prefix=inner.settings.prefix)
+        self._own, self.inner, self.name = inner, getattr(inner, "inner", inner), inner.name
+        self._samples = samples.only(inner.name)
+
+    def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
+        ids = permuted(np.array([sample.id for sample in samples]), len(self._samples), 1)
+        loaded = self._samples.load(self._samples.pick(ids))
+        items = {sample.id: each[self.name] for sample, each in zip(loaded.samples, loaded.items, strict=True)}
+        return [items.get(at) or BadSample("media-missing", "its partner is a bad row.") for at in ids.tolist()]
+
+    def collate(self, items: Sequence[Item]) -> Any:
+        return self._own.collate(items)
+
+    def finish(self, batch: Batch) -> None:
+        self._own.finish(batch)
+
+
+def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluation) -> dict[str, dict[str, float]]:
+    """By field: the drop in the share of right answers, with a 95% interval from the paired differences."""
+    if "score" not in whole.rows[0] or experiment.samples(split).stream or experiment.task.head.kind != "logits":
+        raise ConfigError(
+            "config-value", "--reliance needs `classify` or `vqa`, and data with an index.", "leave it out."
+        )
+    scores, drops = {row["id"]: row["score"] for row in whole.rows}, {}
+    plain = experiment.samples(split).wrapped(experiment.through_frozen)
+    for name in experiment.model.inputs:
+
+        def wrap(field: Field, name: str = name) -> Field:
+            field = experiment.through_frozen(field)
+            return _Shuffled(field, plain) if field.name == name else field
+
+        quiet = Ledger("100%", len(plain), is_quiet=True)
+        rows = evaluate(engine, experiment.task, experiment.feed(split, wrap), quiet, None).rows
+        changes = np.array([scores[row["id"]] - row["score"] for row in rows if row["id"] in scores])
+        drop, margin = float(changes.mean()), 1.96 * float(changes.std()) / max(len(changes) - 1, 1) ** 0.5
+        drops[name] = {"drop": drop, "low": drop - margin, "high": drop + margin}
+    return drops

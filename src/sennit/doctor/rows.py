@@ -1,0 +1,140 @@
+"""Loads a split's rows as training will: a fixed number of them by default, so that the cost is the same at any size."""
+
+import math
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+
+from sennit.data.fields.base import Field, Item, MediaField
+from sennit.data.ledger import Ledger, Skipped
+from sennit.data.order import permuted
+from sennit.data.sample import Sample
+from sennit.data.samples import Loaded, Samples
+from sennit.data.store import Store
+from sennit.doctor import content
+from sennit.errors import BadSample, Finding, grouped, plural
+from sennit.hashing import code_digest, digest
+from sennit.progress import Progress
+
+LOADED, LOADED_CLIPS, LOOKED_AT = 128, 24, 2000
+_AT_ONCE = 16
+_KEPT = 4
+
+
+@dataclass
+class Reading:
+    """What loading some of a split came to."""
+
+    total: int
+    loaded: int = 0
+    looked_at: int = 0
+    remembered: int = 0
+    """Rows that passed an earlier full check, and have not changed."""
+    bad: dict[int, Finding] = field(default_factory=dict)
+    failed_loading: int = 0
+    files_missing: int = 0
+    tallies: content.Tallies = field(default_factory=content.Tallies)
+    examples: list[tuple[Sample, dict[str, Item]]] = field(default_factory=list)
+    """A few that differ in size, the largest first."""
+
+
+def spread(total: int, count: int | None) -> np.ndarray:
+    """All ids, or `count` from all over."""
+    return np.arange(total) if count is None or total <= count else np.sort(permuted(np.arange(count), total, 0))
+
+
+def read(samples: Samples, full: bool, workers: int) -> Reading:
+    reading = Reading(len(samples))
+    reading.bad |= dict(samples.load(samples.known_bad()).skipped)
+    has_clips = any(each.modality in ("video", "audio") for each in samples.fields.values())
+    has_media = any(isinstance(each, MediaField) for each in samples.fields.values())
+    usual = set(spread(len(samples), LOADED_CLIPS if has_clips else LOADED).tolist())
+    passed = Store("survey", digest("passed", [_about(each) for each in samples.fields.values()]))
+    ids = spread(len(samples), None if full else LOOKED_AT)
+    ids = ids if full else np.union1d(ids, list(usual))
+
+    def one_chunk(some: np.ndarray) -> tuple[list[Skipped], Loaded, int]:
+        picked, absent, versions = samples.pick(some), [], {}
+        for sample in picked:
+            try:
+                versions[sample.id] = _version(samples, sample, full and has_media)
+            except BadSample as bad:
+                absent.append(Skipped(sample.id, bad.at(sample.place)))
+        known = passed.present([each for each in versions.values() if each]) if full and has_media else set()
+        wanted = [s for s in picked if s.id in versions and (s.id in usual or (full and versions[s.id] not in known))]
+        loaded = samples.load(wanted)
+        if full and has_media:
+            passed.put({key: np.zeros(1, bool) for s in loaded.samples if (key := versions[s.id])})
+        return absent, loaded, (len(versions) - len(wanted)) * full
+
+    chunks = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
+    parts = [*samples.sources, *samples.fields.values()]
+    threads = max(1, workers) if full and all(part.threadsafe for part in parts) else 1
+    with ThreadPoolExecutor(threads) as pool, Progress(f"Checking {samples.sources[0].name}", len(ids)) as progress:
+        while some := list(islice(chunks, 4 * threads)):
+            for chunk, (absent, loaded, remembered) in zip(some, pool.map(one_chunk, some), strict=True):
+                reading.bad |= dict(absent) | dict(loaded.skipped)
+                reading.looked_at, reading.remembered = reading.looked_at + len(chunk), reading.remembered + remembered
+                reading.loaded += len(loaded.samples) + len(loaded.skipped)
+                reading.failed_loading += len(loaded.skipped)
+                reading.files_missing += sum(each.finding.code == "media-missing" for each in absent)
+                _keep(reading, loaded)
+                progress.advance(len(chunk))
+    return reading
+
+
+def _about(each: Field) -> list[object]:
+    code = code_digest(type(each)) or uuid.uuid4().hex
+    return [code, each.settings.model_dump(mode="json", exclude={"tokenizer", "processor"})]
+
+
+def _version(samples: Samples, sample: Sample, with_record: bool) -> str | None:
+    """Names a row as it is now. Making it reads the row and looks for its files, at a hundredth of the cost of loading."""
+    if not sample.source.threadsafe:
+        return None
+    plain = replace(sample, training=False, loaded=sample.record)
+    versions = [
+        each.version(plain) for each in samples.variants[sample.origin].values() if isinstance(each, MediaField)
+    ]
+    return digest(versions, dict(sample.record)) if with_record and all(versions) else None
+
+
+def _keep(reading: Reading, loaded: Loaded) -> None:
+    for sample, items in zip(loaded.samples, loaded.items, strict=True):
+        reading.tallies.add(sample, items)
+    candidates = reading.examples + list(zip(loaded.samples, loaded.items, strict=True))
+    candidates.sort(key=lambda each: -sum(array.size for item in each[1].values() for array in item.values()))
+    chosen = np.unique(np.linspace(0, len(candidates) - 1, _KEPT).astype(int)) if candidates else []
+    reading.examples = [candidates[at] for at in chosen]
+
+
+def judge(reading: Reading, ledger: Ledger) -> Iterator[Finding]:
+    """Bad rows are errors once they are more than the run would allow, or surely will be."""
+    allowed, unseen = ledger.allowed(), reading.total - reading.looked_at
+    estimate = len(reading.bad) + _at_least(reading.failed_loading, reading.loaded) * (
+        reading.total - reading.loaded - reading.remembered
+    )
+    estimate += _at_least(reading.files_missing, reading.looked_at) * unseen
+    is_too_many = estimate > allowed or not reading.examples
+    for finding in grouped(reading.bad[sample] for sample in sorted(reading.bad)):
+        left_out = f"{finding.message} The row is left out."
+        yield finding if is_too_many else replace(finding, severity="warning", message=left_out)
+    if is_too_many and reading.examples:
+        count = (
+            plural(len(reading.bad), "row")
+            if len(reading.bad) > allowed
+            else f"by this sample, over {estimate:,.0f} rows"
+        )
+        message = f"{count} cannot be used, and max_bad_rows allows {allowed:,}."
+        yield Finding(
+            "too-many-bad-rows", "error", message, "mend the rows, or raise data.max_bad_rows to go on without them."
+        )
+
+
+def _at_least(found: int, among: int) -> float:
+    """A share that the true one exceeds with 99% certainty, about."""
+    return max(0.0, math.sqrt(found) - 1.5) ** 2 / max(among, 1)

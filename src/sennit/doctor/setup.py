@@ -1,0 +1,89 @@
+"""Settings that are each valid, but wrong together."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from sennit.config.settings import share_of
+from sennit.data.fields.tokens import TokenField
+from sennit.data.tokenizer import Tokenizer
+from sennit.errors import Finding, Place, listing
+from sennit.experiment.assembly import Experiment
+from sennit.files import display
+from sennit.training.optimizer import build_optimizer
+
+_WRECKING_RATE = 5e-4
+
+
+def tokenizers(experiment: Experiment) -> Iterator[Finding]:
+    for name, field in experiment.fields.items():
+        own = experiment.model_class.field_defaults(experiment.settings.model, name, field.modality).get("tokenizer")
+        if isinstance(field, TokenField) and own and own != field.settings.tokenizer:
+            theirs, ours = Tokenizer.load(own).whole.get_vocab(), field.tokenizer.whole.get_vocab()
+            if (share := sum(ours.get(token) == at for token, at in theirs.items()) / len(theirs)) < 0.99:
+                message = (
+                    f'the tokenizer of "{name}" gives only {share:.0%} of tokens the ids that {own} was trained with.'
+                )
+                finding = Finding("tokenizer-mismatch", "error", message, f"remove data.fields.{name}.tokenizer.")
+                if getattr(experiment.settings.model, "pretrained", True):
+                    yield experiment.placed(finding, ("data", "fields", name, "tokenizer"))
+
+
+def training(experiment: Experiment) -> Iterator[Finding]:
+    settings, model, steps = experiment.settings, experiment.model, experiment.total_steps
+    with experiment.at("optimizer"):
+        build_optimizer(settings.optimizer, model)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    rate = settings.optimizer.rate_for_pretrained(model)
+    if rate > _WRECKING_RATE and "adam" in settings.optimizer.type.lower() and model.pretrained_names & trained.keys():
+        message = (
+            f"pretrained weights would train at a rate of {rate:g}, which usually wipes out what they have learned."
+        )
+        finding = Finding(
+            "lr-high", "warning", message, "set optimizer.pretrained_lr=5e-5, or freeze them, or use LoRA."
+        )
+        yield experiment.placed(finding, ("optimizer", "lr"))
+    if (warmup := share_of(settings.schedule.warmup, steps)) >= steps > 1:
+        message = f"the warm-up takes {warmup:,} steps, and the run has {steps:,}, so the rate never reaches its peak."
+        yield experiment.placed(
+            Finding("warmup-long", "warning", message, "set schedule.warmup=10%."), ("schedule", "warmup")
+        )
+    if (
+        experiment.task.head.kind == "embeddings"
+        and settings.trainer.batch_size < 2
+        and not settings.trainer.batch_tokens
+    ):
+        message = "a step of one sample has no negatives, so nothing would be learned."
+        yield experiment.placed(
+            Finding("negatives-none", "error", message, "raise trainer.batch_size."), ("trainer", "batch_size")
+        )
+    if "val" not in experiment.splits:
+        severity = "warning" if settings.trainer.patience or settings.trainer.monitor else "info"
+        message = "there is no validation split, so the last model is kept, and overfitting will not show."
+        yield experiment.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data",))  # type: ignore[arg-type]
+    total, changing = (sum(each.nbytes for each in group) for group in (model.parameters(), trained.values()))
+    yield from _disk(Path(settings.output), total + changing * (1 + 3 * (settings.trainer.keep + 1)))
+
+
+def _disk(output: Path, needed: int) -> Iterator[Finding]:
+    free = shutil.disk_usage(next(folder for folder in (output, *output.parents) if folder.exists())).free
+    if free < needed:
+        message = f"the model and checkpoints will take about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free."
+        yield Finding(
+            "disk-low", "warning", message, "free some space, or lower trainer.keep.", *Place(display(output))
+        )
+
+
+def monitor(experiment: Experiment, measured: list[str]) -> Iterator[Finding]:
+    """`measured` comes from a few rows, which may not show every metric, so only a name of no known kind is refused."""
+    name = experiment.settings.trainer.monitor
+    known = [*measured, experiment.task.monitor]
+    if (
+        name
+        and name not in known
+        and not name.startswith("vqa_accuracy_")
+        and not (name.endswith("auroc") and "accuracy" in known)
+    ):
+        message = f'trainer.monitor is "{name}", which this task does not measure.'
+        finding = Finding("config-value", "error", message, f"choose one of {listing(dict.fromkeys(known), 20)}.")
+        yield experiment.placed(finding, ("trainer", "monitor"))

@@ -1,0 +1,1 @@
+"""The whole config, and the one place where its parts are put together."""

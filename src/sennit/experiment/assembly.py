@@ -1,0 +1,266 @@
+"""An experiment: sources, fields, task and model, each made when it is first needed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sennit import registry
+from sennit.batch import Input
+from sennit.config.settings import as_list
+from sennit.config.tree import Key, origin_of
+from sennit.data.columns import as_text
+from sennit.data.feed import Batching, Feed
+from sennit.data.fields.base import Field
+from sennit.data.ledger import Ledger
+from sennit.data.sample import Sample
+from sennit.data.samples import Samples
+from sennit.data.sources.opening import read
+from sennit.data.sources.streams import Stream
+from sennit.data.sources.views import require_columns, split_off
+from sennit.errors import ConfigError, Finding, SennitError, announce, closest, grouped, listing, note
+from sennit.experiment import frozen, saved
+from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
+from sennit.models import Blueprint, Model
+from sennit.models.pretrained import Pretrained
+from sennit.ranks import ALONE, Ranks
+from sennit.tasks import Task
+from sennit.training.devices import Compute
+
+_MEDIA = ("image", "video", "audio", "regions")
+_WHERE_FROM = ("column", "path", "file", "ids", "cache", "prompt", "response", "images", "start", "end", "allow_empty")
+
+
+class Experiment:
+    """With `trained`, the fields and the model are those of a model folder, and only the data is the config's."""
+
+    def __init__(
+        self,
+        settings: ExperimentSettings,
+        tree: Any = None,
+        trained: saved.SavedModel | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.stated, self.tree, self.trained, self.ranks = settings, tree or {}, trained, ranks
+        self.model_class: type[Model] = registry.lookup("model", settings.model.type)
+        self.compute = Compute.choose(settings.trainer.device, settings.trainer.precision)
+        self._samples: dict[str, Samples] = {}
+        self._sources: dict[str, list[Any]] = {}
+
+    @contextmanager
+    def at(self, *key: str) -> Iterator[None]:
+        """Give an error that has no place the place of this key in the config."""
+        try:
+            yield
+        except SennitError as error:
+            error.findings = [self.placed(finding, key) for finding in error.findings]
+            raise
+
+    def placed(self, finding: Finding, key: Key) -> Finding:
+        origin, _ = origin_of(self.tree, key)
+        return (
+            finding if finding.file or not origin else replace(finding, file=origin.place.file, line=origin.place.line)
+        )
+
+    @cached_property
+    def settings(self) -> ExperimentSettings:
+        """With what the model says about its fields filled in."""
+        if self.trained:
+            return self.stated
+        fields = {}
+        for name, own in self.stated.data.fields.items():
+            with self.at("model", "encoders" if self.stated.model.encoders else "name", name):
+                told = self.model_class.field_defaults(
+                    self.stated.model, name, registry.lookup("field", own.type).modality
+                )
+            known = type(own).model_fields
+            fields[name] = own.changed(**{k: v for k, v in told.items() if k in known and not _is_stated(own, k)})
+        return self.stated.model_copy(update={"data": self.stated.data.model_copy(update={"fields": fields})})
+
+    @cached_property
+    def _all_fields(self) -> dict[str, Field]:
+        with self.at("data"):
+            if not self.settings.data.fields:
+                fix = "say what to read, as in `fields: {image: {column: img}, text: {}, label: {}}`."
+                raise ConfigError("config-required", "data.fields is missing.", fix)
+        return {name: saved.build_field(name, own) for name, own in self.settings.data.fields.items()}
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """The targets, and the inputs that the model reads."""
+        if self.trained:
+            stated = {name: dict(own) for name, own in self.stated.data.fields.items()}
+            return self.trained.fields(
+                {name: {k: own[k] for k in _WHERE_FROM if k in own} for name, own in stated.items()}
+            )
+        inputs = [name for name, field in self._all_fields.items() if not field.is_target]
+        for name in self.settings.model.encoders:
+            with self.at("model", "encoders", name):
+                if name not in inputs:
+                    near = closest(name, inputs)
+                    fix = f'did you mean "{near}"?' if near else f"use the keys of data.fields: {listing(inputs)}."
+                    raise ConfigError(
+                        "config-unknown-key", f'model.encoders has "{name}", which is no input field.', fix
+                    )
+        used = self.model_class.fields_used(self.settings.model, inputs)
+        for name in inputs:
+            if name not in used:
+                fix = f"to use it, add `{name}: {{}}` to model.encoders."
+                note("field-unused", f'the model does not read the field "{name}", since model.encoders omits it.', fix)
+        return {name: field for name, field in self._all_fields.items() if field.is_target or name in used}
+
+    @property
+    def splits(self) -> list[str]:
+        return [split for split in SPLITS if getattr(self.stated.data, split)]
+
+    def sources(self, split: str) -> list[Any]:
+        data = self.stated.data
+        with self.at("data", split):
+            if split not in self.splits:
+                raise ConfigError("config-required", f"data.{split} is not set.", f"add it, or give data.{split}=FILE.")
+            if split not in self._sources and (split == "train" or is_share(getattr(data, split))):
+                self._sources |= self._shares()
+            elif split not in self._sources:
+                self._sources[split] = list(map(read, as_list(getattr(data, split))))
+        return self._sources[split]
+
+    def _shares(self) -> dict[str, list[Any]]:
+        data = self.stated.data
+        if not data.train or is_share(data.train):
+            raise ConfigError("config-required", "data.train names no source.", "set it to a file or folder.")
+        parts = {"train": list(map(read, as_list(data.train)))}
+        for split in ("test", "val"):
+            if is_share(share := getattr(data, split)):
+                pairs = [self._split_off(source, share) for source in parts["train"]]
+                parts |= {"train": [rest for rest, _ in pairs], split: [held for _, held in pairs]}
+        return parts
+
+    def _split_off(self, source: Any, share: str) -> tuple[Any, Any]:
+        if isinstance(source, Stream):
+            raise ConfigError("split-impossible", "a share cannot be taken from a stream.", "give data.val a file.")
+        if columns := as_list(self.stated.data.group_by):
+            require_columns(source, columns, "data.group_by")
+            return split_off(
+                source, share, lambda row: str([as_text(Sample(0, source, row)[c]) for c in columns]), columns
+            )
+        inputs = [saved.build_field(name, own) for name, own in self.stated.data.fields.items()]
+        field = min(inputs, key=lambda each: (each.is_target, each.modality not in _MEDIA))
+        field = field.variant(**source.settings.fields.get(field.name, {}))
+        require_columns(source, field.columns(), f'field "{field.name}"')
+        return split_off(source, share, lambda row: field.group(Sample(0, source, row)), field.columns())
+
+    def samples(self, split: str) -> Samples:
+        if split not in self._samples:
+            fields = self.fields
+            if split != "train" and not all(field.is_fitted for field in fields.values()) and "train" in self.splits:
+                self.samples("train")
+            with self.at("data", "fields"):
+                made = self._samples[split] = Samples(self.sources(split), fields, self.settings.seed, split == "train")
+            for finding in grouped(made.findings):
+                announce(finding)
+        return self._samples[split]
+
+    def is_labelled(self, split: str) -> bool:
+        """Test splits often come without their labels."""
+        source = self.sources(split)[0]
+        source = source.head(1) if isinstance(source, Stream) else source
+        try:
+            for field in self.fields.values():
+                require_columns(
+                    source, field.variant(**source.settings.fields.get(field.name, {})).columns() * field.is_target, ""
+                )
+        except SennitError:
+            return False
+        return True
+
+    @property
+    def scored_splits(self) -> list[str]:
+        return [split for split in self.splits if split != "test" or self.is_labelled(split)]
+
+    @cached_property
+    def _first_samples(self) -> Samples:
+        return next(iter(self._samples.values()), None) or self.samples((self.splits or SPLITS)[0])
+
+    @cached_property
+    def task(self) -> Task:
+        self._first_samples  # noqa: B018 - the task needs fitted fields
+        with self.at("task"):
+            return registry.lookup("task", self.settings.task.type)(self.settings.task, self.fields)
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        example = self._first_samples.example
+        with self.at("data", "fields"):
+            self._first_samples.collate(example.samples, example.items)
+        return {name: field.input(example.items[0][name]) for name, field in self.fields.items() if not field.is_target}
+
+    @cached_property
+    def model(self) -> Model:
+        """On the host. Without a trained one, new weights depend on the seed alone."""
+        settings, head = self.settings, self.task.head
+        packed = settings.data.layout != "padded"
+        if self.trained:
+            return self.trained.model(head, packed, self.compute)
+        is_sharded = settings.trainer.strategy == "fsdp" and self.ranks.size > 1
+        hollow = is_sharded and not self.ranks.is_first
+        blueprint = Blueprint(
+            self.inputs, head, Pretrained(None, settings.model.dropout), packed, self.compute.dtype, hollow
+        )
+        with self.at("model"), torch.random.fork_rng([]):
+            if self.model_class.heads and head.kind not in self.model_class.heads:
+                fits = {"embeddings": "dual_encoder", "logits": "concat"}.get(head.kind, "hf")
+                message = f"the model {settings.model.type} cannot do the task {settings.task.type}."
+                raise ConfigError("model-unfit", message, f"set model.type to {fits}.")
+            torch.default_generator.manual_seed(settings.seed)
+            model = self.model_class(settings.model, blueprint)
+            model.settle()
+            if settings.model.init_from:
+                saved.start_from(model, Path(settings.model.init_from))
+        return model
+
+    def batching(self, split: str) -> Batching:
+        trainer, trains = self.settings.trainer, split == "train"
+        size = None if trainer.batch_tokens else trainer.batch_size
+        return Batching(size, trainer.batch_tokens, shuffle=trains, group_by_length=trains and trainer.group_by_length)
+
+    def feed(self, split: str, wrap: Callable[[Field], Field] | None = None) -> Feed:
+        """With the frozen encoders' output from the cache, unless `wrap` says what to make of each field."""
+        samples = self.samples(split).wrapped(wrap or self.through_frozen)
+        workers, device = self.settings.data.workers, self.compute.device
+        return Feed(samples, self.batching(split), workers, None, device, self.ranks.rank, self.ranks.size)
+
+    @cached_property
+    def through_frozen(self) -> Callable[[Field], Field]:
+        return frozen.through_frozen(self.model, self.compute)
+
+    def ledger(self, split: str) -> Ledger:
+        samples = self.samples(split)
+        return Ledger(self.settings.data.max_bad_rows, None if samples.stream else len(samples))
+
+    @cached_property
+    def total_steps(self) -> int:
+        trainer = self.settings.trainer
+        if trainer.steps:
+            return trainer.steps
+        with self.at("trainer"):
+            if self.samples("train").stream:
+                raise ConfigError("config-required", "a stream has no length to count epochs by.", "set trainer.steps.")
+            plan = Feed(self.samples("train"), self.batching("train"), workers=0).plan
+            return sum(map(plan.count, range(trainer.epochs)))
+
+    def fingerprints(self) -> Mapping[str, Any]:
+        return {
+            split: [
+                "stream" if isinstance(each, Stream) else each.fingerprint or len(each) for each in self.sources(split)
+            ]
+            for split in self.splits
+        }
+
+
+def _is_stated(settings: Any, key: str) -> bool:
+    """For all but `size`, null means "as the model says"."""
+    return key in settings.model_fields_set and (key == "size" or getattr(settings, key) is not None)

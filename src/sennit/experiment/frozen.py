@@ -1,0 +1,51 @@
+"""Hands each frozen encoder to the data layer, as a plain function with a fingerprint."""
+
+import threading
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from sennit.batch import Batch
+from sennit.data.fields.base import Field
+from sennit.data.fields.encoded import EncodedField
+from sennit.hashing import code_digest, digest
+from sennit.models import Model
+from sennit.models.encoders import Encoder
+from sennit.training.devices import Compute
+
+
+def through_frozen(model: Model, compute: Compute, on_disk: bool = True) -> Callable[[Field], Field]:
+    encoders = model.cacheable()
+    prints = {name: _fingerprint(encoder, compute) for name, encoder in encoders.items() if on_disk}
+    lock = threading.Lock()  # One encoder at a time: each already uses every core, and keeps state while it runs.
+
+    def wrap(field: Field) -> Field:
+        if field.name not in encoders or not field.threadsafe or not code_digest(type(field)):
+            return field
+        encoder = encoders[field.name]
+
+        def encode(batch: Batch) -> list[np.ndarray]:
+            with lock, torch.no_grad(), compute.autocast():
+                batch = batch.to(compute.device)
+                field.finish(batch)
+                return encoder.to(compute.device).eval().rows(batch)
+
+        return EncodedField(field, encoder.given.encoded_key, encode, prints.get(field.name))
+
+    return wrap
+
+
+def _fingerprint(encoder: Encoder, compute: Compute) -> str:
+    """Of all that determines its output. Hashing the weights takes 20 ms for each 100 MB."""
+    weights = xxhash.xxh3_128()
+    for tensor in encoder.state_dict().values():
+        weights.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    config: Any = getattr(getattr(encoder, "body", None), "config", None)
+    kept = {k: v for k, v in (config.to_dict() if config else {}).items() if not k.startswith("_") and "drop" not in k}
+    libraries = [version(name) for name in ("torch", "transformers", "timm")]
+    about = [type(module).__name__ for module in encoder.modules()], kept, encoder.settings.pooling, encoder.grid
+    return digest(weights.hexdigest(), about, compute.precision, libraries, code_digest(type(encoder)))

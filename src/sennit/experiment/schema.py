@@ -1,0 +1,177 @@
+"""The top level of a config."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+
+from sennit import registry
+from sennit.config.loading import ConfigLike, load_tree
+from sennit.config.plugins import load_plugins
+from sennit.config.settings import (
+    CountOrAuto,
+    CountOrShare,
+    LocalPath,
+    OneOrMore,
+    Settings,
+    absolute,
+    as_list,
+    component,
+    invalid,
+    is_url,
+)
+from sennit.config.tree import Origin, Written
+from sennit.config.validation import validated
+from sennit.data.sources.base import source_settings
+from sennit.errors import Place, quote
+from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
+from sennit.training.settings import TrainerSettings
+
+SPLITS = ("train", "val", "test")
+_PATH_KEYS = ("path", "images", "annotations", "names", "file", "ids")
+_MIX = TypeAdapter(list[Annotated[Any, PlainValidator(source_settings)]])
+
+
+def is_share(split: Any) -> bool:
+    return isinstance(split, str) and bool(re.fullmatch(r"\s*\d*\.?\d+\s*%", split))
+
+
+def _split(value: Any) -> Any:
+    if is_share(value):
+        if not 0 < float(value.strip()[:-1]) < 100:
+            raise invalid(f"is {quote(value)}.", "write a share between 0% and 100%.")
+        return str(value).replace(" ", "")
+    if isinstance(value, float) or re.fullmatch(r"0?\.\d+", str(value)):
+        raise invalid(f"is {value}.", f'write a share as "{float(value):.0%}".')
+    return (_MIX.validate_python(value) if isinstance(value, list) else source_settings(value)) if value else None
+
+
+Split = Annotated[Any, PlainValidator(_split)]
+
+
+def _fields(value: Any) -> Any:
+    """A field's type defaults to its key, so each is validated with that at hand."""
+    if not isinstance(value, Mapping):
+        return value
+    return {name: (name, node) for name, node in value.items()}
+
+
+def _field(pair: tuple[str, Any]) -> Any:
+    name, node = pair
+    if isinstance(node, str) and node not in registry.names("field") and name in registry.names("field"):
+        node = {"column": node}
+    return node is not False and str(node).lower() != "false" and component("field", {} if node is None else node, name)
+
+
+class DataSettings(Settings):
+    root: LocalPath | None = None
+    """Where the sources' relative paths start."""
+    train: Split = None
+    """A path, glob, folder or URL, or a mapping with a `path`. A list mixes sources."""
+    val: Split = None
+    """As `train`, or a share of it such as "10%"."""
+    test: Split = None
+    group_by: OneOrMore | None = None
+    """Columns whose rows stay on one side of a share. The image, clip or document unless stated."""
+    fields: Annotated[dict[str, Annotated[Any, PlainValidator(_field)]], BeforeValidator(_fields)] = {}
+    """By name. A field's type and column default to its name. `false` removes one that an included file has."""
+    workers: CountOrAuto = "auto"
+    layout: Literal["auto", "packed", "padded"] = "auto"
+    """`auto` runs without padding wherever that is proved safe."""
+    max_bad_rows: CountOrShare = "1%"
+    """For each split. 0 stops at the first."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_root(cls, node: Any) -> Any:
+        if not isinstance(node, Mapping) or not isinstance(node.get("root"), str):
+            return node
+        root = absolute(node["root"])
+        moved = {key: _map_paths(node[key], lambda path: _under(root, path)) for key in SPLITS if key in node}
+        if isinstance(node.get("fields"), Mapping):
+            moved["fields"] = {
+                name: _map_files(each, lambda path: _under(root, path)) for name, each in node["fields"].items()
+            }
+        return {**node, **moved}
+
+
+def _map_paths(node: Any, change: Any) -> Any:
+    if isinstance(node, list):
+        return [_map_paths(each, change) for each in node]
+    if isinstance(node, Mapping):
+        return {key: _map_paths(v, change) if key in (*_PATH_KEYS, "join", "source") else v for key, v in node.items()}
+    return change(node) if isinstance(node, str) and not is_share(node) else node
+
+
+def _map_files(field: Any, change: Any) -> Any:
+    if not isinstance(field, Mapping):
+        return field
+    return {key: change(v) if key in ("file", "ids") and isinstance(v, str) else v for key, v in field.items()}
+
+
+def _under(root: str, path: str) -> str:
+    """From the root, unless the file is only where it was stated, as one that an override names may be."""
+    if is_url(path) or os.path.isabs(path):  # noqa: PTH117
+        return path
+    if is_url(root):
+        return f"{root.rstrip('/')}/{path}"
+    stays = not (Path(root) / path).exists() and Path(absolute(path)).exists()
+    return (
+        path
+        if stays
+        else Written.at(path, Origin(path.origin.place if isinstance(path, Written) else Place(), Path(root)))
+    )
+
+
+class ExperimentSettings(Settings):
+    plugins: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Modules or .py files that register components."""
+    task: Annotated[Any, PlainValidator(lambda value: component("task", value))]
+    seed: Annotated[int, Field(ge=0)] = 0
+    output: LocalPath
+    """The run folder. runs/<the config's name> unless stated."""
+    data: DataSettings
+    model: Annotated[Any, PlainValidator(lambda value: component("model", value, "concat"))]
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    accept: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Codes of findings that you have read, and that are fine here."""
+
+    def as_tree(self, only_stated: bool = False) -> dict[str, Any]:
+        """Plain values. Paths under `data.root` are relative to it, so that one override follows moved data."""
+        tree = self.model_dump(mode="json", exclude_unset=only_stated)
+        if root := self.data.root:
+
+            def relative(path: str) -> str:
+                return "." if path == root else path.removeprefix(root.rstrip("/") + ("/" if is_url(root) else os.sep))
+
+            data = tree["data"]
+            data |= {key: _map_paths(data[key], relative) for key in SPLITS if key in data}
+            data["fields"] = {name: _map_files(each, relative) for name, each in data.get("fields", {}).items()}
+        return tree
+
+    def as_yaml(self, only_stated: bool = False) -> str:
+        return yaml.safe_dump(
+            self.as_tree(only_stated), sort_keys=False, allow_unicode=True, default_flow_style=None, width=120
+        )
+
+
+def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[ExperimentSettings, dict[str, Any]]:
+    """The settings, and the tree that knows where each was written."""
+    tree = load_tree(config, overrides)
+    name = "run" if isinstance(config, Mapping) else Path(config).stem
+    return from_tree(tree, name), tree
+
+
+def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:
+    whole = {"output": str(Path("runs") / name), "model": {}, **tree, "plugins": load_plugins(tree.get("plugins"))}
+    settings = validated(ExperimentSettings.model_validate, whole)
+    fields = {name: each for name, each in settings.data.fields.items() if each}
+    defaults = registry.lookup("task", settings.task.type).default_fields
+    fields = fields or {name: component("field", node) for name, node in defaults.items()}
+    return settings.model_copy(update={"data": settings.data.model_copy(update={"fields": fields})})

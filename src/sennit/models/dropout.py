@@ -1,0 +1,53 @@
+"""Dropout for the CPU, where torch draws a random number for each element and spends a quarter of a BERT step on it.
+
+Here 16 random bits decide each element. They are seeded from torch's generator, so its state replays them.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+_LEVELS = 1 << 16
+
+
+def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
+    if not rate:
+        return values
+    threshold = round(rate * _LEVELS)
+    if not values.is_cpu or threshold >= _LEVELS or torch.compiler.is_compiling():
+        return F.dropout(values, rate)
+    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-values.numel() // 4))
+    kept = torch.from_numpy((bits.view(np.uint16)[: values.numel()] >= threshold).view(np.uint8))
+    return _Masked.apply(values, kept.view(values.shape).to(values.dtype), _LEVELS / (_LEVELS - threshold))
+
+
+class _Masked(torch.autograd.Function):
+    """The scale is applied apart from the mask: rounded to bf16, 1 / 0.9 would be off by 0.2% in every layer."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+        ctx.save_for_backward(mask)
+        ctx.scale = scale
+        return (values * mask).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return (gradient * ctx.saved_tensors[0]).mul_(ctx.scale), None, None
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return dropout(input, self.p) if self.training else input
+
+
+def replace_dropouts(model: nn.Module, rate: float | None) -> None:
+    """Use the cheaper dropout throughout, at `rate` if one is given."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) in (nn.Dropout, Dropout):
+                setattr(parent, name, Dropout(child.p if rate is None else rate))  # type: ignore[arg-type]
+        if rate is not None and isinstance(getattr(parent, "drop_prob", None), float):  # timm's stochastic depth
+            parent.drop_prob = rate  # type: ignore[assignment]

@@ -1,0 +1,100 @@
+"""What every encoder is."""
+
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import nn
+
+from sennit.batch import Batch, Input
+from sennit.config.settings import NameOrFolder, Settings, invalid
+from sennit.models.lora import LoraSettings
+from sennit.models.pretrained import Pretrained
+
+Positive = Annotated[int, Field(ge=1)]
+
+
+class EncoderSettings(Settings):
+    shorthand = "name"
+
+    name: NameOrFolder | None = None
+    """A transformers or timm model, by hub name or folder. Without it, a small built-in one trains from scratch."""
+    frozen: bool = False
+    """Keep its weights. Each distinct input is then encoded once, and cached."""
+    pretrained: bool = True
+    """False takes the architecture alone."""
+    lora: LoraSettings | None = None
+    pooling: Literal["auto", "cls", "mean", "last"] = "auto"
+    """How tokens become one vector."""
+    grid: Positive | None = None
+    """For fusion models: a picture becomes this many tokens across and down."""
+    width: Annotated[int, Field(ge=8, multiple_of=8)] = 128
+    """Of a built-in encoder."""
+    layers: Positive = 2
+    """Of the built-in text encoder."""
+
+    @model_validator(mode="after")
+    def _lora_needs_a_base(self) -> Self:
+        if self.lora and (self.frozen or not self.name):
+            raise invalid("has `lora`, which needs a `name` and excludes `frozen`.", "LoRA freezes the rest by itself.")
+        return self
+
+
+class Tokens(NamedTuple):
+    values: torch.Tensor
+    """[batch, tokens, width]"""
+    mask: torch.Tensor
+    """[batch, tokens], true for real tokens, on the host."""
+    boxes: torch.Tensor | None = None
+    """[batch, tokens, 4], as shares of the picture."""
+    pictures: torch.Tensor | None = None
+    """[batch, tokens]: which image of a pair, or which frame."""
+
+    def mean(self) -> torch.Tensor:
+        weights = self.mask.to(self.values.device, non_blocking=True)[..., None]
+        return self.values.float().masked_fill(~weights, 0).sum(1) / weights.sum(1)
+
+
+class Encoder(nn.Module):
+    """Calling it on a batch gives [batch, width], or Tokens if it was built with a grid."""
+
+    width: int
+
+    def __init__(
+        self, field: str, settings: EncoderSettings, given: Input, pretrained: Pretrained, grid: int | None
+    ) -> None:
+        super().__init__()
+        self.settings, self.given, self.grid = settings, given, grid
+        self.build(field, pretrained)
+
+    def build(self, field: str, pretrained: Pretrained) -> None:
+        raise NotImplementedError
+
+    def encode(self, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def placed(self, tokens: Tokens) -> Tokens:
+        """Add what follows from the shape alone, and so is not cached."""
+        return tokens
+
+    @property
+    def is_cacheable(self) -> bool:
+        return self.settings.frozen and self.settings.name is not None
+
+    def forward(self, batch: Batch) -> Any:
+        key = self.given.encoded_key
+        if key in batch:
+            return self.placed(Tokens(batch[key], batch.host(f"{key}_mask").bool())) if self.grid else batch[key]
+        output = self.encode(batch)
+        return self.placed(output._replace(values=output.values.float())) if self.grid else output.float()
+
+    def rows(self, batch: Batch) -> list[np.ndarray]:
+        """The output for each sample, to be cached."""
+        output = self(batch)
+        if not self.grid:
+            return list(output.cpu().numpy())
+        return [values[mask] for values, mask in zip(output.values.cpu().numpy(), output.mask.numpy(), strict=True)]
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.settings.frozen)

@@ -1,0 +1,118 @@
+"""Text through any transformers model, or through a small BERT that starts from scratch."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.batch import Batch, Input
+from sennit.errors import ConfigError, note
+from sennit.models.encoders.base import Encoder, EncoderSettings, Tokens
+from sennit.models.lora import add_lora
+from sennit.models.packing import Packing
+from sennit.models.pretrained import Pretrained
+from sennit.models.trunk import Trunk, position_offset
+from sennit.padding import align_model
+
+_HEAD_WIDTH = 32
+
+
+def text_model(field: str, settings: EncoderSettings, given: Input, pretrained: Pretrained) -> Any:
+    if settings.name:
+        return pretrained.transformers(settings.name, field, weights=settings.pretrained)
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        vocab_size=given.vocab_size,
+        hidden_size=settings.width,
+        num_hidden_layers=settings.layers,
+        num_attention_heads=heads_for(settings.width),
+        intermediate_size=4 * settings.width,
+        max_position_embeddings=max(given.max_length or 0, 512),
+        pad_token_id=given.pad_id,
+    )
+    return BertModel(config)
+
+
+def heads_for(width: int, head_width: int = _HEAD_WIDTH) -> int:
+    return next(heads for heads in range(max(1, width // head_width), 0, -1) if width % heads == 0)
+
+
+def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained) -> range:
+    """Align the pad id and grow the embedding table. Returns the ids that are new."""
+    table = model.get_input_embeddings().weight
+    rows, was_loaded = len(table), pretrained.holds(table)
+    for change in align_model(model, given.pad_id or 0, given.vocab_size or 0):
+        if not pretrained.is_saved:
+            note("padding-aligned", f"in {name}, {change}.")
+    pretrained.adopt([model.get_input_embeddings().weight] if was_loaded else [])
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    has_table = any(
+        part.endswith(("position_embeddings", "position_embedding", "wpe"))
+        for part, _ in model.named_modules()
+        if "vision" not in part
+    )
+    limit = positions - position_offset(model.base_model) if positions and has_table else None
+    if limit and (given.max_length or 0) > limit:
+        message = f"max_length is {given.max_length}, and {name} has {limit} positions."
+        raise ConfigError("max-length", message, f"set the text field's max_length to {limit} or less.")
+    return range(rows, given.vocab_size or 0)
+
+
+def text_arguments(batch: Batch, given: Input, config: Any) -> dict[str, torch.Tensor]:
+    arguments = {key.removeprefix(given.prefix): batch[key] for key in given.keys}
+    if (getattr(config, "type_vocab_size", 0) or 0) < 2:
+        arguments.pop("token_type_ids", None)
+    return arguments
+
+
+def is_causal(model: nn.Module) -> bool:
+    return any(getattr(module, "is_causal", False) is True for module in model.modules())
+
+
+class TextEncoder(Encoder):
+    def build(self, field: str, pretrained: Pretrained) -> None:
+        name = self.settings.name or "the text encoder"
+        model = text_model(field, self.settings, self.given, pretrained)
+        self.checkpoint = (model,)  # In a tuple, so that the other tower of a CLIP is no part of this module.
+        self._is_tower = hasattr(model, "text_model")
+        self.projection = getattr(model, "text_projection", None) if not self.grid else None
+        self.body = (
+            model.text_model if self._is_tower else model.get_encoder() if model.config.is_encoder_decoder else model
+        )
+        self.width = self.projection.out_features if self.projection else self.body.config.hidden_size
+        self._reads_padding = model.config.model_type.startswith("siglip")
+        self.trunk = None
+        if self._is_tower and self.grid and hasattr(self.body, "head"):
+            self.body.head.requires_grad_(False)
+        new_ids = range(0)
+        if not self._is_tower:
+            new_ids = fit_to_tokenizer(model, self.given, name, pretrained)
+            if getattr(model, "pooler", None) is not None:
+                model.pooler = None
+            self.body.config.use_cache = False
+            self.trunk = Trunk(self.body, name, self.given.max_length)
+        if self.settings.lora:
+            self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=list(new_ids) or None),)
+        self._pooling = self.settings.pooling
+        if self._pooling == "auto" and not self._is_tower:
+            self._pooling = "last" if is_causal(self.body) else "mean"
+
+    def encode(self, batch: Batch) -> Any:
+        arguments, mask = text_arguments(batch, self.given, self.body.config), batch.host(self.given.keys[1]).bool()
+        device = arguments["input_ids"].device
+        if self.trunk:
+            with self.trunk.running(mask, device):
+                output = self.body(**arguments)
+        else:
+            output = self.body(**({"input_ids": arguments["input_ids"]} if self._reads_padding else arguments))
+        tokens = Tokens(output.last_hidden_state, mask)
+        if self.grid:
+            return tokens
+        if self._pooling in ("cls", "last"):
+            packing = Packing(mask, device, packed=False)
+            pooled = packing.first(tokens.values) if self._pooling == "cls" else packing.last(tokens.values)
+        else:
+            pooled = tokens.mean() if self._pooling == "mean" else output.pooler_output
+        return self.projection(pooled) if self.projection else pooled

@@ -1,0 +1,121 @@
+"""Images, pairs of images and video frames, through a transformers or timm model or a small CNN."""
+
+import inspect
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from sennit.batch import Batch
+from sennit.errors import SennitError
+from sennit.models.encoders.base import Encoder, Tokens
+from sennit.models.lora import add_lora
+from sennit.models.pretrained import Pretrained
+
+
+def _small_cnn(width: int) -> nn.Module:
+    """GroupNorm, since BatchNorm would make a sample's output depend on the micro-batch that it is in."""
+    layers: list[nn.Module] = []
+    for before, after in ((3, 16), (16, 32), (32, 64), (64, width)):
+        layers += [nn.Conv2d(before, after, 3, stride=2, padding=1, bias=False), nn.GroupNorm(4, after), nn.GELU()]
+    return nn.Sequential(*layers)
+
+
+class VisionEncoder(Encoder):
+    """Pooled, the images of a pair stand side by side, and the frames of a clip are averaged."""
+
+    body: Any
+
+    def build(self, field: str, pretrained: Pretrained) -> None:
+        settings, self.projection, self._options = self.settings, None, {}
+        self._library = settings.name and ("timm" if pretrained.is_timm(settings.name, field) else "transformers")
+        if not settings.name:
+            self.body, width = _small_cnn(settings.width), settings.width
+        elif self._library == "timm":
+            self.body = pretrained.timm(settings.name, field, self.given.image_size, settings.pretrained)
+            width = self.body.num_features if self.grid else self.body.head_hidden_size
+        else:
+            width = self._open(settings.name, field, pretrained)
+        if settings.lora:
+            self.adapted = (add_lora(self.body, settings.lora),)
+        self._joins_pictures = self.given.modality == "image" and not self.grid
+        self.width = width * (self.given.count if self._joins_pictures else 1)
+
+    def _open(self, name: str, field: str, pretrained: Pretrained) -> int:
+        model = pretrained.transformers(name, field, weights=self.settings.pretrained)
+        self.checkpoint, self._is_tower = (model,), hasattr(model, "vision_model")
+        self.body = model.vision_model if self._is_tower else model
+        accepted = inspect.signature(self.body.forward).parameters
+        if "pixel_values" not in accepted or "input_ids" in accepted:
+            fix = "name an image model, such as facebook/dinov2-small, or use `model.type: hf`."
+            raise SennitError("model-unfit", f'model.encoders.{field} is "{name}", which is no image encoder.', fix)
+        config, size = self.body.config, self.given.image_size
+        if "interpolate_pos_encoding" in accepted and size != (getattr(config, "image_size", None),) * 2:
+            self._options = {"interpolate_pos_encoding": True}
+        self._own_pooling = self._is_tower or config.model_type.startswith(("siglip", "clip", "convnext"))
+        pools_otherwise = bool(self.grid) or self.settings.pooling != "auto"
+        for key, parameter in self.body.named_parameters():
+            is_pooler = key.startswith(("pooler.", "head.", "post_layernorm.") if self._is_tower else "pooler.")
+            is_unused = is_pooler and (pools_otherwise or not self._own_pooling)
+            parameter.requires_grad_(not is_unused and "mask_token" not in key)
+        self.projection = None if pools_otherwise else getattr(model, "visual_projection", None)
+        if self.projection:
+            return self.projection.out_features
+        return getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
+
+    def encode(self, batch: Batch) -> Any:
+        pixels = batch[self.given.keys[0]]
+        pooled, features = self._run_distinct(pixels.flatten(0, -4))
+        if not self.grid:
+            pooled = self.projection(pooled) if self.projection else pooled
+            by_sample = pooled.reshape(len(pixels), -1, pooled.shape[-1])
+            return by_sample.flatten(1) if self._joins_pictures else by_sample.mean(1)
+        cells = F.adaptive_avg_pool2d(features.float(), self.grid).flatten(2).transpose(1, 2)
+        values = cells.reshape(len(pixels), -1, cells.shape[-1])
+        return Tokens(values, torch.ones(values.shape[:2], dtype=torch.bool))
+
+    def _run_distinct(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """In evaluation, the rows of one image's captions or questions follow each other, and it is run once."""
+        if self.training or torch.is_grad_enabled():
+            return self._run(pixels)
+        is_new = torch.tensor([True, *(not torch.equal(a, b) for a, b in pairwise(pixels))], device=pixels.device)
+        pooled, features = self._run(pixels[is_new])
+        return pooled[is_new.cumsum(0) - 1], features[is_new.cumsum(0) - 1]
+
+    def _run(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """[pictures, width], and [pictures, width, down, across]."""
+        pooling, own = self.settings.pooling, None
+        if self._library == "timm":
+            hidden = self.body.forward_features(pixels)
+            own = None if self.grid else self.body.forward_head(hidden, pre_logits=True)
+            if hidden.ndim == 4 and hidden.shape[1] != self.body.num_features:
+                hidden = hidden.permute(0, 3, 1, 2)
+        elif self._library:
+            output = self.body(pixel_values=pixels, **self._options)
+            hidden, own = output.last_hidden_state, output.pooler_output if self._own_pooling else None
+        else:
+            hidden = self.body(pixels)
+        features = hidden if hidden.ndim == 4 else self._as_map(hidden, *pixels.shape[-2:])
+        if pooling == "auto" and own is not None:
+            return own.flatten(1), features
+        has_class_token = hidden.ndim == 3 and hidden.shape[1] > features.shape[2] * features.shape[3]
+        return hidden[:, 0] if has_class_token and pooling in ("auto", "cls") else features.mean((2, 3)), features
+
+    def _as_map(self, hidden: torch.Tensor, height: int, width: int) -> torch.Tensor:
+        """The patches are the last tokens, after any class and register tokens."""
+        count = hidden.shape[1]
+        patch = next(side for side in range(1, max(height, width) + 1) if (height // side) * (width // side) <= count)
+        stated = getattr(getattr(self.body, "config", None), "patch_size", None)
+        patch = stated if isinstance(stated, int) and stated >= patch else patch
+        down, across = max(1, height // patch), max(1, width // patch)
+        return hidden[:, count - down * across :].transpose(1, 2).unflatten(2, (down, across))
+
+    def placed(self, tokens: Tokens) -> Tokens:
+        assert self.grid
+        rows, count = tokens.mask.shape
+        at = torch.arange(count, device=tokens.values.device)
+        left, top = at % self.grid, at // self.grid % self.grid
+        boxes = torch.stack([left, top, left + 1, top + 1], 1) / self.grid
+        return tokens._replace(boxes=boxes.expand(rows, -1, -1), pictures=(at // self.grid**2).expand(rows, -1))

@@ -1,0 +1,190 @@
+"""Any transformers model, with the head that the task needs."""
+
+import re
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from sennit.batch import IGNORE, Batch
+from sennit.config.settings import NameOrFolder, Options
+from sennit.errors import ConfigError, SennitError, listing, warn
+from sennit.models.base import Blueprint, Model, ModelSettings, repeated_layers
+from sennit.models.encoders.text import fit_to_tokenizer, is_causal, text_arguments
+from sennit.models.lora import LoraSettings, add_lora
+from sennit.models.packing import Packing
+from sennit.models.preprocessing import expected_by
+from sennit.models.pretrained import read_json
+from sennit.models.trunk import Reshape, Trunk
+
+_CLASSIFIERS = {
+    ("text",): "AutoModelForSequenceClassification",
+    ("image",): "AutoModelForImageClassification",
+    ("video",): "AutoModelForVideoClassification",
+    ("image", "text"): "AutoModelForVisualQuestionAnswering",
+}
+
+
+def _own_labels(config: dict[str, Any]) -> list[str]:
+    """The labels of a checkpoint's trained head."""
+    has_head = any(re.search("Classification|QuestionAnswering", name) for name in config.get("architectures") or ())
+    names = [name for _, name in sorted((int(at), name) for at, name in (config.get("id2label") or {}).items())]
+    return names if has_head and names[:1] != ["LABEL_0"] and len(set(names)) == len(names) else []
+
+
+class Hf(Model):
+    """Language heads give `logits` for the labelled positions only, in row order: the vocabulary is most of the cost."""
+
+    class Settings(ModelSettings):
+        name: NameOrFolder
+        """A hub name or folder."""
+        pretrained: bool = True
+        """False takes the architecture and tokenizer alone, and trains from scratch."""
+        lora: LoraSettings | None = None
+        config: Options = {}
+        """Changes to its transformers config, such as {num_hidden_layers: 4}."""
+
+    heads = ("logits", "masked_tokens", "sentence_pairs", "next_tokens")
+    lowers_pretrained_lr = False
+
+    @classmethod
+    def fields_used(cls, settings: Any, fields: list[str]) -> list[str]:
+        return fields
+
+    @classmethod
+    def field_defaults(cls, settings: Any, name: str, modality: str) -> dict[str, Any]:
+        config = read_json(settings.name, "config.json") or {}
+        if modality == "label":
+            return {"names": names} if settings.pretrained and (names := _own_labels(config)) else {}
+        sees_images = modality == "text" and "vision_config" in config
+        return expected_by(settings.name, modality) | ({"processor": settings.name} if sees_images else {})
+
+    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+        super().__init__(settings, blueprint)
+        pretrained, name = blueprint.pretrained, settings.name
+        config = self._config()
+        self.is_multimodal = self.head.kind == "next_tokens" and hasattr(config, "vision_config")
+        self.text = next((given for given in self.inputs.values() if given.modality == "text"), None)
+        is_half = settings.lora and getattr(config, "dtype", None) == blueprint.frozen_dtype
+        with torch.device("meta") if blueprint.hollow else nullcontext():
+            weights, dtype = settings.pretrained and not blueprint.hollow, blueprint.frozen_dtype if is_half else None
+            self.model = pretrained.transformers(name, "model", self._auto_class(config), config, weights, dtype)
+            new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else range(0)
+        self.trunk = None
+        if self.text and len(self.inputs) == 1:
+            body = self.model.get_decoder() if self.is_multimodal else self.model.base_model
+            if config.is_encoder_decoder and self.head.kind != "logits":
+                raise SennitError("model-unfit", f'"{name}" is an encoder-decoder.', "use a BERT or a decoder.")
+            body.config.use_cache = False
+            self._is_causal = is_causal(body)
+            if not config.is_encoder_decoder:
+                self.trunk = Trunk(body, name, self.text.max_length, self.model.base_model)
+        for key, parameter in self.model.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and "mask_token" not in key)
+        self.adapted = (self._add_lora(new_ids),) if settings.lora else None
+
+    def _config(self) -> Any:
+        settings, pretrained = self.settings, self.blueprint.pretrained
+        config = pretrained.config(settings.name, "model")
+        if unknown := [key for key in settings.config if not hasattr(config, key)]:
+            message = f"model.config sets {listing(unknown)}, which a {config.model_type} config does not have."
+            raise ConfigError("config-unknown-key", message, "see its config.json for the names.")
+        config.update(settings.config)
+        if self.head.kind == "logits":
+            own, labels = _own_labels(config.to_dict()), list(self.head.labels)
+            if settings.pretrained and own and own != labels and len(own) == len(labels):
+                message = f"the checkpoint's head was trained for {listing(own)}, and now stands for {listing(labels)}."
+                warn("labels-renamed", message, "check that the two lists are in the same order.")
+            config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
+            config.problem_type = "multi_label_classification" if self.head.multi_label else None
+        return config
+
+    def _auto_class(self, config: Any) -> str:
+        if self.head.kind == "next_tokens":
+            return "AutoModelForImageTextToText" if self.is_multimodal else "AutoModelForCausalLM"
+        if self.head.kind == "sentence_pairs":
+            if config.model_type not in ("bert", "ernie", "mobilebert", "megatron-bert", "fnet"):
+                message = f"a {config.model_type} has no head for next-sentence prediction."
+                raise ConfigError("model-unfit", message, "set the field's `next_sentence: false`, or use a BERT.")
+            return "AutoModelForPreTraining"
+        if self.head.kind == "masked_tokens":
+            return "AutoModelForMaskedLM"
+        modalities = tuple(sorted(given.modality for given in self.inputs.values()))
+        if modalities not in _CLASSIFIERS:
+            message = f"transformers has no classifier for the fields {listing(self.inputs)}."
+            raise ConfigError("model-fields", message, "for a pair of texts, list both columns in one field.")
+        return _CLASSIFIERS[modalities]
+
+    def _add_lora(self, new_ids: range) -> Any:
+        model, options = self.model, {}
+        if self.head.kind != "next_tokens":
+            heads = [
+                name for name, part in model.named_children() if part is not model.base_model and any(part.parameters())
+            ]
+            has_pooler = getattr(model.base_model, "pooler", None) is not None
+            options["modules_to_save"] = (heads if self.head.kind == "logits" else []) + ["pooler"] * has_pooler
+        if new_ids:
+            tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+            is_tied = tables[1] is None or tables[1].weight is tables[0].weight
+            named = {name: list(new_ids) for name, part in model.named_modules() if part in tables}
+            options["trainable_token_indices"] = list(new_ids) if is_tied else named  # type: ignore[assignment]
+        with torch.device("meta") if self.blueprint.hollow else nullcontext():
+            adapted = add_lora(
+                model, self.settings.lora, self.trunk.body if self.trunk else model.base_model, **options
+            )
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+        return adapted
+
+    def blocks(self) -> list[nn.Module]:
+        # A vision tower runs only for batches with images, so ranks could not gather its layers together.
+        return list(repeated_layers(self.trunk.body if self.is_multimodal and self.trunk else self.model))
+
+    def _arguments(self, batch: Batch) -> dict[str, Any]:
+        if self.is_multimodal and self.text:
+            own = {key.removeprefix(self.text.prefix): value for key, value in batch.items()}
+            return {key: value for key, value in own.items() if key != "labels"}
+        arguments = text_arguments(batch, self.text, self.model.config) if self.text else {}
+        for given in self.inputs.values():
+            if given is not self.text:
+                names = [key.removeprefix(given.prefix).removesuffix("_videos") for key in given.keys]
+                arguments |= {name: batch[key] for name, key in zip(names, given.keys, strict=True)}
+        return arguments
+
+    def forward(self, batch: Batch) -> Any:
+        arguments = self._arguments(batch)
+        if not self.trunk or not self.text:
+            return self.model(**arguments).logits
+        mask = batch.host(self.text.keys[1])
+        with self.trunk.running(mask, arguments["input_ids"].device, self._reshape(batch, mask)):
+            output = self.model(**arguments)
+        if self.head.kind == "logits":
+            return output.logits
+        if self.head.kind == "sentence_pairs":
+            return {"logits": output.prediction_logits[0], "next_sentence": output.seq_relationship_logits}
+        return {"logits": output.logits[0]}
+
+    def _reshape(self, batch: Batch, mask: torch.Tensor) -> Reshape | None:
+        assert self.text
+        if self.head.kind == "logits":
+            # A decoder's head looks for the last token by the pad id, which may also be in the text. So that it
+            # cannot go wrong, every position gets the last real token, found by the mask.
+            def last(hidden: torch.Tensor, packing: Packing) -> torch.Tensor:
+                return packing.last(hidden)[:, None].expand(-1, mask.shape[1], -1)
+
+            return last if self._is_causal else None
+        chosen = batch.host(f"{self.text.prefix}labels").numpy() != IGNORE
+        if self.head.kind == "next_tokens":
+            chosen = np.pad(chosen[:, 1:], ((0, 0), (0, 1)))
+        return lambda hidden, packing: packing.select(hidden, chosen)[None]
+
+    def generate(self, batch: Batch, **options: Any) -> torch.Tensor:
+        """The new tokens for a batch that is padded on the left."""
+        assert self.trunk and self.text
+        arguments = self._arguments(batch)
+        with self.trunk.as_written():
+            output = self.model.generate(**arguments, use_cache=True, pad_token_id=self.text.pad_id, **options)
+        return output[:, arguments["input_ids"].shape[1] :]

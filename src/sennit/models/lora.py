@@ -1,0 +1,40 @@
+"""Low-rank adapters, through peft."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sennit.config.settings import Settings
+from sennit.errors import ConfigError, first_line
+
+
+class LoraSettings(Settings):
+    r: Annotated[int, Field(ge=1)] = 16
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """Twice `r` unless stated."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    targets: list[str] | None = None
+    """Names of the layers to adapt. Every linear layer of the body unless stated."""
+
+
+def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: Any) -> Any:
+    """Freeze `model` and give it adapters, in place. Returns peft's wrapper, which can save and merge them."""
+    from peft import LoraConfig, get_peft_model
+
+    inside = set(map(id, (model if within is None else within).modules()))
+    linear = {name: type(module).__name__ for name, module in model.named_modules() if id(module) in inside}
+    # Attention modules of torch's own read their projection's weight directly, which would pass an adapter by.
+    targets = [name for name, kind in linear.items() if kind in ("Linear", "Conv1D") and "pooler" not in name]
+    config = LoraConfig(
+        r=settings.r,
+        lora_alpha=settings.alpha or 2 * settings.r,
+        lora_dropout=settings.dropout,
+        target_modules=settings.targets or targets,
+        fan_in_fan_out="Conv1D" in linear.values(),
+        **options,
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        fix = "name linear layers of the model in lora.targets, or leave it out."
+        raise ConfigError("config-value", f"LoRA cannot be added: {first_line(error)[:200]}.", fix) from error

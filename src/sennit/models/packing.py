@@ -1,0 +1,234 @@
+"""Running a transformer on its real tokens only.
+
+Linear layers see one flat row of tokens. Attention alone needs to know where samples begin: on CUDA it is told, and
+elsewhere samples of like length are padded together for that one operation. A block-diagonal mask was slower.
+"""
+
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from sennit.models.dropout import dropout
+
+_SHORTEST_SHARE = 0.75
+"""Of a group's longest sample. Finer groups save padding, and cost calls."""
+_FREE_PADDING = 8
+
+
+class Packing:
+    """Moves between [batch, length, ...] and the layout that layers run on: [1, tokens, ...], or padded as it was."""
+
+    def __init__(self, mask: torch.Tensor, device: torch.device, packed: bool = True) -> None:
+        """`mask` is [batch, length] on the host, and may have gaps."""
+        self.mask, self.device, self.packed = mask.numpy().astype(bool), device, packed
+        self.lengths = self.mask.sum(1)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self._groups: dict[int, tuple[Packing, _Groups]] = {}
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    @cached_property
+    def _real(self) -> torch.Tensor:
+        return self.tensor(np.flatnonzero(self.mask))
+
+    def pack(self, padded: torch.Tensor) -> torch.Tensor:
+        if not self.packed:
+            return padded
+        flat = padded.flatten(0, 1)
+        return (flat if self.mask.all() else _Rows.apply(flat, self._real))[None]
+
+    def unpack(self, values: torch.Tensor) -> torch.Tensor:
+        if not self.packed:
+            return values
+        flat = values[0]
+        if not self.mask.all():
+            flat = flat.new_zeros(self.mask.size, *flat.shape[1:]).index_copy_(0, self._real, flat)
+        return flat.unflatten(0, self.mask.shape)
+
+    def select(self, values: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
+        """The tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
+        return _Rows.apply(
+            values.flatten(0, 1), self.tensor(np.flatnonzero(chosen[self.mask] if self.packed else chosen))
+        )
+
+    def first(self, values: torch.Tensor) -> torch.Tensor:
+        return self.select(values, self.mask & (self.mask.cumsum(1) == 1))
+
+    def last(self, values: torch.Tensor) -> torch.Tensor:
+        return self.select(values, self.mask & (self.mask.cumsum(1) == self.lengths[:, None]))
+
+    def positions(self) -> torch.Tensor:
+        """Each token's place in its own sample, [batch, length]."""
+        return self.tensor((self.mask.cumsum(1) - 1).clip(0))
+
+    @cached_property
+    def key_mask(self) -> torch.Tensor:
+        return self.tensor(self.mask)[:, None, None]
+
+    @cached_property
+    def edges(self) -> torch.Tensor:
+        return self.tensor(np.append(self.starts, self.lengths.sum()).astype(np.int32))
+
+    def groups(self, keys: "Packing") -> "_Groups":
+        if id(keys) not in self._groups:
+            self._groups[id(keys)] = (None if keys is self else keys, _Groups(self, keys))  # type: ignore[assignment]
+        return self._groups[id(keys)][1]
+
+
+class _Rows(torch.autograd.Function):
+    """Distinct rows of a matrix. Their gradient is a copy, where index_select's is a slow sum."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        ctx.rows, ctx.count = rows, len(values)
+        return values.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient.new_zeros(ctx.count, *gradient.shape[1:]).index_copy_(0, ctx.rows, gradient), None
+
+
+class _Spread(torch.autograd.Function):
+    """Tokens into their groups. A padding slot repeats a token, but is masked, so no gradient comes back from it."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, side: "_Side") -> torch.Tensor:
+        ctx.side = side
+        return values.index_select(0, side.sources)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient.index_select(0, ctx.side.slots), None
+
+
+class _Side(NamedTuple):
+    sources: torch.Tensor
+    """For each slot of the groups, its token."""
+    slots: torch.Tensor
+    """For each token, its slot."""
+    masks: list[np.ndarray]
+
+    @classmethod
+    def of(cls, packing: Packing, groups: list[np.ndarray]) -> "_Side":
+        masks = [np.arange(packing.lengths[rows].max()) < packing.lengths[rows, None] for rows in groups]
+        pieces = [packing.starts[rows, None] + np.arange(m.shape[1]) * m for rows, m in zip(groups, masks, strict=True)]
+        sources, real = (np.concatenate([each.ravel() for each in arrays]) for arrays in (pieces, masks))
+        slots = np.empty(packing.lengths.sum(), np.int64)
+        slots[sources[real]] = np.flatnonzero(real)
+        return cls(packing.tensor(sources), packing.tensor(slots), masks)
+
+    def spread(self, heads: torch.Tensor) -> list[torch.Tensor]:
+        """[1, heads, tokens, width] -> a [samples, heads, length, width] for each group."""
+        pieces = _Spread.apply(heads[0].transpose(0, 1), self).split([mask.size for mask in self.masks])
+        return [piece.unflatten(0, mask.shape).transpose(1, 2) for piece, mask in zip(pieces, self.masks, strict=True)]
+
+
+class _Groups:
+    def __init__(self, queries: Packing, keys: Packing) -> None:
+        sizes = np.maximum(queries.lengths, keys.lengths)
+        order, cuts, longest = np.argsort(-sizes, kind="stable"), [], sizes.max()
+        for at, size in enumerate(sizes[order]):
+            if size < min(_SHORTEST_SHARE * longest, longest - _FREE_PADDING):
+                cuts, longest = [*cuts, at], size
+        groups = np.split(order, cuts)
+        self.queries = _Side.of(queries, groups)
+        self.keys = self.queries if keys is queries else _Side.of(keys, groups)
+        self.masks = [None if mask.all() else keys.tensor(mask)[:, None, None] for mask in self.keys.masks]
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Packing,
+    keys: Packing | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    rate: float = 0.0,
+) -> torch.Tensor:
+    """[rows, heads, tokens, width] in, [rows, tokens, heads, width] out. `keys` is the other stream's packing."""
+    keys, scale = keys or packing, scale or query.shape[-1] ** -0.5
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value))
+    if not packing.packed:
+        assert not causal
+        return _padded(query, key, value, keys.key_mask, scale, False, rate).transpose(1, 2)
+    if query.is_cuda and (result := _varlen(query, key, value, packing, keys, scale, causal, rate)) is not None:
+        return result
+    groups = packing.groups(keys)
+    parts = zip(
+        groups.queries.spread(query), groups.keys.spread(key), groups.keys.spread(value), groups.masks, strict=True
+    )
+    # Padding comes last, so under a causal mask no real token sees it.
+    outputs = [_padded(q, k, v, None if causal else mask, scale, causal, rate) for q, k, v, mask in parts]
+    return _Rows.apply(torch.cat([each.transpose(1, 2).flatten(0, 1) for each in outputs]), groups.queries.slots)[None]
+
+
+def _padded(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float,
+    causal: bool,
+    rate: float,
+) -> torch.Tensor:
+    shared = query.shape[1] // key.shape[1]
+    if not (rate and query.is_cpu):
+        return F.scaled_dot_product_attention(query, key, value, mask, rate, causal, scale=scale, enable_gqa=shared > 1)
+    # With dropout, torch's CPU kernel falls back to a slow path in fp32.
+    if shared > 1:
+        key, value = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1)
+    if causal:
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+    scores = (query * scale) @ key.transpose(2, 3)
+    if mask is not None:
+        scores = scores + torch.zeros(mask.shape, dtype=scores.dtype).masked_fill_(~mask, -torch.inf)
+    return dropout(scores.softmax(-1), rate) @ value
+
+
+def _varlen(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Packing,
+    keys: Packing,
+    scale: float,
+    causal: bool,
+    rate: float,
+) -> torch.Tensor | None:
+    """Flash attention on the flat tokens, or None where it does not apply."""
+    width = query.shape[-1]
+    if rate or query.dtype == torch.float32 or width % 8 or width > 256 or not _varlen_works(query.device):
+        return None
+    from torch.nn.attention.varlen import varlen_attn
+
+    shared = query.shape[1] // key.shape[1]
+    query, key, value = (
+        each[0].transpose(0, 1).repeat_interleave(times, 1) if times > 1 else each[0].transpose(0, 1).contiguous()
+        for each, times in ((query, 1), (key, shared), (value, shared))
+    )
+    longest = int(packing.lengths.max()), int(keys.lengths.max())
+    window = (-1, 0) if causal else (-1, -1)
+    output: Any = varlen_attn(query, key, value, packing.edges, keys.edges, *longest, scale=scale, window_size=window)
+    return output[None]
+
+
+@cache
+def _varlen_works(device: torch.device) -> bool:
+    """Try the kernel against plain attention, since it depends on the GPU and on torch's version."""
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+
+        x = torch.arange(5 * 2 * 16, device=device).sin().view(5, 2, 16).half()
+        edges = torch.tensor([0, 2, 5], dtype=torch.int32, device=device)
+        output: Any = varlen_attn(x, x, x, edges, edges, 3, 3, scale=0.5, window_size=(-1, 0))
+        last = x[2:].transpose(0, 1).float()
+        expected = F.scaled_dot_product_attention(last, last, last, is_causal=True, scale=0.5)
+        return torch.allclose(output[2:].transpose(0, 1).float(), expected.float(), atol=0.03)
+    except (ImportError, RuntimeError, TypeError, NotImplementedError):
+        return False

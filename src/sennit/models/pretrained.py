@@ -1,0 +1,203 @@
+"""Opens pretrained parts from a hub or a folder, says what was loaded, and remembers how to build them again."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.errors import SennitError, first_line, listing, log, plural, quote
+
+_WRAPPERS = r"^(?:(?:module|_orig_mod|_forward_module|base_model\.model)\.)+"
+_OPTIONAL = re.compile(r"(^|\.)(pooler|mask_token|num_batches_tracked)(\.|$)")
+_DROPOUT_KEY = re.compile("dropout|pdrop|drop_path|layerdrop")
+_DUAL = ("text_config", "vision_config")
+
+
+def read_json(name: str, file: str) -> dict[str, Any] | None:
+    """A small file of a model, or None if it has none. A copy that is already here saves the trip to the hub."""
+    if Path(name).is_dir():
+        path: Any = Path(name) / file
+        return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
+    import huggingface_hub as hub
+
+    try:
+        path = hub.try_to_load_from_cache(name, file) or hub.hf_hub_download(name, file)
+    except Exception as error:
+        if file == "config.json":
+            raise _missing(name, error) from error
+        return None
+    return json.loads(Path(path).read_text(encoding="utf-8")) if isinstance(path, str) else None
+
+
+def _missing(name: str, error: Exception) -> SennitError:
+    cause = "there is no such folder" if Path(name).is_absolute() and not Path(name).exists() else first_line(error)
+    fix = "give a hub name such as facebook/dinov2-small or a model's folder, and check your connection and access."
+    return SennitError("model-missing", f"the model {quote(name, 300)} cannot be loaded: {cause}.", fix)
+
+
+def timm_name(name: str) -> str | None:
+    """What timm calls a model, if it is one of timm's."""
+    if "/" not in name and not Path(name).exists():
+        import timm
+
+        if timm.is_model(name):
+            return name
+    name = re.sub(r"^hf[-_]hub:", "", name)
+    if "architecture" not in (read_json(name, "config.json") or {}):
+        return None
+    return f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What was loaded is reported here, in one line."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+class Pretrained:
+    """With `saved`, parts are built from the configs in a model folder, and nothing is downloaded."""
+
+    def __init__(self, saved: Path | None = None, dropout: float | None = None) -> None:
+        self._dropout = dropout
+        self._saved: dict[str, Any] | None = json.loads((saved / "parts.json").read_text()) if saved else None
+        self._parts: dict[str, Any] = {}
+        self._weights: dict[int, nn.Parameter] = {}
+        self._shared: dict[str, Any] = {}
+
+    @property
+    def is_saved(self) -> bool:
+        return self._saved is not None
+
+    def holds(self, parameter: torch.Tensor) -> bool:
+        """Whether a weight came from a checkpoint."""
+        return id(parameter) in self._weights
+
+    def adopt(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._weights |= {id(parameter): parameter for parameter in parameters}
+
+    def forget(self) -> None:
+        """Let go of the weights, so that those that the model dropped or replaced are freed."""
+        self._weights, self._shared = {}, {}
+
+    def save(self, folder: Path) -> None:
+        parts = {
+            key: part if isinstance(part, dict) else json.loads(part.to_json_string(use_diff=False))
+            for key, part in self._parts.items()
+        }
+        (folder / "parts.json").write_text(json.dumps(parts, indent=1, default=str))
+
+    def is_timm(self, name: str, part: str) -> bool:
+        return "architecture" in self._saved.get(part, {}) if self._saved is not None else bool(timm_name(name))
+
+    def config(self, name: str, part: str) -> Any:
+        from transformers import AutoConfig
+
+        if self._saved is not None:
+            stored = dict(self._saved[part])
+            return AutoConfig.for_model(stored.pop("model_type"), **stored)
+        read_json(name, "config.json")
+        try:
+            with _quiet():
+                config = AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=True)
+        except (OSError, ValueError) as error:
+            raise _missing(name, error) from error
+        for each in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+            for key, value in vars(each).items() if each is not None and self._dropout is not None else ():
+                if _DROPOUT_KEY.search(key) and type(value) in (int, float):
+                    setattr(each, key, self._dropout)
+        return config
+
+    def transformers(
+        self, name: str, part: str, auto: str = "AutoModel", config: Any = None, weights: bool = True, dtype: Any = None
+    ) -> Any:
+        """`part` names it within the model. Trained weights are fp32, whatever the checkpoint holds."""
+        import transformers
+        from transformers.initialization import no_init_weights
+
+        config = config or self.config(name, part)
+        is_dual = auto == "AutoModel" and all(hasattr(config, key) for key in _DUAL)
+        model = self._shared.get(name) if is_dual else None
+        if model is None:
+            builder, dtype = getattr(transformers, auto), dtype or torch.float32
+            try:
+                with _quiet():
+                    if weights and not self.is_saved:
+                        model = self._with_weights(builder, name, config, dtype)
+                    else:
+                        with no_init_weights() if self.is_saved else nullcontext():
+                            model = builder.from_config(config, dtype=dtype)
+                        model.tie_weights()
+            except ValueError as error:
+                message = f"{quote(name, 300)} cannot be built as {auto}: {first_line(error)[:200]}."
+                raise SennitError("model-unfit", message, "choose a model that suits the task.") from error
+        if is_dual:
+            self._shared[name] = model
+        self._parts[part] = model.config
+        return model
+
+    def _with_weights(self, builder: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+        def load(**more: Any) -> tuple[Any, list[str], list[str], list[str]]:
+            options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+            try:
+                model, info = builder.from_pretrained(name, output_loading_info=True, **options, **more)
+            except ValueError:
+                raise
+            except Exception as error:  # The hub, the disk and each weights format fail in their own ways.
+                raise _missing(name, error) from error
+            new = sorted({*info["missing_keys"], *(each[0] for each in info["mismatched_keys"])})
+            body = "" if model.base_model is model else f"{model.base_model_prefix}."
+            lacking = [key for key in new if key.startswith(body) and not _OPTIONAL.search(key)]
+            return model, new, sorted(info["unexpected_keys"]), lacking
+
+        model, new, unused, lacking = load()
+        if lacking and any(re.match(_WRAPPERS, key) for key in unused):
+            model, new, unused, lacking = load(key_mapping={_WRAPPERS: ""})
+        if lacking:
+            others = f" It holds {listing(unused, 2)} instead." if unused else ""
+            message = f"{quote(name, 300)} lacks {listing(lacking, 3)}, so the model would start from random weights."
+            raise SennitError("weights-missing", message + others, "check that its config.json is that of its weights.")
+        self.adopt(parameter for key, parameter in model.named_parameters() if key not in new)
+        report_loading(name, len(model.state_dict()) - len(new), new, unused)
+        return model
+
+    def timm(self, name: str, part: str, size: tuple[int, int] | None, weights: bool = True) -> Any:
+        import timm
+
+        stored = self._saved[part] if self._saved is not None else None
+        source = stored["architecture"] if stored else timm_name(name)
+        options = {"pretrained": weights and not stored, "num_classes": 0, **(stored["arguments"] if stored else {})}
+        try:
+            try:
+                model = timm.create_model(source, **options, img_size=size)
+            except TypeError:  # Only transformers need to know the size.
+                model = timm.create_model(source, **options)
+        except Exception as error:
+            raise _missing(name, error) from error
+        if options["pretrained"]:
+            self.adopt(model.parameters())
+            report_loading(name, len(model.state_dict()), [], [])
+        listed = stored or (":" in source and read_json(source.partition(":")[2], "config.json")) or {}
+        arguments = listed.get("arguments", listed.get("model_args", {}))
+        self._parts[part] = {"architecture": listed.get("architecture", source), "arguments": arguments}
+        return model
+
+
+def report_loading(name: str, loaded: int, new: list[str], unused: list[str]) -> None:
+    def modules(keys: list[str]) -> str:
+        return listing(dict.fromkeys(".".join(key.split(".")[:-1][:3]) or key for key in keys), 4)
+
+    rest = "".join(f"; {title}: {modules(keys)}" for title, keys in (("new", new), ("unused", unused)) if keys)
+    log.info("Loaded %s from %s%s.", plural(loaded, "tensor"), name, rest)

@@ -1,0 +1,127 @@
+"""report.html: one file that needs no network and runs no script."""
+
+import base64
+import io
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from sennit.experiment.assembly import Experiment
+from sennit.files import write_text
+from sennit.reporting.steps import SeenStep, see_step
+from sennit.tasks.base import Row
+from sennit.training.run_folder import RunFolder
+
+_MISTAKES, _SAMPLES, _CLASSES, _SKIPPED, _PICTURES, _POINTS = 12, 6, 14, 200, 4, 400
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 420, 190, 48, 22
+
+
+def write_report(folder: RunFolder, experiment: Experiment, rows: Sequence[Row], path: Path | None = None) -> Path:
+    """`rows` are the best model's on the validation split."""
+    summary, history = folder.summary(), folder.history()
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    page = environment.get_template("report.html").render(
+        name=folder.path.absolute().name,
+        summary=summary,
+        task=experiment.settings.task.type,
+        model=experiment.settings.model.type,
+        curves=_curves(history, experiment.settings.trainer.monitor or experiment.task.monitor),
+        confusion=_confusion(rows),
+        mistakes=_mistakes(experiment, rows),
+        samples=_cards(see_step(experiment, "train", 1, _SAMPLES)),
+        skipped=folder.skipped(),
+        most_skipped=_SKIPPED,
+        config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
+    )
+    path = path or folder.path / "report.html"
+    write_text(path, page.encode(errors="replace").decode())
+    return path
+
+
+def _curves(history: list[dict[str, Any]], monitor: str) -> list[dict[str, Any]]:
+    charts = []
+    for metric in dict.fromkeys(["loss", monitor, "lr", "grad_norm"]):
+        lines = {
+            split: points[:: max(1, len(points) // _POINTS)]
+            for split in ("train", "val")
+            if (
+                points := [
+                    (row["step"], row[metric])
+                    for row in history
+                    if row["split"] == split and row.get(metric) is not None
+                ]
+            )
+        }
+        if not lines:
+            continue
+        values = [value for points in lines.values() for _, value in points]
+        low, high, last = min(values), max(values), max(row["step"] for row in history)
+        low, high = (low, high) if high > low else (low - abs(low or 1) / 10, high + abs(high or 1) / 10)
+
+        def placed(
+            step: float, value: float, low: float = low, high: float = high, last: int = last
+        ) -> tuple[float, float]:
+            x = _LEFT + step / last * (_WIDTH - _LEFT - 10)
+            return round(x, 1), round(8 + (high - value) / (high - low) * (_HEIGHT - _BOTTOM - 8), 1)
+
+        ticks = [(placed(0, value)[1], f"{value:.3g}") for value in (low, (low + high) / 2, high)]
+        drawn = {split: [placed(*point) for point in points] for split, points in lines.items()}
+        charts.append({"title": metric, "lines": drawn, "ticks": ticks, "last": last})
+    return charts
+
+
+def _confusion(rows: Sequence[Row]) -> dict[str, Any] | None:
+    if not rows or "expected" not in rows[0]:
+        return None
+    frequent = [name for name, _ in Counter(row["expected"] for row in rows).most_common(_CLASSES)]
+    pairs = Counter(
+        tuple(row[key] if row[key] in frequent else None for key in ("expected", "predicted")) for row in rows
+    )
+    names = [*sorted(frequent), *([None] if any(None in pair for pair in pairs) else [])]
+    counts = [[pairs[expected, predicted] for predicted in names] for expected in names]
+    return {"names": ["(others)" if name is None else name for name in names], "counts": counts}
+
+
+def _mistakes(experiment: Experiment, rows: Sequence[Row]) -> list[dict[str, Any]]:
+    wrong = [row for row in rows if row.get("score", 1) < 0.5]
+    if not wrong or experiment.samples("val").stream:
+        return []
+    worst = {
+        row["id"]: row for row in sorted(wrong, key=lambda row: -row.get("rank", row.get("confidence", 0)))[:_MISTAKES]
+    }
+    samples = experiment.samples("val")
+
+    def cards(ids: list[int]) -> list[dict[str, Any]]:
+        return _cards(SeenStep(0, samples, samples.load(samples.pick(ids))), with_targets=False)
+
+    found = [card | {"verdict": worst[card["id"]]} for card in cards(list(worst))]
+    for card in found:
+        if "retrieved" in card["verdict"]:
+            card["instead"] = [
+                picture for other in cards([card["verdict"]["retrieved"]]) for picture in other["pictures"]
+            ]
+    return found
+
+
+def _cards(step: SeenStep, with_targets: bool = True) -> list[dict[str, Any]]:
+    cards = []
+    for sample, pictures in zip(step.as_json()["samples"], step.pictures(), strict=True):
+        shown = {k: v for k, v in sample["fields"].items() if with_targets or not step.samples.fields[k].is_target}
+        chosen = pictures[:: math.ceil(len(pictures) / _PICTURES) or 1]
+        cards.append(sample | {"fields": shown, "pictures": list(map(_embedded, chosen))})
+    return cards
+
+
+def _embedded(pixels: np.ndarray) -> str:
+    picture, data = Image.fromarray(pixels), io.BytesIO()
+    picture.thumbnail((224, 224))
+    picture.save(data, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"

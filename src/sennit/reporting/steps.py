@@ -1,0 +1,82 @@
+"""One step as the model sees it."""
+
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from PIL import Image, ImageDraw
+
+from sennit.data.feed import Feed
+from sennit.data.samples import Loaded, Samples
+from sennit.errors import ConfigError
+from sennit.experiment.assembly import Experiment
+from sennit.files import atomically
+
+_CELL, _CAPTION, _ACROSS, _MOST_PICTURES = 160, 14, 8, 256
+
+
+@dataclass
+class SeenStep:
+    step: int
+    samples: Samples
+    loaded: Loaded
+
+    def as_json(self) -> dict[str, Any]:
+        state, shown = xxhash.xxh3_128(), []
+        for sample, items in zip(self.loaded.samples, self.loaded.items, strict=True):
+            for name, item in items.items():
+                for key, array in item.items():
+                    state.update(f"{name}.{key}{array.shape}{array.dtype}".encode() + array.tobytes())
+            fields = {name: sample.fields[name].describe(sample, item) for name, item in items.items()}
+            shown.append({"id": sample.id, "file": sample.place.file, "line": sample.place.line, "fields": fields})
+        skipped = [
+            {"id": at, "file": f.file, "line": f.line, "code": f.code, "message": f.message}
+            for at, f in self.loaded.skipped
+        ]
+        return {"step": self.step, "samples": shown, "digest": state.hexdigest(), "skipped": skipped}
+
+    def pictures(self) -> list[list[np.ndarray]]:
+        """For each sample."""
+        pairs = zip(self.loaded.samples, self.loaded.items, strict=True)
+        return [
+            [p for name, item in items.items() for p in sample.fields[name].pictures(sample, item)]
+            for sample, items in pairs
+        ]
+
+    def write_sheet(self, path: Path) -> bool:
+        """A contact sheet, if there are any pictures."""
+        cells = [(s.id, p) for s, own in zip(self.loaded.samples, self.pictures(), strict=True) for p in own][
+            :_MOST_PICTURES
+        ]
+        if not cells:
+            return False
+        across = min(_ACROSS, len(cells))
+        sheet = Image.new("RGB", (across * _CELL, -(-len(cells) // across) * (_CELL + _CAPTION)), "white")
+        for at, (sample, pixels) in enumerate(cells):
+            left, top, picture = at % across * _CELL, at // across * (_CELL + _CAPTION), Image.fromarray(pixels)
+            scale = (_CELL - 4) / max(picture.size)
+            sheet.paste(
+                picture.resize((max(1, int(picture.width * scale)), max(1, int(picture.height * scale)))),
+                (left + 2, top + _CAPTION),
+            )
+            ImageDraw.Draw(sheet).text((left + 2, top + 1), f"sample {sample}", fill="black")
+        with atomically(path, durable=False) as scratch:
+            sheet.save(scratch, "PNG")
+        return True
+
+
+def see_step(experiment: Experiment, split: str, step: int, most: int | None = None) -> SeenStep:
+    samples = experiment.samples(split)
+    feed, left = Feed(samples, experiment.batching(split), workers=0), step - 1
+    for epoch in islice(count(), None if split == "train" else 1) if step > 0 else ():
+        steps = sum(1 for _ in islice(feed.planned(epoch), left + 1)) if samples.stream else feed.plan.count(epoch)
+        if left < steps:
+            chosen = next(feed.planned(epoch, left))[:most]
+            return SeenStep(
+                step, samples, samples.load(chosen if isinstance(chosen, list) else samples.pick(chosen, epoch))
+            )
+        left -= steps
+    raise ConfigError("config-value", f"the {split} split has no step {step}.", "give a --step from 1 to its last.")

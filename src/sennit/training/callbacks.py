@@ -1,0 +1,33 @@
+"""Observers of a run."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from sennit.config.settings import ComponentSettings
+
+
+class Callback:
+    """Called on the first rank only. Random numbers that it draws change nothing, since each step is seeded anew."""
+
+    kind: ClassVar[str] = "callback"
+    Settings: ClassVar[Any] = ComponentSettings
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def on_start(self, folder: Path, config: dict[str, Any], model: nn.Module, step: int) -> None:
+        """`step` is the number of steps already done, which is above 0 after a resume."""
+
+    def on_step(self, step: int) -> None:
+        """After each update."""
+
+    def on_metrics(self, row: dict[str, Any]) -> None:
+        """With each row of metrics.jsonl."""
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        pass
+
+    def on_end(self, status: str) -> None:
+        """`status` is finished, interrupted or failed."""

@@ -1,0 +1,135 @@
+"""Checkpoints that are whole or absent, and that any number of ranks can read under either strategy.
+
+They are torch's distributed format, whose index is a pickle: resume only runs that you trust.
+"""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sennit.errors import Place, SennitError, first_line, warn
+from sennit.files import PARTIAL, display, read_versioned, remove, write_json, writing
+from sennit.hashing import file_digest
+from sennit.training.engine import Engine
+
+FORMAT = 1
+_STATE = "state.json"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, engine: Engine, optimizer: torch.optim.Optimizer, keep: int) -> None:
+        self.folder, self.engine, self.optimizer, self.keep = folder, engine, optimizer, keep
+        self.ranks = engine.ranks
+
+    def _options(self, path: Path) -> dict[str, Any]:
+        return {"checkpoint_id": path, "no_dist": self.ranks.size == 1, "process_group": self.ranks.patient_group}
+
+    def _listed(self) -> list[Path]:
+        paths = [path for path in self.folder.glob("step-*") if path.name[5:].isdigit()]
+        return sorted(paths, key=lambda path: int(path.name[5:]))
+
+    def save(self, state: dict[str, Any]) -> Path:
+        import torch.distributed.checkpoint as dcp
+
+        target = self.folder / f"step-{state['step']:06d}"
+        scratch = self.folder / f".writing{PARTIAL}"
+        weights = self.engine.weights(trained=True)
+        tensors = {f"model/{name}": tensor.detach() for name, tensor in weights.items()}
+        for name, tensor in weights.items():
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in self.optimizer.state.get(tensor, {}).items()}
+        self.ranks.on_first(lambda: remove(scratch))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                dcp.save({k: v for k, v in tensors.items() if isinstance(v, torch.Tensor)}, **self._options(scratch))
+        except dcp.CheckpointException as error:  # A BaseException, raised on every rank.
+            remove(scratch)
+            cause = next(iter(error.failures.values()))[0]
+            with writing(target):
+                raise OSError(first_line(cause.__context__ or cause)) from error
+        hashes = {
+            name: own for part in self.ranks.together(lambda: self._hashes(scratch)) for name, own in part.items()
+        }
+
+        def complete() -> None:
+            write_json(scratch / _STATE, {"format": FORMAT, **state, "files": hashes})
+            with writing(target):
+                remove(target)
+                scratch.rename(target)
+                for old in self._listed()[: -self.keep]:
+                    remove(old.rename(scratch))
+
+        self.ranks.on_first(complete)
+        return target
+
+    def _hashes(self, path: Path) -> dict[str, str]:
+        """Of this rank's share of the files."""
+        names = sorted(name for name in os.listdir(path) if name != _STATE)  # noqa: PTH208
+        return {name: file_digest(path / name) for name in names[self.ranks.rank :: self.ranks.size]}
+
+    def restore(self) -> dict[str, Any] | None:
+        """Load the newest whole checkpoint, and return its state. Damaged ones are set aside, not removed."""
+        listed = self.ranks.on_first(self._listed)
+        for at, path in reversed(list(enumerate(listed))):
+            if state := self._state_if_whole(path):
+                for damaged in listed[at + 1 :]:
+                    warn(
+                        "checkpoint-damaged",
+                        f"is damaged, so the run goes on from {path.name}.",
+                        place=Place(display(damaged)),
+                    )
+                    self.ranks.on_first(lambda: _set_aside(damaged))  # noqa: B023 - called at once
+                self._load(path)
+                return state
+        if listed:
+            fix = "restore one from a copy, or start again with --overwrite. model/ is still usable until then."
+            raise SennitError("checkpoint-damaged", "holds no whole checkpoint.", fix, Place(display(self.folder)))
+        return None
+
+    def _state_if_whole(self, path: Path) -> dict[str, Any] | None:
+        try:
+            json.loads((path / _STATE).read_text())["format"]
+        except (OSError, ValueError, KeyError, TypeError):
+            state = None
+        else:
+            state = read_versioned(path / _STATE, FORMAT)
+        hashes = {name: own for part in self.ranks.together(lambda: self._hashes(path)) for name, own in part.items()}
+        return state if state and state.pop("files", None) == hashes else None
+
+    def _load(self, path: Path) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        weights = self.engine.weights(trained=True)
+        stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        shapes = {key.removeprefix("model/"): about.size for key, about in stored.items() if key.startswith("model/")}
+        if changed := [
+            name for name in shapes | weights if name not in weights or shapes.get(name) != weights[name].shape
+        ]:
+            message = f'does not fit the model as it is built now: "{changed[0]}" differs.'
+            raise SennitError(
+                "resume-differs", message, "undo the change, or choose another `output`.", Place(display(path))
+            )
+        tensors = {f"model/{name}": tensor.detach() for name, tensor in weights.items()}
+        for key, about in stored.items():
+            if key.startswith("optimizer/"):
+                name, _, part = key.removeprefix("optimizer/").rpartition("/")
+                weight = weights[name]
+                if about.size == weight.shape and part != "step":
+                    tensors[key] = torch.empty_like(weight, dtype=about.properties.dtype).detach()
+                else:
+                    on_device = part != "step" or self.optimizer.defaults.get("fused")
+                    tensors[key] = torch.empty(
+                        about.size, dtype=about.properties.dtype, device=weight.device if on_device else "cpu"
+                    )
+                self.optimizer.state[weight][part] = tensors[key]
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(tensors, **self._options(path))
+
+
+def _set_aside(path: Path) -> None:
+    aside = path.with_name(f"damaged-{path.name}")
+    remove(aside)
+    path.rename(aside)

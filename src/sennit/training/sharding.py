@@ -1,0 +1,76 @@
+"""FSDP2. Only the first rank has loaded a large model; the others receive their shards, a tensor at a time."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
+
+from sennit.models import Model
+from sennit.ranks import Ranks
+
+
+def shard(model: Model, blocks: list[nn.Module], device: torch.device, ranks: Ranks) -> None:
+    verdicts, model.pretrained_names = ranks.gather(([each.packed for each in model.trunks()], model.pretrained_names))[
+        0
+    ]
+    for trunk, packed in zip(model.trunks(), verdicts, strict=True):
+        trunk.set_packed(packed)
+    # Frozen encoders run in the loader, outside any collective, and FSDP cannot split a single number.
+    whole = {each for encoder in model.cacheable().values() for each in encoder.parameters()}
+    scalars = [
+        (module, name)
+        for module in model.modules()
+        for name, each in module.named_parameters(recurse=False)
+        if not each.ndim
+    ]
+    for module, name in scalars:
+        whole.add(parameter := getattr(module, name))
+        if parameter.requires_grad:
+            parameter.register_hook(lambda gradient: _mean_over_ranks(gradient, ranks))
+    for parameter in whole:
+        parameter.data = parameter.data.to(device)
+    loaded = {name: each.data for name, each in model.named_parameters() if each not in whole}
+    _broadcast_buffers(model, device)
+    _hollow_out(model, whole)
+    mesh = init_device_mesh(device.type, (ranks.size,))
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh, ignored_params=whole)
+    if hasattr(model, "set_reduce_scatter_unused_params") and getattr(model, "is_multimodal", False):
+        model.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
+    filled = {}
+    for name, parameter in model.named_parameters():
+        if name in loaded:
+            source = loaded.pop(name)
+            tensor = source.to(device) if ranks.is_first else torch.empty_like(source, device=device)
+            shards = distribute_tensor(tensor, mesh, parameter.placements)  # type: ignore[attr-defined]
+            filled[id(parameter)] = nn.Parameter(shards, parameter.requires_grad)
+    everywhere = dict(model.named_parameters(remove_duplicate=False))
+    model.load_state_dict(
+        {k: filled[id(v)] for k, v in everywhere.items() if id(v) in filled}, strict=False, assign=True
+    )
+
+
+def _mean_over_ranks(gradient: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    mean = gradient / ranks.size
+    dist.all_reduce(mean)
+    return mean
+
+
+def _broadcast_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            real = torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
+            setattr(module, name, real := real.contiguous())
+            dist.broadcast(real, 0)
+
+
+def _hollow_out(model: nn.Module, kept: set[nn.Parameter]) -> None:
+    """Replace weights by shapes without storage, so that sharding moves nothing whole onto a device."""
+    hollow: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            if old not in kept:
+                _, new = hollow.setdefault(id(old), (old, nn.Parameter(old.detach().to("meta"), old.requires_grad)))
+                setattr(module, name, new)

@@ -1,0 +1,248 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from sennit.data.feed import Feed, Position, Step
+from sennit.data.ledger import Ledger
+from sennit.errors import ConfigError, Interrupted, SennitError, listing, log, note, warn
+from sennit.hashing import number
+from sennit.progress import Progress, console
+from sennit.tasks import Task
+from sennit.training import nonfinite
+from sennit.training.callbacks import Callback
+from sennit.training.checkpoints import Checkpoints
+from sennit.training.devices import failing_softly, is_out_of_memory
+from sennit.training.engine import Engine
+from sennit.training.evaluation import Evaluation, evaluate, with_fillers
+from sennit.training.meter import Meter, metrics_line
+from sennit.training.optimizer import ScheduleSettings
+from sennit.training.run_folder import RunFolder
+from sennit.training.settings import TrainerSettings
+from sennit.training.signals import stop_requests
+
+_SECONDS_BETWEEN_SAVES = 900
+_FIRST_LOSS_SCALE, _STEPS_BEFORE_SCALING_UP = 2.0**16, 2000
+_STARVED_SHARE, _STARVED_AFTER_SECONDS = 0.5, 20
+
+
+@dataclass
+class State:
+    """All that a resume needs, beside the weights and the optimizer."""
+
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    best_step: int | None = None
+    best_metrics: dict[str, float] = field(default_factory=dict)
+    evaluations_since_best: int = 0
+    loss_scale: float = _FIRST_LOSS_SCALE
+    steps_at_scale: int = 0
+    unlogged: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass
+class Trainer:
+    settings: TrainerSettings
+    schedule: ScheduleSettings
+    seed: int
+    total_steps: int
+    engine: Engine
+    optimizer: torch.optim.Optimizer
+    task: Task
+    feeds: Mapping[str, Feed]
+    ledgers: Mapping[str, Ledger]
+    folder: RunFolder
+    save_model: Callable[[int], None]
+    callbacks: Sequence[Callback] = ()
+
+    def __post_init__(self) -> None:
+        self.ranks, self.meter = self.engine.ranks, Meter()
+        self.checkpoints = Checkpoints(self.folder.checkpoints, self.engine, self.optimizer, self.settings.keep)
+        stored = self.checkpoints.restore()
+        self.state = State(**{key: stored[key] for key in asdict(State())}) if stored else State()
+        self.state.position = Position(*self.state.position)
+        self.folder.restore_ledgers(self.ledgers)
+        limits = [self.settings.micro_batch_size, self.ranks.on_first(lambda: self.folder.micro_batch_limit)]
+        self.micro_batch_size = min((size for size in limits if isinstance(size, int)), default=None)
+        self.best: Evaluation | None = None
+        self._saved_at, self._has_warned_of_waiting = time.monotonic(), False
+
+    def fit(self) -> None:
+        state, settings = self.state, self.settings
+        self.ranks.on_first(lambda: self.folder.rewind(state.step))
+        self.engine.model.train()
+        with (
+            stop_requests() as stop_requested,
+            failing_softly(self.engine.compute.device),
+            Progress("Training", self.total_steps, state.step, lines=False) as progress,
+            closing(self._steps()) as steps,
+        ):
+            for step, row in steps:
+                state.step, state.position = state.step + 1, step.following
+                state.unlogged.append(row)
+                self._notify("on_step", state.step)
+                is_overdue = not settings.save_every and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+                must_stop, is_overdue, bad_rows = self.ranks.add(
+                    [stop_requested.is_set(), is_overdue, len(step.skipped)]
+                )
+                if bad_rows:
+                    self._account_for(step)
+                is_last = state.step == self.total_steps
+                if is_last or state.step % settings.log_every == 0:
+                    self._log(progress)
+                progress.advance(note=f"loss {row['loss']:.4f}  {step.size / self.meter.last_seconds:,.0f} samples/s")
+                evaluates = is_last or (
+                    state.step % settings.eval_every == 0 if settings.eval_every else step.ends_epoch
+                )
+                if evaluates:
+                    self._evaluate()
+                saves = state.step % settings.save_every == 0 if settings.save_every else evaluates or is_overdue
+                if saves or must_stop or self.is_done:
+                    self._save()
+                if must_stop and not self.is_done:
+                    raise Interrupted(
+                        "interrupted", f"stopped and saved after step {state.step}.", "the same command resumes it."
+                    )
+
+    @property
+    def is_done(self) -> bool:
+        patience = self.settings.patience
+        return self.state.step >= self.total_steps or bool(patience and self.state.evaluations_since_best >= patience)
+
+    def _steps(self) -> Iterator[tuple[Step, dict[str, float]]]:
+        """Make each update, with smaller micro-batches if memory runs out."""
+        while not self.is_done:
+            step = None
+            with closing(self.feeds["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:  # type: ignore[type-var]
+                try:
+                    for step in self.meter.timed(steps):
+                        row = self._update(step)
+                        self.meter.add(step)
+                        yield step, row
+                        if self.is_done:
+                            return
+                    raise SennitError("source-empty", "the training split gives no more steps.", "check the source.")
+                except (RuntimeError, MemoryError) as error:
+                    if step is None or not is_out_of_memory(error):
+                        raise
+            self._shrink(-(-step.size // (self.ranks.size * step.slots)))
+
+    def _update(self, step: Step) -> dict[str, float]:
+        engine, state, feed = self.engine, self.state, self.feeds["train"]
+        is_scaled = engine.compute.precision == "fp16"
+        while True:
+            torch.manual_seed(number(self.seed, state.step, self.ranks.rank) >> 1)
+            engine.loss_scale = state.loss_scale if is_scaled else 1.0
+            self.optimizer.zero_grad()
+            shares = self.task.step(engine.step(*with_fillers(step, feed)))
+            # The one place in a step where the host waits for the device.
+            norm, *values = torch.stack([engine.gradient_norm().float(), *shares.values()]).tolist()
+            terms = dict(zip(shares, self.ranks.add(values), strict=True))
+            loss = self.task.total(terms)
+            if math.isfinite(loss) and math.isfinite(norm):
+                break
+            if not (is_scaled and math.isfinite(loss) and state.loss_scale > 1):
+                raise nonfinite.explain(engine, self.task, feed, step.batches, state.step + 1, loss)
+            state.loss_scale, state.steps_at_scale = state.loss_scale / 4, 0  # The step is repeated, not skipped.
+        state.steps_at_scale += 1
+        if is_scaled and state.steps_at_scale % _STEPS_BEFORE_SCALING_UP == 0:
+            state.loss_scale *= 2
+        limit = self.settings.max_grad_norm
+        engine.scale_gradients((min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / engine.loss_scale)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * self.schedule.factor(state.step + 1, self.total_steps)
+        self.optimizer.step()
+        named = {f"{term}_loss": value for term, value in terms.items()} if len(terms) > 1 else {}
+        return {"loss": loss, **named, "grad_norm": norm}
+
+    def _shrink(self, size: int) -> None:
+        self.optimizer.zero_grad()
+        self.engine.compute.release_memory()
+        if size == 1:
+            fix = "set trainer.activation_checkpointing=true, or use LoRA, a lower max_length or trainer.strategy=fsdp."
+            raise SennitError(
+                "out-of-memory", f"a single sample of step {self.state.step + 1} does not fit in memory.", fix
+            )
+        self.folder.micro_batch_limit = self.micro_batch_size = -(-size // 2)
+        message = (
+            f"memory ran out with {size} samples at once. Steps stay the same, in parts of {self.micro_batch_size}."
+        )
+        if self.ranks.size > 1:  # The others are in the middle of the step, and cannot be called back.
+            raise SennitError(
+                "out-of-memory", f"on rank {self.ranks.rank}, {message}", "the same command resumes that way."
+            )
+        note("micro-batch-shrunk", message)
+
+    def _account_for(self, step: Step) -> None:
+        ledger = self.ledgers["train"]
+        known = len(ledger.rows)
+        ledger.add(each for part in self.ranks.gather(step.skipped) for each in part)
+        if len(ledger.rows) > known:
+            self.ranks.on_first(lambda: self.folder.save_ledgers(self.ledgers))
+            ledger.enforce()
+
+    def _record(self, split: str, values: Mapping[str, float]) -> None:
+        row = {"step": self.state.step, "split": split, **values}
+        if self.ranks.is_first:
+            self.folder.log(row)
+        self._notify("on_metrics", row)
+
+    def _log(self, progress: Progress) -> None:
+        rows, self.state.unlogged = self.state.unlogged, []
+        means = {key: sum(row[key] for row in rows) / len(rows) for key in rows[0]}
+        speed, meter = self.meter.take(), self.meter
+        self._record("train", means | {"lr": self.optimizer.param_groups[0]["lr"], **speed})
+        if not console().is_terminal:
+            line = f"step {self.state.step}/{self.total_steps}  loss {means['loss']:.4f}"
+            log.info("%s  %s samples/s  %s", line, f"{speed['samples_per_s']:,.0f}", progress.time_left())
+        is_starved = meter.elapsed > _STARVED_AFTER_SECONDS and meter.waited > _STARVED_SHARE * meter.elapsed
+        if is_starved and not self._has_warned_of_waiting:
+            self._has_warned_of_waiting = True
+            fix = "raise data.workers, set an image field's `cache: true`, or move the files to a faster disk."
+            warn("data-starved", f"the model waits for data {meter.waited / meter.elapsed:.0%} of the time.", fix)
+
+    def evaluate(self, split: str) -> Evaluation:
+        try:
+            return evaluate(self.engine, self.task, self.feeds[split], self.ledgers[split], self.micro_batch_size)
+        finally:
+            if self.ranks.is_first:
+                self.folder.save_ledgers(self.ledgers)
+
+    def _evaluate(self) -> None:
+        state = self.state
+        if "val" in self.feeds:
+            result = self.evaluate("val")
+            self._record("val", result.metrics)
+            is_best = not state.best_metrics or self._merit(result.metrics) > self._merit(state.best_metrics)
+            log.info("step %d  val: %s%s", state.step, metrics_line(result.metrics), "  (best)" * is_best)
+            state.evaluations_since_best = 0 if is_best else state.evaluations_since_best + 1
+            if not is_best:
+                return
+            self.best, state.best_metrics = result, result.metrics
+        state.best_step = state.step
+        self.save_model(state.step)
+
+    def _merit(self, metrics: Mapping[str, float]) -> tuple[float, float]:
+        name = self.settings.monitor or (self.task.monitor if self.task.monitor in metrics else "loss")
+        if name not in metrics:
+            message = f'trainer.monitor is "{name}", which this task does not measure.'
+            raise ConfigError("config-value", message, f"choose one of {listing(metrics, 20)}.")
+        merit = (-metrics[name] if name.endswith(("loss", "perplexity")) else metrics[name], -metrics["loss"])
+        return merit if all(map(math.isfinite, merit)) else (-math.inf, -math.inf)
+
+    def _save(self) -> None:
+        self.optimizer.zero_grad()
+        path = self.checkpoints.save(asdict(self.state))
+        self.ranks.on_first(lambda: self.folder.update(step=self.state.step, best_step=self.state.best_step))
+        self._saved_at = time.monotonic()
+        self._notify("on_checkpoint", self.state.step, path)
+
+    def _notify(self, event: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(*arguments)
