@@ -31,7 +31,14 @@ def invalid_at(key: Key, message: str, fix: str = "", code: str = "config-value"
 class Settings(BaseModel):
     """Validated, unchangeable settings. An unknown key is an error that names the nearest known one."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        arbitrary_types_allowed=True,
+        allow_inf_nan=False,
+        defer_build=True,
+        use_attribute_docstrings=True,
+    )
 
     shorthand: ClassVar[str | None] = None
     """The key that a bare string stands for."""

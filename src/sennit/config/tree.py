@@ -71,7 +71,7 @@ def merge(below: Any, above: Any, key: Key = ()) -> Any:
     main = _main_key(key)
     if main and isinstance(below, str) and isinstance(above, dict):
         below = {main: below}
-    if main == "type" and isinstance(above, str) and isinstance(below, dict):
+    if main == "type" and isinstance(above, str) and isinstance(below, dict) and above.lower() != "false":
         above = {main: above}
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above

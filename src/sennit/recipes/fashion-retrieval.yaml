@@ -1,0 +1,18 @@
+# Finds a product's photo from its title: new projections on frozen DINOv2 and MiniLM.
+# Data: as for the recipe `fashion`.
+#   sennit train fashion-retrieval data.root=DIR
+task: contrastive
+data:
+  train: train.csv
+  val: 10%
+  test: val.csv
+  fields:
+    image: {path: "images/{id}.jpg", fit: pad}
+    text: {column: productDisplayName, max_length: 32}
+model:
+  type: dual_encoder
+  encoders:
+    image: {name: facebook/dinov2-small, frozen: true}
+    text: {name: sentence-transformers/all-MiniLM-L6-v2, frozen: true}
+optimizer: {lr: 1e-3}
+trainer: {epochs: 30, batch_size: 256}

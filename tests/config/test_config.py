@@ -1,0 +1,110 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from sennit import ConfigError
+from sennit.api.describing import json_schema
+from sennit.config.loading import RECIPES, recipes
+from sennit.experiment.schema import read_config
+from tests.helpers import refused
+
+BASE = """task: classify
+data:
+  train: train.csv
+  fields:
+    text: {}
+    label: {names: [no, yes, 007]}
+optimizer: {lr: 1e-4}
+"""
+
+
+def settings(text=BASE, *overrides):
+    Path("sub").mkdir(exist_ok=True)
+    Path("sub/c.yaml").write_text(text)
+    return read_config("sub/c.yaml", overrides)[0]
+
+
+def test_the_schema_types_the_scalars():
+    read = settings()
+    assert read.data.fields["label"].names == ["no", "yes", "007"]
+    assert read.optimizer.lr == 1e-4
+
+
+def test_a_path_is_relative_to_where_it_is_stated(tmp_path):
+    assert settings().data.train.path == str(tmp_path / "sub/train.csv")
+    assert settings(BASE, "data.train=x.csv").data.train.path == str(tmp_path / "x.csv")
+    assert settings(BASE, "+data.root=far").data.train.path == str(tmp_path / "far/train.csv")
+
+
+def test_includes_merge_beneath_and_a_new_type_replaces_the_node():
+    Path("base.yaml").write_text(BASE + "model: {type: concat, hidden: 7, encoders: {text: {width: 16}}}")
+    read = settings("include: [../base.yaml]\nseed: 3\nmodel: {dropout: 0.5}")
+    assert (read.seed, read.model.hidden, read.model.dropout) == (3, 7, 0.5)
+    other = settings("include: ../base.yaml", "model.type=mbt").model
+    assert (other.type, other.encoders["text"].width) == ("mbt", 16)
+
+
+def test_all_errors_come_together_with_their_lines():
+    with pytest.raises(ConfigError) as raised:
+        settings(BASE.replace("text: {}", "text: {max_lenght: 9}") + "trainer:\n  epochs: many\nsead: 1\n")
+    found = [(each.file, each.line, each.code) for each in raised.value.findings]
+    assert found == [("sub/c.yaml", 5, "config-unknown-key"), ("sub/c.yaml", 9, "config-value"), ("sub/c.yaml", 10, "config-unknown-key")]
+    assert '"max_length"' in raised.value.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("extra", "code", "word"),
+    [
+        ("model_config: {mmbt: {}}", "config-unknown-key", "Use model"),
+        ("training: {fp16: true}", "config-unknown-key", "trainer.precision"),
+        ("trainer: {lr: 1}", "config-unknown-key", "optimizer.lr"),
+        ("model: visualbert", "config-value", "visual_bert"),
+        ("task: vqa", "config-duplicate", "keep one"),
+        ("a: [1", "config-syntax", "quotes"),
+        ("include: c.yaml", "config-cycle", "remove"),
+        ("include: fashoin", "config-missing", "fashion"),
+        ("plugins: [nowhere.py]", "plugin-import", ".py"),
+        ("model: {type: mbt, layers: 3, fusion_layer: 2}", "config-value", "1 or less"),
+    ],
+)
+def test_a_mistake_names_its_fix(extra, code, word):
+    assert word in refused(code, settings, BASE + extra).fix
+
+
+def test_optimizer_keys_are_those_of_the_optimizer():
+    assert settings(BASE, "optimizer.type=sgd", "optimizer.momentum=0.9").optimizer.model_extra == {"momentum": 0.9}
+    assert "betas" in refused("config-unknown-key", settings, BASE, "optimizer.beta=[0.9, 0.9]").fix
+
+
+def test_interpolation_and_removing_a_field():
+    read = settings(BASE + "seed: 4\noutput: out-${seed}", "data.fields.text=false")
+    assert read.output.endswith("out-4")
+    assert list(read.data.fields) == ["label"]
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_a_resolved_config_reads_back_the_same(recipe):
+    first = read_config(recipe, ["data.root=somewhere"])[0]
+    Path("again.yaml").write_text(first.as_yaml())
+    assert read_config("again.yaml")[0].as_tree() == first.as_tree()
+    assert "Data:" in (RECIPES / f"{recipe}.yaml").read_text()
+
+
+def test_the_command_shows_origins(cli):
+    settings()
+    status, out, _ = cli("config", "sub/c.yaml", "seed=5")
+    rows = {line.split()[0]: line.split()[-1] for line in out.splitlines()}
+    assert (status, rows["seed"], rows["optimizer.lr"], rows["trainer.epochs"]) == (0, "override", "sub/c.yaml:7", "default")
+    assert json.loads(cli("config", "sub/c.yaml", "--json")[1])["optimizer"]["lr"] == 1e-4
+    assert cli("config", "sub/c.yaml", "sed=1")[0] == 2
+
+
+def test_the_json_schema_takes_the_recipes_and_refuses_typos():
+    validator = jsonschema.Draft202012Validator(json_schema())
+    for recipe in recipes():
+        validator.validate(yaml.safe_load((RECIPES / f"{recipe}.yaml").read_text()))
+    for wrong in ({"trainer": {"epoch": 1}}, {"data": {"fields": {"image": {"sise": 1}}}}, {"model": {"type": "hf", "nam": 1}}):
+        assert not validator.is_valid(wrong)
