@@ -61,6 +61,8 @@ class Input:
     vocab_size: int | None = None
     pad_id: int | None = None
     max_length: int | None = None
+    added_ids: tuple[int, ...] = ()
+    """Of the tokens that the config adds."""
 
     @property
     def encoded_key(self) -> str:

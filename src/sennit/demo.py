@@ -34,12 +34,12 @@ data:
     label: {{}}
 model:
   type: concat
-  hidden: 128
+  hidden: 256
   encoders:               # No `name`, so both are small and train from scratch.
     image: {{width: 64}}
     text: {{width: 64, layers: 1}}
 optimizer: {{lr: 1e-3}}
-trainer: {{epochs: 4, batch_size: 32, log_every: 25}}
+trainer: {{epochs: 6, batch_size: 32, log_every: 25}}
 """
 
 

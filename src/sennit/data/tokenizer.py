@@ -94,6 +94,10 @@ class Tokenizer:
         """The backend that cuts nothing."""
         return self.backend()
 
+    @property
+    def vocab_size(self) -> int:
+        return self.whole.get_vocab_size()
+
     @cached_property
     def special_ids(self) -> frozenset[int]:
         added = self.whole.get_added_tokens_decoder()

@@ -49,5 +49,5 @@ def replace_dropouts(model: nn.Module, rate: float | None) -> None:
         for name, child in parent.named_children():
             if type(child) in (nn.Dropout, Dropout):
                 setattr(parent, name, Dropout(child.p if rate is None else rate))  # type: ignore[arg-type]
-        if rate is not None and isinstance(getattr(parent, "drop_prob", None), float):  # timm's stochastic depth
+        if rate is not None and getattr(parent, "drop_prob", None):  # timm's stochastic depth
             parent.drop_prob = rate  # type: ignore[assignment]

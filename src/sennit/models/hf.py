@@ -71,7 +71,7 @@ class Hf(Model):
         with torch.device("meta") if blueprint.hollow else nullcontext():
             weights, dtype = settings.pretrained and not blueprint.hollow, blueprint.frozen_dtype if is_half else None
             self.model = pretrained.transformers(name, "model", self._auto_class(config), config, weights, dtype)
-            new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else range(0)
+            new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else []
         self.trunk = None
         if self.text and len(self.inputs) == 1:
             body = self.model.get_decoder() if self.is_multimodal else self.model.base_model
@@ -117,19 +117,19 @@ class Hf(Model):
             raise ConfigError("model-fields", message, "for a pair of texts, list both columns in one field.")
         return _CLASSIFIERS[modalities]
 
-    def _add_lora(self, new_ids: range) -> Any:
+    def _add_lora(self, new_ids: list[int]) -> Any:
         model, options = self.model, {}
         if self.head.kind != "next_tokens":
             heads = [
-                name for name, part in model.named_children() if part is not model.base_model and any(part.parameters())
+                name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())
             ]
             has_pooler = getattr(model.base_model, "pooler", None) is not None
             options["modules_to_save"] = (heads if self.head.kind == "logits" else []) + ["pooler"] * has_pooler
         if new_ids:
             tables = [model.get_input_embeddings(), model.get_output_embeddings()]
             is_tied = tables[1] is None or tables[1].weight is tables[0].weight
-            named = {name: list(new_ids) for name, part in model.named_modules() if part in tables}
-            options["trainable_token_indices"] = list(new_ids) if is_tied else named  # type: ignore[assignment]
+            named = {name: new_ids for name, part in model.named_modules() if part in tables}
+            options["trainable_token_indices"] = new_ids if is_tied else named  # type: ignore[assignment]
         with torch.device("meta") if self.blueprint.hollow else nullcontext():
             adapted = add_lora(
                 model, self.settings.lora, self.trunk.body if self.trunk else model.base_model, **options

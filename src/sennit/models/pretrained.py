@@ -14,7 +14,7 @@ from sennit.errors import SennitError, first_line, listing, log, plural, quote
 
 _WRAPPERS = r"^(?:(?:module|_orig_mod|_forward_module|base_model\.model)\.)+"
 _OPTIONAL = re.compile(r"(^|\.)(pooler|mask_token|num_batches_tracked)(\.|$)")
-_DROPOUT_KEY = re.compile("dropout|pdrop|drop_path|layerdrop")
+_DROPOUT_KEY, _DEPTH_KEY = re.compile("dropout|pdrop"), re.compile("drop_path|layerdrop")
 _DUAL = ("text_config", "vision_config")
 
 
@@ -99,6 +99,11 @@ class Pretrained:
         }
         (folder / "parts.json").write_text(json.dumps(parts, indent=1, default=str))
 
+    def as_first_built(self, key: str, value: Any) -> Any:
+        """A JSON value that was worked out from the original checkpoint, which a saved model no longer has."""
+        self._parts[key] = {"value": value} if self._saved is None else self._saved[key]
+        return self._parts[key]["value"]
+
     def is_timm(self, name: str, part: str) -> bool:
         return "architecture" in self._saved.get(part, {}) if self._saved is not None else bool(timm_name(name))
 
@@ -116,7 +121,8 @@ class Pretrained:
             raise _missing(name, error) from error
         for each in (config, *(getattr(config, key, None) for key in config.sub_configs)):
             for key, value in vars(each).items() if each is not None and self._dropout is not None else ():
-                if _DROPOUT_KEY.search(key) and type(value) in (int, float):
+                # Dropping whole layers is switched on by nobody but the model's authors.
+                if type(value) in (int, float) and (_DROPOUT_KEY.search(key) or (value and _DEPTH_KEY.search(key))):
                     setattr(each, key, self._dropout)
         return config
 

@@ -37,7 +37,7 @@ class Mlm(Task):
         return sums
 
     def untrained_loss(self) -> float:
-        return math.log(self.text.tokenizer.whole.get_vocab_size()) + self.has_pairs * math.log(2)
+        return math.log(self.text.tokenizer.vocab_size) + self.has_pairs * math.log(2)
 
     def judge(self, output: Any, batch: Batch) -> list[Row]:
         rows = hits_by_row(output["logits"], batch.host(self.text.key("labels")))

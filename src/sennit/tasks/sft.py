@@ -42,7 +42,7 @@ class Sft(Task):
         return {"loss": token_loss(output["logits"], self._next_tokens(batch))}
 
     def untrained_loss(self) -> float:
-        return math.log(self.chat.tokenizer.whole.get_vocab_size())
+        return math.log(self.chat.tokenizer.vocab_size)
 
     def judge(self, output: Any, batch: Batch) -> list[Row]:
         return hits_by_row(output["logits"], self._next_tokens(batch))

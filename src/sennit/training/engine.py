@@ -75,6 +75,8 @@ class Engine:
 
     def gradient_norm(self) -> torch.Tensor:
         gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        if self.is_sharded and not self.ranks.is_first:  # What is not sharded is on every rank, and counts once.
+            gradients = [each for each in gradients if local(each) is not each]
         norm = torch.nn.utils.get_total_norm(list(map(local, gradients))).to(self.compute.device)
         if self.is_sharded:
             norm = norm.square()

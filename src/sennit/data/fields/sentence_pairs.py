@@ -131,7 +131,7 @@ class SentencePairsField(TokenField):
 
     @cached_property
     def _ordinary_ids(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(self.tokenizer.whole.get_vocab_size()), list(self.tokenizer.special_ids))
+        return np.setdiff1d(np.arange(self.tokenizer.vocab_size), list(self.tokenizer.special_ids))
 
     def identity(self, sample: Sample) -> str:
         return " ".join(self.texts(sample))

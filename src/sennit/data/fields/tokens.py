@@ -107,9 +107,10 @@ class TokenField(Field):
             "text",
             tuple(map(self.key, keys)),
             self.settings.prefix,
-            vocab_size=self.tokenizer.whole.get_vocab_size(),
+            vocab_size=self.tokenizer.vocab_size,
             pad_id=self.tokenizer.pad_id,
             max_length=self.max_length,
+            added_ids=tuple(map(self.tokenizer.whole.token_to_id, self.settings.add_tokens)),
         )
 
     def describe(self, sample: Sample, item: Item) -> Any:

@@ -38,7 +38,7 @@ def heads_for(width: int, head_width: int = _HEAD_WIDTH) -> int:
     return next(heads for heads in range(max(1, width // head_width), 0, -1) if width % heads == 0)
 
 
-def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained) -> range:
+def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained) -> list[int]:
     """Align the pad id and grow the embedding table. Returns the ids that are new."""
     table = model.get_input_embeddings().weight
     rows, was_loaded = len(table), pretrained.holds(table)
@@ -57,7 +57,9 @@ def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained
     if limit and (given.max_length or 0) > limit:
         message = f"max_length is {given.max_length}, and {name} has {limit} positions."
         raise ConfigError("max-length", message, f"set the text field's max_length to {limit} or less.")
-    return range(rows, given.vocab_size or 0)
+    # A table may have spare rows, so an added token need not make it grow.
+    new_ids = sorted({*range(rows, given.vocab_size or 0), *given.added_ids})
+    return pretrained.as_first_built(f"new ids of {given.keys[0]}", new_ids)
 
 
 def text_arguments(batch: Batch, given: Input, config: Any) -> dict[str, torch.Tensor]:
@@ -86,7 +88,7 @@ class TextEncoder(Encoder):
         self.trunk = None
         if self._is_tower and self.grid and hasattr(self.body, "head"):
             self.body.head.requires_grad_(False)
-        new_ids = range(0)
+        new_ids = []
         if not self._is_tower:
             new_ids = fit_to_tokenizer(model, self.given, name, pretrained)
             if getattr(model, "pooler", None) is not None:
@@ -94,7 +96,7 @@ class TextEncoder(Encoder):
             self.body.config.use_cache = False
             self.trunk = Trunk(self.body, name, self.given.max_length)
         if self.settings.lora:
-            self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=list(new_ids) or None),)
+            self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=new_ids or None),)
         self._pooling = self.settings.pooling
         if self._pooling == "auto" and not self._is_tower:
             self._pooling = "last" if is_causal(self.body) else "mean"
