@@ -20,7 +20,10 @@ from benchmarks.common import DEVICE, ROUNDS  # noqa: E402
 
 ALL = loading.ALL | scale.ALL | training.ALL
 
-print(f"{platform.machine()}, {os.cpu_count()} cores, {DEVICE}, {training.PRECISION}, torch {torch.__version__}, medians of {ROUNDS}")
+print(
+    f"{platform.machine()}, {os.cpu_count()} cores, {DEVICE}, {training.PRECISION}, torch "
+    f"{torch.__version__}, medians of {ROUNDS}"
+)
 for name in sys.argv[1:] or ALL:
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

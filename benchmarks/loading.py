@@ -47,20 +47,36 @@ def collate(rows, decode, tokenizer):
 
 def peer(rows, decode, loader=DataLoader, batch=BATCH, **options):
     own = functools.partial(collate, decode=decode, tokenizer=AutoTokenizer.from_pretrained(MINILM))
-    made = loader(rows, batch_size=batch, num_workers=WORKERS, collate_fn=own, persistent_workers=True, pin_memory=DEVICE == "cuda", **options)
+    made = loader(
+        rows,
+        batch_size=batch,
+        num_workers=WORKERS,
+        collate_fn=own,
+        persistent_workers=True,
+        pin_memory=DEVICE == "cuda",
+        **options,
+    )
     return lambda: made
 
 
 def ours(rows, batch=BATCH, **options):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    made = Loader("rows.jsonl", {"image": ImageField(**options), "text": TextField(tokenizer=MINILM)}, batch, shuffle=True, device=DEVICE)
+    made = Loader(
+        "rows.jsonl",
+        {"image": ImageField(**options), "text": TextField(tokenizer=MINILM)},
+        batch,
+        shuffle=True,
+        device=DEVICE,
+    )
     return lambda: made
 
 
 def decoding(rows, **options):
     def run():
         with ThreadPoolExecutor(WORKERS) as pool:
-            return list(pool.map(lambda row: simplejpeg.decode_jpeg(Path(row["image"]).read_bytes(), **options) is None, rows))
+            return list(
+                pool.map(lambda row: simplejpeg.decode_jpeg(Path(row["image"]).read_bytes(), **options) is None, rows)
+            )
 
     return rate(run, len(rows), on_device=False)
 
@@ -92,13 +108,18 @@ def packed_peers(rows):
     return {
         "datasets + torchvision.io": peer(datasets.load_from_disk("arrow"), by_torchvision, shuffle=True),
         "webdataset + torchvision.io": peer(tars.map(lambda row: row | {"text": row["txt"].decode()}), by_torchvision),
-        "litdata + torchvision.io": peer(litdata.StreamingDataset(str(Path("lit").absolute()), shuffle=True), by_torchvision),
+        "litdata + torchvision.io": peer(
+            litdata.StreamingDataset(str(Path("lit").absolute()), shuffle=True), by_torchvision
+        ),
     }
 
 
 def coco():
     rows = coco_rows()
-    peers = {"DataLoader + PIL": peer(rows, by_pillow, shuffle=True), "DataLoader + torchvision.io": peer(rows, by_torchvision, shuffle=True)}
+    peers = {
+        "DataLoader + PIL": peer(rows, by_pillow, shuffle=True),
+        "DataLoader + torchvision.io": peer(rows, by_torchvision, shuffle=True),
+    }
     peers |= packed_peers(rows)
     own = {
         "sennit": ours(rows),
@@ -106,38 +127,62 @@ def coco():
         "sennit, cached, random crop": ours(rows, cache=True, augment="crop"),
         "sennit, cached, random crop, presize 256": ours(rows, cache=True, augment="crop", presize=256),
     }
-    found = medians({name: rate(each, len(rows)) for name, each in (peers | own).items()} | {"limit: decoding alone": decoding(rows)})
+    found = medians(
+        {name: rate(each, len(rows)) for name, each in (peers | own).items()}
+        | {"limit: decoding alone": decoding(rows)}
+    )
     report("COCO JPEGs and captions", "samples/s", found, max(peers, key=found.get))
     batch = next(iter(own["sennit"]())).to("cpu")
-    gap = (batch["pixel_values"] - torch.stack([by_pillow(rows[at]["image"]) for at in batch.ids])) * torch.tensor(STD).view(3, 1, 1)
-    print(f"  {found['sennit'] / found['limit: decoding alone']:.0%} of the limit; {255 * gap.abs().mean():.4f}/255 from PIL's pixels")
+    gap = (batch["pixel_values"] - torch.stack([by_pillow(rows[at]["image"]) for at in batch.ids])) * torch.tensor(
+        STD
+    ).view(3, 1, 1)
+    print(
+        f"  {found['sennit'] / found['limit: decoding alone']:.0%} of the limit; "
+        f"{255 * gap.abs().mean():.4f}/255 from PIL's pixels"
+    )
 
 
 def large():
     rows, rng = coco_rows()[:40:5], np.random.default_rng(0)
     for at, row in enumerate(rows):  # Enlarged, with a sensor's noise, so that the files have a camera's size.
-        pixels = np.array(Image.open(row["image"]).convert("RGB").resize((4000, 3000))) + rng.integers(-4, 5, (3000, 4000, 1), np.int16)
+        pixels = np.array(Image.open(row["image"]).convert("RGB").resize((4000, 3000))) + rng.integers(
+            -4, 5, (3000, 4000, 1), np.int16
+        )
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(f"{at}.jpg", quality=92)
         row["image"] = f"{at}.jpg"
     rows *= 8
-    contenders = {"DataLoader + PIL with draft": peer(rows, functools.partial(by_pillow, draft=True), batch=8), "sennit": ours(rows, 8)}
-    found = medians({name: rate(each, len(rows)) for name, each in contenders.items()} | {"limit: decoding at 1/8": decoding(rows, min_height=375)})
+    contenders = {
+        "DataLoader + PIL with draft": peer(rows, functools.partial(by_pillow, draft=True), batch=8),
+        "sennit": ours(rows, 8),
+    }
+    found = medians(
+        {name: rate(each, len(rows)) for name, each in contenders.items()}
+        | {"limit: decoding at 1/8": decoding(rows, min_height=375)}
+    )
     report("12 MP JPEGs", "samples/s", found, "DataLoader + PIL with draft")
 
 
 def video():
     photo = np.array(Image.open(coco_rows()[0]["image"]).convert("RGB").resize((1400, 700)))
     with av.open("minute.mp4", "w") as clip:
-        stream = clip.add_stream("libx264", rate=25, options={"preset": "veryfast"})  # A keyframe every 10 s, its default.
+        stream = clip.add_stream(
+            "libx264", rate=25, options={"preset": "veryfast"}
+        )  # A keyframe every 10 s, its default.
         stream.width, stream.height = 640, 360
         for at in range(1500):
-            clip.mux(stream.encode(av.VideoFrame.from_ndarray(photo[at // 5 : at // 5 + 360, at // 2 : at // 2 + 640].copy(), "rgb24")))
+            clip.mux(
+                stream.encode(
+                    av.VideoFrame.from_ndarray(photo[at // 5 : at // 5 + 360, at // 2 : at // 2 + 640].copy(), "rgb24")
+                )
+            )
         clip.mux(stream.encode())
 
     def whole():
         with av.open("minute.mp4") as clip:
             clip.streams.video[0].thread_count = 1
-            frames = [frame.to_ndarray(format="rgb24") for at, frame in enumerate(clip.decode(video=0)) if at % 187 == 93]
+            frames = [
+                frame.to_ndarray(format="rgb24") for at, frame in enumerate(clip.decode(video=0)) if at % 187 == 93
+            ]
         return [NORMALISE(RESIZE(torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)))]
 
     loader = Loader([{"video": "minute.mp4"}], {"video": VideoField(frames=8)}, workers=0)
@@ -161,7 +206,8 @@ import json, sys, torch, torchvision.io
 from torchvision.transforms import v2
 from transformers import AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[2], local_files_only=True)
-steps = v2.Compose([v2.Resize(224, 3), v2.CenterCrop(224), v2.ToDtype(torch.float32, True), v2.Normalize({MEAN}, {STD})])
+scale = [v2.ToDtype(torch.float32, True), v2.Normalize({MEAN}, {STD})]
+steps = v2.Compose([v2.Resize(224, 3), v2.CenterCrop(224), *scale])
 def collate(rows):
     pixels = torch.stack([steps(torchvision.io.decode_image(row["image"], mode="RGB")) for row in rows])
     return pixels, tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
@@ -173,10 +219,22 @@ next(batches)
 
 def start():
     ours(coco_rows())
-    scripts = {"DataLoader + torchvision + AutoTokenizer": THEIR_START, "sennit": OUR_START, "limit: import torch": "import sys, torch"}
-    rounds = [{name: in_a_new_process(each + MEASURE, "rows.jsonl", MINILM, time.time()) for name, each in scripts.items()} for _ in range(3)]
+    scripts = {
+        "DataLoader + torchvision + AutoTokenizer": THEIR_START,
+        "sennit": OUR_START,
+        "limit: import torch": "import sys, torch",
+    }
+    rounds = [
+        {name: in_a_new_process(each + MEASURE, "rows.jsonl", MINILM, time.time()) for name, each in scripts.items()}
+        for _ in range(3)
+    ]
     for at, unit in enumerate(("seconds", "MB")):
-        report("Start to first batch", unit, {name: statistics.median(each[name][at] for each in rounds) for name in scripts}, next(iter(scripts)))
+        report(
+            "Start to first batch",
+            unit,
+            {name: statistics.median(each[name][at] for each in rounds) for name in scripts},
+            next(iter(scripts)),
+        )
 
 
 ALL = {"coco": coco, "large": large, "video": video, "start": start}

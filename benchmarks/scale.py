@@ -40,7 +40,9 @@ print(seconds, max(peak[0], private()) - before)
 def write_table(count: int) -> str:
     with Path(f"{count}.csv").open("w") as file:
         file.write("id,text,label\n")
-        file.writelines(f"{n},a photo of thing number {n} beside a quiet street in the morning,{n % 10}\n" for n in range(count))
+        file.writelines(
+            f"{n},a photo of thing number {n} beside a quiet street in the morning,{n % 10}\n" for n in range(count)
+        )
     return f"{count}.csv"
 
 
@@ -48,15 +50,30 @@ def rows():
     TextField(tokenizer=MINILM).fit([], None)
     for count in (200_000, 2_000_000):
         table = write_table(count)
-        first, second, many, late = (in_a_new_process(PROBE, table, MINILM, *how) for how in ((2, "new"), (1, "new"), (8, "new"), (1, "late")))
-        report(f"{count:,} rows", "seconds to the first batch", {"first start, with indexing": first[0], "second start": second[0], "resume late in the epoch": late[0]})
-        report(f"{count:,} rows", "MB more private memory, at its peak", {"first start": first[1], "1 worker": second[1], "8 workers": many[1]})
+        first, second, many, late = (
+            in_a_new_process(PROBE, table, MINILM, *how) for how in ((2, "new"), (1, "new"), (8, "new"), (1, "late"))
+        )
+        report(
+            f"{count:,} rows",
+            "seconds to the first batch",
+            {"first start, with indexing": first[0], "second start": second[0], "resume late in the epoch": late[0]},
+        )
+        report(
+            f"{count:,} rows",
+            "MB more private memory, at its peak",
+            {"first start": first[1], "1 worker": second[1], "8 workers": many[1]},
+        )
 
 
 def doctor():
     def config(count):
         data = {"train": write_table(count), "val": write_table(500), "fields": {"text": {}, "label": {}}}
-        return {"task": "classify", "data": data, "model": {"type": "hf", "name": MINILM}, "trainer": {"steps": 20, "check": False}}
+        return {
+            "task": "classify",
+            "data": data,
+            "model": {"type": "hf", "name": MINILM},
+            "trainer": {"steps": 20, "check": False},
+        }
 
     def timed(action):
         def run():
@@ -69,8 +86,17 @@ def doctor():
     small, large = config(2000), config(2_000_000)
     experiment(large).samples("train")
     sennit.check(small)
-    contenders = {"load the model and train 20 steps": lambda: sennit.train(small, "data.val=null", overwrite=True), "check, 2,000 rows": lambda: sennit.check(small), "check, 2 million rows": lambda: sennit.check(large)}
-    report("The default check", "seconds", medians({name: timed(each) for name, each in contenders.items()}), next(iter(contenders)))
+    contenders = {
+        "load the model and train 20 steps": lambda: sennit.train(small, "data.val=null", overwrite=True),
+        "check, 2,000 rows": lambda: sennit.check(small),
+        "check, 2 million rows": lambda: sennit.check(large),
+    }
+    report(
+        "The default check",
+        "seconds",
+        medians({name: timed(each) for name, each in contenders.items()}),
+        next(iter(contenders)),
+    )
 
 
 def memory():

@@ -64,7 +64,9 @@ class Work:
     """A config, and batches of its samples for the peers: as they come, and in length buckets."""
 
     def __init__(self, config, size, steps=STEPS):
-        self.config = config | {"trainer": {"steps": steps + 1, "batch_size": size, "check": False, "callbacks": "clock"}}
+        self.config = config | {
+            "trainer": {"steps": steps + 1, "batch_size": size, "check": False, "callbacks": "clock"}
+        }
         self.built = experiment(self.config)
         feed, samples = self.built.feed("train"), self.built.samples("train")
         planned = [ids for ids, _ in zip(feed.planned(0), range(max(50, steps + 1)), strict=False)]
@@ -116,13 +118,29 @@ def loop(build, batches, loss_of, tuned):
 
 def mlm():
     fields = {"text": {"type": "sentence_pairs", "max_length": 128}}
-    work = Work({"task": "mlm", "data": {"train": str(data("aclImdb/train")), "fields": fields}, "model": {"type": "hf", "name": MINILM}}, 32)
+    work = Work(
+        {
+            "task": "mlm",
+            "data": {"train": str(data("aclImdb/train")), "fields": fields},
+            "model": {"type": "hf", "name": MINILM},
+        },
+        32,
+    )
     work.built.model.model.save_pretrained("start")
 
     def theirs(batches, tuned):
-        return loop(lambda: hf.BertForPreTraining.from_pretrained("start"), batches, lambda model, batch: model(**batch).loss, tuned)
+        return loop(
+            lambda: hf.BertForPreTraining.from_pretrained("start"),
+            batches,
+            lambda model, batch: model(**batch).loss,
+            tuned,
+        )
 
-    contenders = {"transformers, padded": theirs(work.plain, False), "transformers, tuned": theirs(work.bucketed, True), "sennit": work.ours()}
+    contenders = {
+        "transformers, padded": theirs(work.plain, False),
+        "transformers, tuned": theirs(work.bucketed, True),
+        "sennit": work.ours(),
+    }
     found = medians(contenders | {"limit: peak matmul speed": work.limit(6 * (10.6e6 + 0.145 * 11.9e6))})
     report("MLM + NSP, MiniLM-L6 on IMDB", "tokens/s", found, "transformers, tuned")
     work.same_loss(hf.BertForPreTraining.from_pretrained("start"))
@@ -144,21 +162,42 @@ def sft():
             for batch in batches
             for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True)
         ]
-        options = {"gradient_checkpointing": False, "optim": "adamw_torch_fused", "bf16": DEVICE == "cuda"} if tuned else {"bf16": PRECISION == "bf16"}
-        usual = {"per_device_train_batch_size": 8, "max_steps": len(batches), "train_sampling_strategy": "sequential", "use_cpu": DEVICE == "cpu"}
-        arguments = trl.SFTConfig("out", save_strategy="no", logging_strategy="no", disable_tqdm=True, report_to=[], **usual, **options)
+        options = (
+            {"gradient_checkpointing": False, "optim": "adamw_torch_fused", "bf16": DEVICE == "cuda"}
+            if tuned
+            else {"bf16": PRECISION == "bf16"}
+        )
+        usual = {
+            "per_device_train_batch_size": 8,
+            "max_steps": len(batches),
+            "train_sampling_strategy": "sequential",
+            "use_cpu": DEVICE == "cpu",
+        }
+        arguments = trl.SFTConfig(
+            "out", save_strategy="no", logging_strategy="no", disable_tqdm=True, report_to=[], **usual, **options
+        )
 
         def run():
             model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=COMPUTE.dtype if tuned else torch.float32)
             lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-            trainer = trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(rows), peft_config=lora, callbacks=[TheirClock])
+            trainer = trl.SFTTrainer(
+                model,
+                arguments,
+                train_dataset=datasets.Dataset.from_list(rows),
+                peft_config=lora,
+                callbacks=[TheirClock],
+            )
             trainer.remove_callback(hf.PrinterCallback)
             trainer.train()
 
         return speed(batches, run)
 
     answers = sum(int((batch["labels"] >= 0).sum()) for batch in work.plain[1:]) / sum(map(tokens, work.plain[1:]))
-    contenders = {"TRL as it comes": theirs(work.plain, False), "TRL, tuned": theirs(work.bucketed, True), "sennit": work.ours()}
+    contenders = {
+        "TRL as it comes": theirs(work.plain, False),
+        "TRL, tuned": theirs(work.bucketed, True),
+        "sennit": work.ours(),
+    }
     found = medians(contenders | {"limit: peak matmul speed": work.limit(4 * (106e6 + answers * 28e6) + 6 * 4.9e6)})
     report("LoRA SFT, SmolLM2-135M on Dolly", "tokens/s", found, "TRL, tuned")
     work.same_loss(hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
@@ -169,24 +208,49 @@ def visual_bert():
     for name in {row["image_name"]: None for row in rows}:  # 10 to 100 regions, as in the usual adaptive features.
         np.save(f"{name}.npy", rng.random((rng.integers(10, 101), 2048), np.float32))
     fields = {"regions": {"path": "{image_name}.npy"}, "text": {"column": "question"}, "answers": {"column": "answer"}}
-    work = Work({"task": "vqa", "data": {"train": write_rows("t.jsonl", rows), "fields": fields}, "model": {"type": "visual_bert", "encoders": {"text": MINILM}}}, 32)
-    sizes = {key: getattr(work.built.model.config, key) for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")}
+    work = Work(
+        {
+            "task": "vqa",
+            "data": {"train": write_rows("t.jsonl", rows), "fields": fields},
+            "model": {"type": "visual_bert", "encoders": {"text": MINILM}},
+        },
+        32,
+    )
+    sizes = {
+        key: getattr(work.built.model.config, key)
+        for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+    }
     config = hf.VisualBertConfig(**sizes, visual_embedding_dim=2048, num_labels=work.built.task.head.size)
 
     def loss_of(model, batch):
         text = {key: batch[key] for key in ("input_ids", "attention_mask", "token_type_ids")}
-        return model(**text, visual_embeds=batch["region_features"], visual_attention_mask=batch["region_mask"], labels=batch["labels"]).loss
+        return model(
+            **text,
+            visual_embeds=batch["region_features"],
+            visual_attention_mask=batch["region_mask"],
+            labels=batch["labels"],
+        ).loss
 
     theirs = loop(lambda: hf.VisualBertForQuestionAnswering(config), work.plain, loss_of, True)
-    found = medians({"transformers, padded to the longest": theirs, "sennit": work.ours(), "limit: peak matmul speed": work.limit(6 * 11.1e6)})
+    found = medians(
+        {
+            "transformers, padded to the longest": theirs,
+            "sennit": work.ours(),
+            "limit: peak matmul speed": work.limit(6 * 11.1e6),
+        }
+    )
     report("VisualBERT on ragged regions", "tokens/s", found, "transformers, padded to the longest")
 
 
 class FrozenPair(torch.nn.Module):
     def __init__(self, answers):
         super().__init__()
-        self.image, self.text = (hf.AutoModel.from_pretrained(name).requires_grad_(False) for name in ("facebook/dinov2-small", MINILM))
-        self.projections = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.LayerNorm(384), torch.nn.Linear(384, 512)) for _ in range(2))
+        self.image, self.text = (
+            hf.AutoModel.from_pretrained(name).requires_grad_(False) for name in ("facebook/dinov2-small", MINILM)
+        )
+        self.projections = torch.nn.ModuleList(
+            torch.nn.Sequential(torch.nn.LayerNorm(384), torch.nn.Linear(384, 512)) for _ in range(2)
+        )
         self.head = torch.nn.Sequential(torch.nn.Linear(1536, 512), torch.nn.GELU(), torch.nn.Linear(512, answers))
 
     def forward(self, pixel_values, input_ids, attention_mask, labels):
@@ -197,32 +261,70 @@ class FrozenPair(torch.nn.Module):
 
 
 def frozen():
-    """The peer's steps all cost the same, so a few are timed and scaled up. Its start and evaluations are not counted."""
+    """The peer's steps all cost the same, so a few are timed and scaled up. Its start and evaluations go uncounted."""
     folder, tokenizer = data("vqa_rad"), hf.AutoTokenizer.from_pretrained(MINILM)
     rows = list(read(folder / "trainset.json"))
     answers = sorted({str(row["answer"]).lower() for row in rows})
 
     def collate(some):
-        texts = tokenizer([row["question"] for row in some], padding=True, return_tensors="pt", return_token_type_ids=False)
+        texts = tokenizer(
+            [row["question"] for row in some], padding=True, return_tensors="pt", return_token_type_ids=False
+        )
         pixels = torch.stack([by_torchvision(str(folder / "images" / row["image_name"])) for row in some])
-        return {"pixel_values": pixels, **texts, "labels": torch.tensor([answers.index(str(row["answer"]).lower()) for row in some])}
+        return {
+            "pixel_values": pixels,
+            **texts,
+            "labels": torch.tensor([answers.index(str(row["answer"]).lower()) for row in some]),
+        }
 
     def theirs():
         TIMES.clear()
-        options = {"bf16": PRECISION == "bf16", "use_cpu": DEVICE == "cpu", "dataloader_num_workers": 2 * (DEVICE == "cuda")}
-        arguments = hf.TrainingArguments("out", per_device_train_batch_size=64, max_steps=3, save_strategy="no", remove_unused_columns=False, disable_tqdm=True, **options)
+        options = {
+            "bf16": PRECISION == "bf16",
+            "use_cpu": DEVICE == "cpu",
+            "dataloader_num_workers": 2 * (DEVICE == "cuda"),
+        }
+        arguments = hf.TrainingArguments(
+            "out",
+            per_device_train_batch_size=64,
+            max_steps=3,
+            save_strategy="no",
+            remove_unused_columns=False,
+            disable_tqdm=True,
+            **options,
+        )
         trainer = hf.Trainer(FrozenPair(len(answers)), arguments, collate, rows, callbacks=[TheirClock])
         trainer.remove_callback(hf.PrinterCallback)
         trainer.train()
         return (TIMES[-1] - TIMES[0]) / 2 * 5 * 0.9 * len(rows) / 64
 
     def ours():
-        command = [sys.executable, "-m", "sennit", "train", "vqa-rad", f"data.root={folder}", "data.test=null", "trainer.epochs=5", "--overwrite"]
+        command = [
+            sys.executable,
+            "-m",
+            "sennit",
+            "train",
+            "vqa-rad",
+            f"data.root={folder}",
+            "data.test=null",
+            "trainer.epochs=5",
+            "--overwrite",
+        ]
         began = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True, env=os.environ | {"SENNIT_CACHE": str(Path(f"cold-{began}").absolute())})
+        subprocess.run(
+            command,
+            check=True,
+            capture_output=True,
+            env=os.environ | {"SENNIT_CACHE": str(Path(f"cold-{began}").absolute())},
+        )
         return time.perf_counter() - began
 
-    report("VQA-RAD with frozen encoders, 5 epochs", "seconds", medians({"Trainer, training steps alone": theirs, "sennit, the whole command": ours}), "sennit, the whole command")
+    report(
+        "VQA-RAD with frozen encoders, 5 epochs",
+        "seconds",
+        medians({"Trainer, training steps alone": theirs, "sennit, the whole command": ours}),
+        "sennit, the whole command",
+    )
 
 
 def overhead():
@@ -241,9 +343,24 @@ def overhead():
     Trainer._update = timed
     TIMES.clear()
     trainer = {"steps": 21, "check": False, "callbacks": "clock"}
-    sennit.train({"task": "classify", "data": {"train": str(data("sst2/dev.tsv")), "fields": fields}, "model": {"type": "hf", "name": MINILM}, "trainer": trainer})
+    sennit.train(
+        {
+            "task": "classify",
+            "data": {"train": str(data("sst2/dev.tsv")), "fields": fields},
+            "model": {"type": "hf", "name": MINILM},
+            "trainer": trainer,
+        }
+    )
     Trainer._update = update
-    report("A MiniLM step", "ms", {"whole": 50 * (TIMES[-1] - TIMES[0]), "waiting, logging and the rest": 50 * (TIMES[-1] - TIMES[0] - sum(inside[1:]))}, "whole")
+    report(
+        "A MiniLM step",
+        "ms",
+        {
+            "whole": 50 * (TIMES[-1] - TIMES[0]),
+            "waiting, logging and the rest": 50 * (TIMES[-1] - TIMES[0] - sum(inside[1:])),
+        },
+        "whole",
+    )
 
 
 ALL = {"mlm": mlm, "sft": sft, "visual_bert": visual_bert, "frozen": frozen, "overhead": overhead}

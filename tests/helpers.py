@@ -63,7 +63,9 @@ def write_memes(folder, counts=(96, 32)):
             boxes = np.sort(np.random.default_rng(number).uniform(0, 40, (len(regions), 2, 2)), 1).reshape(-1, 4)
             np.save(folder / f"img/{number}_info.npy", {"bbox": boxes, "image_width": 48, "image_height": 40})
             text = f"{named} {words(rng, 0, 6)}"
-            rows.append({"id": number, "img": f"img/{number}.jpg", "text": text, "label": int(shown == named), "colour": shown})
+            rows.append(
+                {"id": number, "img": f"img/{number}.jpg", "text": text, "label": int(shown == named), "colour": shown}
+            )
         write_rows(folder / f"{split}.jsonl", rows)
     return folder
 
@@ -76,7 +78,10 @@ def write_documents(path, count=12, seed=0):
 
 def write_chats(path, count=16, seed=0):
     rng = random.Random(seed)
-    turns = [[{"role": role, "content": words(rng)} for role in ("user", "assistant") * rng.randint(1, 2)] for _ in range(count)]
+    turns = [
+        [{"role": role, "content": words(rng)} for role in ("user", "assistant") * rng.randint(1, 2)]
+        for _ in range(count)
+    ]
     return write_rows(path, [{"messages": messages} for messages in turns])
 
 
@@ -102,7 +107,9 @@ def write_clip(path, times, rotation=0, tone=None, codec="libx264", gop=12):
         clip.mux(video.encode())
         if audio:
             moments = np.arange(int(16000 * (times[-1] + 0.04))) / 16000
-            sound = av.AudioFrame.from_ndarray(np.sin(2 * np.pi * tone(moments) * moments).astype(np.float32)[None] / 2, "fltp", "mono")
+            sound = av.AudioFrame.from_ndarray(
+                np.sin(2 * np.pi * tone(moments) * moments).astype(np.float32)[None] / 2, "fltp", "mono"
+            )
             sound.sample_rate, sound.pts = 16000, 0
             clip.mux([*audio.encode(sound), *audio.encode()])
     return str(path)
@@ -130,7 +137,11 @@ def classify_config(memes, **changes):
             "workers": 0,
             "fields": {"image": {"column": "img", "size": 32}, "text": {}, "label": {}},
         },
-        "model": {"type": "concat", "hidden": 32, "encoders": {"image": {"width": 16}, "text": {"width": 16, "layers": 1}}},
+        "model": {
+            "type": "concat",
+            "hidden": 32,
+            "encoders": {"image": {"width": 16}, "text": {"width": 16, "layers": 1}},
+        },
         "optimizer": {"lr": 3e-3},
         "trainer": {"steps": 6, "batch_size": 12, "log_every": 1, "check": False, **EXACT},
     }
@@ -166,7 +177,9 @@ def gradients(built, micro=None, count=6, training=False):
     """The loss and gradients of the first samples, in micro-batches of that size."""
     model, samples, feed = built.model.train(training), built.samples("train"), built.feed("train")
     model.zero_grad()
-    batches = [feed.batch(samples.pick(range(count)[at : at + (micro or count)])) for at in range(0, count, micro or count)]
+    batches = [
+        feed.batch(samples.pick(range(count)[at : at + (micro or count)])) for at in range(0, count, micro or count)
+    ]
     loss = built.task.total(built.task.step(Engine(model, built.compute).step(batches)))
     return float(loss), {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 

@@ -17,7 +17,9 @@ PICTURE = {"image_size": 32, "patch_size": 8}
 
 def word_tokenizer():
     letters = "abcdefghijklmnopqrstuvwxyz0123456789.,!?"
-    tokens = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters, *(f"##{c}" for c in letters)])
+    tokens = dict.fromkeys(
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters, *(f"##{c}" for c in letters)]
+    )
     return hf.BertTokenizer(vocab={token: at for at, token in enumerate(tokens)})
 
 
@@ -51,7 +53,12 @@ class Models:
     def __init__(self, root):
         self.root = root
         self.words = {"vocab_size": len(word_tokenizer()), "initializer_range": 0.1}
-        self.bytes = {"vocab_size": len(byte_tokenizer()) + 1, "initializer_range": 0.1, "bos_token_id": None, "eos_token_id": None}
+        self.bytes = {
+            "vocab_size": len(byte_tokenizer()) + 1,
+            "initializer_range": 0.1,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        }
 
     @saved
     def bert(self):
@@ -104,33 +111,57 @@ class Models:
 
     @saved
     def resnet(self):
-        return (hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")),)
+        return (
+            hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")),
+        )
 
     @saved
     def clip(self):
         text = SMALL | {"vocab_size": self.words["vocab_size"], "bos_token_id": 2, "eos_token_id": 3, "pad_token_id": 0}
         tokenizer = word_tokenizer()
         tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids", "attention_mask"]
-        return hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=SMALL | PICTURE, projection_dim=16)), tokenizer
+        return hf.CLIPModel(
+            hf.CLIPConfig(text_config=text, vision_config=SMALL | PICTURE, projection_dim=16)
+        ), tokenizer
 
     @saved
     def siglip(self):
-        text = SMALL | {"vocab_size": self.words["vocab_size"], "max_position_embeddings": 16, "bos_token_id": 2, "eos_token_id": 3}
+        text = SMALL | {
+            "vocab_size": self.words["vocab_size"],
+            "max_position_embeddings": 16,
+            "bos_token_id": 2,
+            "eos_token_id": 3,
+        }
         return hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=SMALL | PICTURE)), word_tokenizer()
 
     @saved
     def detr(self):
-        backbone = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8, 8, 24], depths=[1] * 4, out_features=["stage4"])
-        sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))}
+        backbone = hf.ResNetConfig(
+            embedding_size=8, hidden_sizes=[8, 8, 8, 24], depths=[1] * 4, out_features=["stage4"]
+        )
+        sizes = {
+            f"{side}_{key}": n
+            for side in ("encoder", "decoder")
+            for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+        }
         return (hf.DetrForObjectDetection(hf.DetrConfig(backbone_config=backbone, d_model=32, num_queries=6, **sizes)),)
 
     @saved
     def llava(self):
-        template = CHATML.replace("{{ m.content }}", "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}")
+        template = CHATML.replace(
+            "{{ m.content }}", "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}"
+        )
         tokenizer = byte_tokenizer(None, special=("<|im_start|>", "<|im_end|>", "<image>"))
         text = hf.LlamaConfig(**self.bytes, **SMALL, num_key_value_heads=2)
         image_id = tokenizer.convert_tokens_to_ids("<image>")
-        config = hf.LlavaConfig(vision_config=hf.CLIPVisionConfig(**SMALL, **PICTURE), text_config=text, image_token_index=image_id, vision_feature_layer=-1)
+        config = hf.LlavaConfig(
+            vision_config=hf.CLIPVisionConfig(**SMALL, **PICTURE),
+            text_config=text,
+            image_token_index=image_id,
+            vision_feature_layer=-1,
+        )
         pictures = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
         options = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-        return hf.LlavaForConditionalGeneration(config), hf.LlavaProcessor(pictures, tokenizer, chat_template=template, **options)
+        return hf.LlavaForConditionalGeneration(config), hf.LlavaProcessor(
+            pictures, tokenizer, chat_template=template, **options
+        )

@@ -27,7 +27,6 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()
 
 
-@cache
 def code_digest(component: type) -> str | None:
     """A name for the code of a class and its bases, or None if some of it has no file, as in a notebook."""
     digests = [component.__qualname__]

@@ -33,16 +33,30 @@ def test_clip_loop(folder, models, monkeypatch, capsys):
 
 
 def test_accelerate_loop_sees_each_sample_once(folder, models):
-    process = torchrun("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2", EXAMPLES / "accelerate_loop.py", folder, models.bert)
+    process = torchrun(
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--nproc-per-node=2",
+        EXAMPLES / "accelerate_loop.py",
+        folder,
+        models.bert,
+    )
     assert "2 processes saw 601 samples, 601 of them distinct" in process.communicate(timeout=300)[0]
 
 
 def test_a_data_set_and_a_model_by_plugin():
-    Path("mail.txt").write_text("".join(f"__label__spam BUY {n}!!\n__label__ham hello {n}\n" for n in range(20)) + "no label\n")
+    Path("mail.txt").write_text(
+        "".join(f"__label__spam BUY {n}!!\n__label__ham hello {n}\n" for n in range(20)) + "no label\n"
+    )
     config = {
         "plugins": [EXAMPLES / "dataset_plugin.py", EXAMPLES / "model_plugin.py"],
         "task": "classify",
-        "data": {"train": {"type": "fasttext", "path": "mail.txt"}, "val": "25%", "workers": 1, "fields": {"shouting": {"column": "text"}, "label": {}}},
+        "data": {
+            "train": {"type": "fasttext", "path": "mail.txt"},
+            "val": "25%",
+            "workers": 1,
+            "fields": {"shouting": {"column": "text"}, "label": {}},
+        },
         "model": "gated",
         "optimizer": {"lr": 0.01},
         "trainer": {"epochs": 6, "batch_size": 8, **EXACT},
@@ -65,5 +79,8 @@ def test_a_task_can_own_its_step(memes):
                 step.backward(loss)
             return {"label": loss.detach()}
 
-    usual, own = (sennit.train(classify_config(memes, task=task, output=task, trainer__steps=1)) for task in ("classify", "doubled"))
+    usual, own = (
+        sennit.train(classify_config(memes, task=task, output=task, trainer__steps=1))
+        for task in ("classify", "doubled")
+    )
     assert curve(own, "grad_norm")[0] == pytest.approx(2 * curve(usual, "grad_norm")[0])

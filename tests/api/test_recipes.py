@@ -22,7 +22,10 @@ def write_json(path, value):
 
 
 def hateful_memes():
-    rows = [{"id": 8290 + n, "img": picture(f"img/0{8290 + n}.png", seed=n), "text": f"a cat {n}", "label": n % 2} for n in N]
+    rows = [
+        {"id": 8290 + n, "img": picture(f"img/0{8290 + n}.png", seed=n), "text": f"a cat {n}", "label": n % 2}
+        for n in N
+    ]
     for split in ("train", "dev_seen"):
         write_rows(f"{split}.jsonl", rows)
     with h5py.File("regions.h5", "w") as file:
@@ -44,14 +47,20 @@ def nlvr2():
     for split, folder in (("train", "images/train/7"), ("dev", "dev")):
         for n in range(16):
             picture(f"{folder}/{split}-{n // 2}-0-img{n % 2}.png", seed=n)
-        rows = [{"identifier": f"{split}-{n}-0-0", "sentence": "a dog", "label": str(bool(n % 2)), "directory": 7} for n in N]
+        rows = [
+            {"identifier": f"{split}-{n}-0-0", "sentence": "a dog", "label": str(bool(n % 2)), "directory": 7}
+            for n in N
+        ]
         write_rows(f"{split}.json", rows)
 
 
 def coco():
     images = [{"id": n, "file_name": Path(picture(f"images/{n}.jpg", seed=n)).name} for n in N]
     for split in ("train", "val"):
-        write_json(f"captions_{split}.json", {"images": images, "annotations": [{"image_id": n // 2, "caption": f"cat {n}"} for n in N]})
+        write_json(
+            f"captions_{split}.json",
+            {"images": images, "annotations": [{"image_id": n // 2, "caption": f"cat {n}"} for n in N]},
+        )
 
 
 def fashion():
@@ -61,7 +70,10 @@ def fashion():
 
 
 def vqa_rad():
-    rows = [{"image_name": Path(picture(f"images/{n}.jpg", seed=n)).name, "question": "what?", "answer": [2, "No"][n % 2]} for n in N]
+    rows = [
+        {"image_name": Path(picture(f"images/{n}.jpg", seed=n)).name, "question": "what?", "answer": [2, "No"][n % 2]}
+        for n in N
+    ]
     for split in ("train", "test"):
         write_json(f"{split}set.json", rows)
 
@@ -84,8 +96,23 @@ def texts():
     write_json("train.json", [{"image": picture(f"{n}.jpg", seed=n), "conversations": talk} for n in N])
 
 
-LAYOUTS = {"hateful": hateful_memes, "vqa-v2": vqa_v2, "nlvr2": nlvr2, "coco": coco, "fashion": fashion, "vqa-rad": vqa_rad, "grid": grid}
-WHOLE_MODELS = {"coco": "siglip", "imdb": "bert", "sst2": "distilbert", "dolly": "llama", "qwen": "qwen2", "vlm": "llava"}
+LAYOUTS = {
+    "hateful": hateful_memes,
+    "vqa-v2": vqa_v2,
+    "nlvr2": nlvr2,
+    "coco": coco,
+    "fashion": fashion,
+    "vqa-rad": vqa_rad,
+    "grid": grid,
+}
+WHOLE_MODELS = {
+    "coco": "siglip",
+    "imdb": "bert",
+    "sst2": "distilbert",
+    "dolly": "llama",
+    "qwen": "qwen2",
+    "vlm": "llava",
+}
 
 
 @pytest.mark.parametrize("recipe", recipes())
@@ -94,8 +121,12 @@ def test_a_recipe_trains_on_its_layout(recipe, models):
     small = {"text": models.bert, "image": models.vit, "video": models.resnet}
     encoders = read_config(recipe)[0].model.encoders
     overrides = [f"model.encoders.{field}.name={small[field]}" for field, own in encoders.items() if own.name]
-    overrides += [f"model.name={getattr(models, name)}" for start, name in WHOLE_MODELS.items() if recipe.startswith(start)]
-    run = sennit.train(recipe, "data.root=.", "trainer.steps=2", "trainer.batch_size=4", "trainer.precision=fp32", *overrides)
+    overrides += [
+        f"model.name={getattr(models, name)}" for start, name in WHOLE_MODELS.items() if recipe.startswith(start)
+    ]
+    run = sennit.train(
+        recipe, "data.root=.", "trainer.steps=2", "trainer.batch_size=4", "trainer.precision=fp32", *overrides
+    )
     assert run.summary["skipped"]["train"] == 0
     assert run.metrics["val"]["loss"] > 0
     shutil.copytree(run.path / "model", "moved")

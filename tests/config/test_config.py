@@ -51,7 +51,11 @@ def test_all_errors_come_together_with_their_lines():
     with pytest.raises(ConfigError) as raised:
         settings(BASE.replace("text: {}", "text: {max_lenght: 9}") + "trainer:\n  epochs: many\nsead: 1\n")
     found = [(each.file, each.line, each.code) for each in raised.value.findings]
-    assert found == [("sub/c.yaml", 5, "config-unknown-key"), ("sub/c.yaml", 9, "config-value"), ("sub/c.yaml", 10, "config-unknown-key")]
+    assert found == [
+        ("sub/c.yaml", 5, "config-unknown-key"),
+        ("sub/c.yaml", 9, "config-value"),
+        ("sub/c.yaml", 10, "config-unknown-key"),
+    ]
     assert '"max_length"' in raised.value.findings[0].fix
 
 
@@ -97,7 +101,12 @@ def test_the_command_shows_origins(cli):
     settings()
     status, out, _ = cli("config", "sub/c.yaml", "seed=5")
     rows = {line.split()[0]: line.split()[-1] for line in out.splitlines()}
-    assert (status, rows["seed"], rows["optimizer.lr"], rows["trainer.epochs"]) == (0, "override", "sub/c.yaml:7", "default")
+    assert (status, rows["seed"], rows["optimizer.lr"], rows["trainer.epochs"]) == (
+        0,
+        "override",
+        "sub/c.yaml:7",
+        "default",
+    )
     assert json.loads(cli("config", "sub/c.yaml", "--json")[1])["optimizer"]["lr"] == 1e-4
     assert cli("config", "sub/c.yaml", "sed=1")[0] == 2
 
@@ -106,5 +115,9 @@ def test_the_json_schema_takes_the_recipes_and_refuses_typos():
     validator = jsonschema.Draft202012Validator(json_schema())
     for recipe in recipes():
         validator.validate(yaml.safe_load((RECIPES / f"{recipe}.yaml").read_text()))
-    for wrong in ({"trainer": {"epoch": 1}}, {"data": {"fields": {"image": {"sise": 1}}}}, {"model": {"type": "hf", "nam": 1}}):
+    for wrong in (
+        {"trainer": {"epoch": 1}},
+        {"data": {"fields": {"image": {"sise": 1}}}},
+        {"model": {"type": "hf", "nam": 1}},
+    ):
         assert not validator.is_valid(wrong)

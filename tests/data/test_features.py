@@ -37,7 +37,10 @@ def lmdb_file(subdir=False):
 
 
 def tsv(middle=("200", "100")):
-    lines = [[str(n), *middle, str(len(own)), *(base64.b64encode(a).decode() for a in (BOXES[n], own))] for n, own in FEATURES.items()]
+    lines = [
+        [str(n), *middle, str(len(own)), *(base64.b64encode(a).decode() for a in (BOXES[n], own))]
+        for n, own in FEATURES.items()
+    ]
     Path("f.tsv").write_text("".join("\t".join(line) + "\n" for line in lines))
     return "f.tsv"
 
@@ -77,21 +80,42 @@ def test_every_region_layout(layout):
     count = 2 if "fixed" in layout else 3
     assert batch["region_mask"].sum(1).tolist() == [2, count]
     assert np.array_equal(batch["region_features"][1], FEATURES[9][:count])
-    assert batch["region_boxes"][0, 0].tolist() == pytest.approx([0.2, 0.2, 1, 1] if "hdf5" in layout else [0.1, 0.1, 0.5, 0.5])
-    assert torch.equal(first([{"image": NAMES[12]}], regions=pickle.loads(pickle.dumps(field)))["region_features"][0], batch["region_features"][0, :2])
+    assert batch["region_boxes"][0, 0].tolist() == pytest.approx(
+        [0.2, 0.2, 1, 1] if "hdf5" in layout else [0.1, 0.1, 0.5, 0.5]
+    )
+    assert torch.equal(
+        first([{"image": NAMES[12]}], regions=pickle.loads(pickle.dumps(field)))["region_features"][0],
+        batch["region_features"][0, :2],
+    )
     refused("media-missing", first, [{"image": "7.jpg"}], regions=field)
 
 
-@pytest.mark.parametrize(("array", "code"), [(np.full((2, 8), np.nan), "features-nonfinite"), (np.ones((0, 8)), "features-empty"), (np.ones((2, 5)), "features-width")])
+@pytest.mark.parametrize(
+    ("array", "code"),
+    [
+        (np.full((2, 8), np.nan), "features-nonfinite"),
+        (np.ones((0, 8)), "features-empty"),
+        (np.ones((2, 5)), "features-width"),
+    ],
+)
 def test_bad_features_are_named_by_row(array, code):
     np.save("good.npy", FEATURES[9])
     np.save("bad.npy", array)
-    assert refused(code, first, [{"regions": f"{name}.npy"} for name in ("good", "good", "bad")], regions=RegionsField()).line == 3
+    assert (
+        refused(
+            code, first, [{"regions": f"{name}.npy"} for name in ("good", "good", "bad")], regions=RegionsField()
+        ).line
+        == 3
+    )
 
 
 def test_arrays():
     np.save("a.npy", [5, 6])
-    assert first([{"x": "[1, 2]"}, {"x": "3 4"}, {"x": "a.npy"}], x=ArrayField())["x"].tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert first([{"x": "[1, 2]"}, {"x": "3 4"}, {"x": "a.npy"}], x=ArrayField())["x"].tolist() == [
+        [1, 2],
+        [3, 4],
+        [5, 6],
+    ]
     assert first([{"a": "1.5", "b": 2}], x=ArrayField(["a", "b"]))["x"].tolist() == [[1.5, 2]]
     assert first([{"x": [1]}, {"x": [2, 3]}], x=ArrayField())["x_mask"].tolist() == [[1, 0], [1, 1]]
     assert refused("features-width", first, [{"x": [1, 2]}] * 7 + [{"x": [1]}], x=ArrayField()).line == 8
@@ -136,7 +160,10 @@ def test_bad_clips_are_named():
 
 def test_sound_and_picture_share_a_window():
     path = write_clip("a.mp4", np.arange(50) / 25, tone=lambda time: np.where(time < 1, 500, 3000))
-    fields = {"video": VideoField("clip", frames=1, size=None, mean=0, std=1 / 255, seconds=0.2), "audio": AudioField("clip")}
+    fields = {
+        "video": VideoField("clip", frames=1, size=None, mean=0, std=1 / 255, seconds=0.2),
+        "audio": AudioField("clip"),
+    }
     batch = first([{"clip": path}] * 8, **fields)
     shown, pitch = numbers(batch["pixel_values_videos"][:, 0]), batch["input_features"][:, 9].argmax(1).tolist()
     assert batch["input_features"].shape == (8, 18, 128)

@@ -15,14 +15,18 @@ from tests.helpers import picture, refused
 
 def load(*images, augment=None, training=True, **options):
     field = ImageField(**{"mean": 0, "std": 1 / 255} | options, augment=augment)
-    loader = Loader([{"image": image} for image in images], {"image": field}, 8, augment=training, workers=0, max_bad_rows=0)
+    loader = Loader(
+        [{"image": image} for image in images], {"image": field}, 8, augment=training, workers=0, max_bad_rows=0
+    )
     return next(iter(loader))
 
 
 @pytest.mark.parametrize("size", [(640, 480), (333, 500), (30, 20)])
 def test_pixels_match_pillow(size):
     path = picture("a.jpg", size=size)
-    expected = v2.Compose([v2.Resize(224, Image.Resampling.BICUBIC), v2.CenterCrop(224), v2.PILToTensor()])(Image.open(path))
+    expected = v2.Compose([v2.Resize(224, Image.Resampling.BICUBIC), v2.CenterCrop(224), v2.PILToTensor()])(
+        Image.open(path)
+    )
     assert (load(path)["pixel_values"][0] - expected).abs().mean() < 0.1
 
 
@@ -60,7 +64,12 @@ def test_every_mode_looks_as_in_a_viewer():
 
 def test_bad_files_are_named():
     whole, png = Path(picture("a.jpg", size=(200, 200))).read_bytes(), Path(picture("a.png")).read_bytes()
-    for content, cause in ((b"", "empty"), (whole[: len(whole) // 2], "cut short"), (b"<html>", "web page"), (png[:-400], "whole")):
+    for content, cause in (
+        (b"", "empty"),
+        (whole[: len(whole) // 2], "cut short"),
+        (b"<html>", "web page"),
+        (png[:-400], "whole"),
+    ):
         Path("bad.jpg").write_bytes(content)
         finding = refused("media-damaged", load, "a.jpg", "bad.jpg")
         assert (cause in finding.message, "bad.jpg" in finding.message, finding.line) == (True, True, 2)
@@ -72,7 +81,12 @@ def test_bad_files_are_named():
 
 def test_paths_as_other_systems_write_them():
     expected = load(picture("img/café 12.jpg"))["pixel_values"]
-    for spelling in ("img\\café 12.jpg", " img/cafe\u0301 12.jpg ", "img/café 12.0.jpg", Path("img/café 12.jpg").read_bytes()):
+    for spelling in (
+        "img\\café 12.jpg",
+        " img/cafe\u0301 12.jpg ",
+        "img/café 12.0.jpg",
+        Path("img/café 12.jpg").read_bytes(),
+    ):
         assert torch.equal(load(spelling)["pixel_values"], expected)
     picture("img/0007.jpg")
     assert torch.equal(load("7", path="img/{image:04d}.jpg")["pixel_values"], expected)
@@ -89,7 +103,9 @@ def test_fits_pairs_and_own_sizes():
     assert load(picture("strip.png", size=(30000, 1)))["pixel_values"].shape == (1, 3, 224, 224)
 
 
-@pytest.mark.parametrize("options", [{}, {"augment": "crop"}, {"augment": ["flip", "color"]}, {"augment": "crop", "presize": 20}])
+@pytest.mark.parametrize(
+    "options", [{}, {"augment": "crop"}, {"augment": ["flip", "color"]}, {"augment": "crop", "presize": 20}]
+)
 def test_the_cache_changes_no_pixel_and_follows_the_file(options, cold_cache):
     for seed in (1, 2):
         path = picture("a.png", seed=seed)

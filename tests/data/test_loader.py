@@ -44,14 +44,18 @@ def by_id(loader):
     for batch in loader:
         for row, sample in enumerate(batch.ids):
             assert sample not in found
-            found[sample] = {key: np.trim_zeros(value[row].flatten().numpy(), "b").tolist() for key, value in batch.items()}
+            found[sample] = {
+                key: np.trim_zeros(value[row].flatten().numpy(), "b").tolist() for key, value in batch.items()
+            }
     return found
 
 
 @seeded
 @given(st.integers(4, 60), st.integers(1, 9), st.integers(1, 4), st.integers(0, 3), st.booleans())
 def test_each_sample_comes_once_whole_and_the_same_on_any_ranks(count, size, ranks, workers, stream):
-    loaders = [numbers(count, stream, batch_size=size, workers=workers, rank=rank, world_size=ranks) for rank in range(ranks)]
+    loaders = [
+        numbers(count, stream, batch_size=size, workers=workers, rank=rank, world_size=ranks) for rank in range(ranks)
+    ]
     epochs = [list(loader) for loader in loaders]
     assert len({len(batches) for batches in epochs}) == 1
     assert stream or len(epochs[0]) == len(loaders[0])
@@ -92,7 +96,10 @@ def test_token_budgets_hold(sizes, budget, grouped):
 
 def test_grouping_saves_padding_and_ranks_get_like_totals():
     sizes = np.random.default_rng(0).integers(1, 200, 5000)
-    plain, grouped = (sum(sizes[s].max() * len(s) for s in Plan(Order(5000, 0, True), 16, None, sizes, by).steps(0)) for by in (False, True))
+    plain, grouped = (
+        sum(sizes[s].max() * len(s) for s in Plan(Order(5000, 0, True), 16, None, sizes, by).steps(0))
+        for by in (False, True)
+    )
     assert grouped < 1.1 * sizes.sum() < 0.7 * plain
     totals = [sizes[:64][own].sum() for own in deal(64, 4, sizes[:64])]
     assert max(totals) < 1.02 * min(totals)
@@ -123,7 +130,13 @@ def test_dataloader_habits():
 
 def meme_loader(memes, models, **options):
     image = ImageField("img", size=24, augment=["crop", "flip", "color"], **options.pop("image", {}))
-    return Loader(memes / "train.jsonl", {"image": image, "text": TextField(tokenizer=models.bert), "label": LabelField()}, 8, shuffle=True, **options)
+    return Loader(
+        memes / "train.jsonl",
+        {"image": image, "text": TextField(tokenizer=models.bert), "label": LabelField()},
+        8,
+        shuffle=True,
+        **options,
+    )
 
 
 def test_workers_change_nothing_and_epochs_do(memes, models):
@@ -138,7 +151,9 @@ def test_workers_change_nothing_and_epochs_do(memes, models):
 
 def test_a_stock_dataloader_gives_the_same_batches_under_spawn(memes, models):
     loader = meme_loader(memes, models)
-    stock = DataLoader(**loader.for_dataloader(), num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    stock = DataLoader(
+        **loader.for_dataloader(), num_workers=1, persistent_workers=True, multiprocessing_context="spawn"
+    )
     assert len(stock) == len(loader)
     for _ in range(2):
         assert by_id(stock) == by_id(loader)
@@ -152,7 +167,10 @@ def test_users_code_runs_in_processes_with_a_seed_for_each_sample():
         def __getitem__(self, at):
             return [random.random(), np.random.rand(), torch.rand(1).item()], [os.getpid()]
 
-    here, apart = (by_id(Loader(Drawn(), {"x": ArrayField(0, shape=[3]), "pid": ArrayField(1, shape=[1])}, 3, workers=n)) for n in (0, 2))
+    here, apart = (
+        by_id(Loader(Drawn(), {"x": ArrayField(0, shape=[3]), "pid": ArrayField(1, shape=[1])}, 3, workers=n))
+        for n in (0, 2)
+    )
     assert {at: each["x"] for at, each in here.items()} == {at: each["x"] for at, each in apart.items()}
     assert len({value for each in here.values() for value in each["x"]}) == 36
     assert all(each["pid"] != [os.getpid()] for each in apart.values())
@@ -193,8 +211,13 @@ def test_a_bad_row_is_left_out_and_nothing_shifts():
 def test_mistakes_in_the_fields_are_named():
     rows = [{"caption": "a", "label": "x", "other": "y"}]
     assert '"caption"' in refused("column-missing", Loader, rows, {"text": TextField("captoin")}).fix
-    assert "prefix" in refused("field-collision", list, Loader(rows, {"label": LabelField(), "other": LabelField()})).fix
-    assert set(next(iter(Loader(rows, {"label": LabelField(), "other": LabelField(prefix="b_")})))) == {"labels", "b_labels"}
+    assert (
+        "prefix" in refused("field-collision", list, Loader(rows, {"label": LabelField(), "other": LabelField()})).fix
+    )
+    assert set(next(iter(Loader(rows, {"label": LabelField(), "other": LabelField(prefix="b_")})))) == {
+        "labels",
+        "b_labels",
+    }
 
 
 def test_streams():

@@ -42,7 +42,9 @@ def files():
 @pytest.fixture
 def server(files, monkeypatch):
     monkeypatch.setattr(storage, "RETRY_WAITS", (0.01,) * 4)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=str(Path("site").absolute()))) as running:
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=str(Path("site").absolute()))
+    ) as running:
         running.failures, running.serves_ranges, running.url = 0, True, f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=(0.02,), daemon=True).start()
         yield running
@@ -73,7 +75,12 @@ def test_s3(files, monkeypatch):
 
     running = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     running.start()
-    settings = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}
+    settings = {
+        "ACCESS_KEY_ID": "test",
+        "SECRET_ACCESS_KEY": "test",
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+    }
     for key, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{running.get_host_and_port()[1]}"}).items():
         monkeypatch.setenv(f"AWS_{key}", value)
     try:
@@ -82,6 +89,13 @@ def test_s3(files, monkeypatch):
         bucket.put("site/", "bucket/", recursive=True)
         for url in ("s3://bucket/rows.jsonl", "s3://bucket/*.tar", "s3://bucket/img"):
             assert torch.equal(pixels(url), files), url
-        assert "none.jpg" in refused("media-missing", list, Loader([{"image": "s3://bucket/none.jpg"}], {"image": ImageField()}, max_bad_rows=0)).message
+        assert (
+            "none.jpg"
+            in refused(
+                "media-missing",
+                list,
+                Loader([{"image": "s3://bucket/none.jpg"}], {"image": ImageField()}, max_bad_rows=0),
+            ).message
+        )
     finally:
         running.stop()

@@ -1,6 +1,5 @@
 import io
 import json
-import os
 import pickle
 import tarfile
 from collections import Counter
@@ -64,25 +63,43 @@ def test_folders_and_plain_text(photos):
     for name in ("pos/1.txt", "neg/2.txt", "unsup/3.txt", "urls.txt", "pos/.DS_Store"):
         Path("imdb", name).parent.mkdir(parents=True, exist_ok=True)
         Path("imdb", name).write_text(f"about {name}")
-    assert [(row["label"], row["text"]) for row in read("imdb")] == [("neg", "about neg/2.txt"), ("pos", "about pos/1.txt")]
+    assert [(row["label"], row["text"]) for row in read("imdb")] == [
+        ("neg", "about neg/2.txt"),
+        ("pos", "about pos/1.txt"),
+    ]
     for name in ("0", "1", "2", "9"):
         Path(f"images/{name}.txt").write_text(f"caption {name}\n")
     captioned = read("images")
-    assert (captioned[1], captioned.findings[0].file) == ({"image": "1.jpg", "text": "caption 1"}, os.path.join("images", "9.txt"))  # noqa: PTH118
+    assert (captioned[1], captioned.findings[0].file) == (
+        {"image": "1.jpg", "text": "caption 1"},
+        str(Path("images/9.txt")),
+    )
     Path("lines.txt").write_text("One, and more words here.\nTwo.\n")
     Path("groups.txt").write_text("One.\nTwo.\n\nThree.\n")
-    assert [len(read("lines.txt")), read("groups.txt")[0], read("groups.txt").place(1).line] == [2, {"text": "One.\nTwo."}, 4]
+    assert [len(read("lines.txt")), read("groups.txt")[0], read("groups.txt").place(1).line] == [
+        2,
+        {"text": "One.\nTwo."},
+        4,
+    ]
 
 
 def test_caption_layouts_find_their_images(photos):
     expected = pixels([{"image": photos[1]}])
     coco = {"images": [{"id": 5, "file_name": "1.jpg"}], "annotations": [{"image_id": 5, "caption": "a"}]}
-    karpathy = {"images": [{"filename": f"{n}.jpg", "split": s, "sentences": [{"raw": "a"}]} for n, s in enumerate(["train", "val"])]}
+    karpathy = {
+        "images": [
+            {"filename": f"{n}.jpg", "split": s, "sentences": [{"raw": "a"}]} for n, s in enumerate(["train", "val"])
+        ]
+    }
     Path("coco.json").write_text(json.dumps(coco))
     Path("karpathy.json").write_text(json.dumps(karpathy))
     Path("tokens.txt").write_text("0.jpg#0\tb\n1.jpg#0\ta\n")
     Path("names.txt").write_text("1.jpg\n")
-    for source in (read("coco.json"), read("karpathy.json", where={"split": "val"}), read("tokens.txt", names="names.txt")):
+    for source in (
+        read("coco.json"),
+        read("karpathy.json", where={"split": "val"}),
+        read("tokens.txt", names="names.txt"),
+    ):
         assert [row["text"] for row in source] == ["a"]
         assert torch.equal(pixels(source), expected)
 
@@ -94,7 +111,11 @@ def test_vqa_joins_by_id_and_reports_orphans():
     Path("v2_OpenEnded_mscoco_val2014_questions.json").write_text(json.dumps({"questions": questions}))
     Path("v2_mscoco_val2014_annotations.json").write_text(json.dumps({"annotations": notes}))
     source = read("v2_OpenEnded_mscoco_val2014_questions.json")
-    assert (source[0]["text"], source[0]["answers"], source[0]["image"]) == ("q1", ["a1"] * 10, "val2014/COCO_val2014_000000000042.jpg")
+    assert (source[0]["text"], source[0]["answers"], source[0]["image"]) == (
+        "q1",
+        ["a1"] * 10,
+        "val2014/COCO_val2014_000000000042.jpg",
+    )
     assert refused("join-orphan", source.__getitem__, 2).line == 3
     assert source.findings[0].code == "join-orphan"
 
@@ -105,7 +126,10 @@ class Evil:
 
 
 def test_an_imdb_is_read_without_running_code():
-    rows = [{"version": 1}, {"image_id": 1, "question_str": "q", "feature_path": "1.npy", "valid_answers": ["a"], "box": np.ones(2)}]
+    rows = [
+        {"version": 1},
+        {"image_id": 1, "question_str": "q", "feature_path": "1.npy", "valid_answers": ["a"], "box": np.ones(2)},
+    ]
     np.save("imdb.npy", np.array(rows, dtype=object))
     (row,) = read("imdb.npy")
     assert (row["text"], row["answers"], row["regions"], row["box"]) == ("q", ["a"], "1.npy", [1, 1])
@@ -142,11 +166,22 @@ def test_shards_are_read_in_runs_and_each_sample_comes_once():
 
 
 def test_where_explode_and_join():
-    write_rows("a.jsonl", [{"k": 1, "caps": ["x", "y"], "m": {"n": 5}}, {"k": 2, "caps": ["z"], "m": {"n": 1}}, {"k": 3, "caps": ["w"], "m": {"n": 9}}])
+    write_rows(
+        "a.jsonl",
+        [
+            {"k": 1, "caps": ["x", "y"], "m": {"n": 5}},
+            {"k": 2, "caps": ["z"], "m": {"n": 1}},
+            {"k": 3, "caps": ["w"], "m": {"n": 9}},
+        ],
+    )
     Path("b.csv").write_text("key,label\n2.0,cat\n1,dog\n7,fox\n")
     assert [row["k"] for row in read("a.jsonl", where={"m.n": {"min": 2}, "k": {"not": 3}})] == [1]
     source = read("a.jsonl", explode="caps", join={"path": "b.csv", "on": "k", "to": "key"})
-    assert [(source[n]["caps"], source[n]["label"], source.place(n).line) for n in range(3)] == [("x", "dog", 1), ("y", "dog", 1), ("z", "cat", 2)]
+    assert [(source[n]["caps"], source[n]["label"], source.place(n).line) for n in range(3)] == [
+        ("x", "dog", 1),
+        ("y", "dog", 1),
+        ("z", "cat", 2),
+    ]
     assert [(each.file, each.line) for each in source.findings] == [("a.jsonl", 3), ("b.csv", 4)]
     refused("join-orphan", source.__getitem__, 3)
     refused("column-missing", read, "a.jsonl", where={"kk": 1})
@@ -164,7 +199,11 @@ def test_a_mix_keeps_its_shares_and_its_own_columns():
 def test_a_share_keeps_each_image_on_one_side(tmp_path):
     def sides(folder, seed=0):
         rows = [{"image": f"{n // 5}.jpg", "text": "a", "label": n % 2} for n in range(200)]
-        data = {"train": write_rows(f"{folder}/t.jsonl", rows), "val": "20%", "fields": {"text": {}, "image": {}, "label": {}}}
+        data = {
+            "train": write_rows(f"{folder}/t.jsonl", rows),
+            "val": "20%",
+            "fields": {"text": {}, "image": {}, "label": {}},
+        }
         built = experiment({"task": "classify", "seed": seed, "data": data})
         return [[row["image"] for row in built.sources(split)[0]] for split in ("train", "val")]
 

@@ -24,7 +24,9 @@ ROWS = [
 
 def table(delimiter=",", end="\n", extra=()):
     out = io.StringIO()
-    csv.writer(out, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL if end == "\r" else 0).writerows([*row, *extra] for row in [ROWS[0], *map(dict.values, ROWS)])
+    csv.writer(out, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL if end == "\r" else 0).writerows(
+        [*row, *extra] for row in [ROWS[0], *map(dict.values, ROWS)]
+    )
     return out.getvalue()
 
 
@@ -91,13 +93,24 @@ def test_a_stray_quote_swallows_no_line():
 
 def test_bad_rows_keep_their_place():
     source = rows_of(b'a,b\n1,2\n1,2,3\n"x,y,z\n3,4\n\xc3\xa9\xc3\xa9,\xff\n5,6\n')
-    assert outcomes(source) == [{"a": "1", "b": "2"}, ("row-width", 3), ("row-quote", 4), {"a": "3", "b": "4"}, ("encoding", 6), {"a": "5", "b": "6"}]
+    assert outcomes(source) == [
+        {"a": "1", "b": "2"},
+        ("row-width", 3),
+        ("row-quote", 4),
+        {"a": "3", "b": "4"},
+        ("encoding", 6),
+        {"a": "5", "b": "6"},
+    ]
     lines = rows_of('{"a": 1}\n\n{"a": \n[1]\n{"a": "two"}\n', "t.jsonl")
     assert outcomes(lines) == [{"a": 1}, ("json-syntax", 3), ("row-type", 4), {"a": "two"}]
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(st.lists(st.lists(st.text('ab ,;"\né', min_size=1).filter(str.strip), min_size=3, max_size=3), min_size=1, max_size=6))
+@given(
+    st.lists(
+        st.lists(st.text('ab ,;"\né', min_size=1).filter(str.strip), min_size=3, max_size=3), min_size=1, max_size=6
+    )
+)
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows):
     path = tmp_path_factory.mktemp("csv") / "t.csv"
     with path.open("w", newline="", encoding="utf-8") as file:

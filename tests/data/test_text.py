@@ -17,9 +17,18 @@ def first(rows, **fields):
 def test_text_matches_the_library(models):
     rows = [{"a": "the cat sat on the mat", "b": "very good"}, {"a": "None", "b": 12}]
     own = transformers.AutoTokenizer.from_pretrained(models.bert)
-    expected = own([row["a"] for row in rows], [str(row["b"]) for row in rows], truncation=True, max_length=9, padding=True, return_tensors="pt")
+    expected = own(
+        [row["a"] for row in rows],
+        [str(row["b"]) for row in rows],
+        truncation=True,
+        max_length=9,
+        padding=True,
+        return_tensors="pt",
+    )
     for tokenizer in (models.bert, own):
-        torch.testing.assert_close(dict(first(rows, text=TextField(["a", "b"], tokenizer=tokenizer, max_length=9))), dict(expected))
+        torch.testing.assert_close(
+            dict(first(rows, text=TextField(["a", "b"], tokenizer=tokenizer, max_length=9))), dict(expected)
+        )
 
 
 @pytest.mark.parametrize("empty", ["", " ", None, float("nan")])
@@ -32,7 +41,12 @@ def test_an_empty_cell_is_reported_and_never_becomes_nan(models, empty):
 def test_labels():
     train = Loader([{"label": each} for each in "bab"], {"label": LabelField()}, 3)
     assert next(iter(train.like([{"label": each} for each in "bca"])))["labels"].tolist() == [1, -100, 0]
-    finding = refused("label-unknown", first, [{"label": each} for each in ("no", "maybe", "maybe")], label=LabelField(names=["no", "yes"]))
+    finding = refused(
+        "label-unknown",
+        first,
+        [{"label": each} for each in ("no", "maybe", "maybe")],
+        label=LabelField(names=["no", "yes"]),
+    )
     assert (finding.line, finding.count) == (2, 2)
     assert first([{"label": 1}, {"label": "NO"}], label=LabelField(names=["no", "yes"]))["labels"].tolist() == [1, 0]
     for rows, field in (
@@ -50,13 +64,26 @@ def test_vqa_accuracy_is_the_official_one():
     assert vqa_scoring.accuracy(" YES", ["Yes"]) == 1
     assert vqa_scoring.normalised("The dog's t-shirt, isnt 1.5m.") == "dog's t shirt isn't 1.5m"
     field = AnswersField()
-    assert first([{"answers": ["A cat"] * 8 + ["dog"] * 2}, {"answers": 2}], answers=field)["labels"].tolist() == [pytest.approx([0, 1, 0.6]), [1, 0, 0]]
+    assert first([{"answers": ["A cat"] * 8 + ["dog"] * 2}, {"answers": 2}], answers=field)["labels"].tolist() == [
+        pytest.approx([0, 1, 0.6]),
+        [1, 0, 0],
+    ]
     assert field.names == ["2", "cat", "dog"]
 
 
 def test_sentences():
-    text = 'Mr. Smith gave it 7.5 stars.<br /><br />"Why?" he asked. J. K. Rowling, e.g. Potter... No!很好。真的吗？是的'
-    assert sentences.split(text) == ("Mr. Smith gave it 7.5 stars.", '"Why?" he asked.', "J. K. Rowling, e.g. Potter...", "No!", "很好。", "真的吗？", "是的")
+    text = (
+        'Mr. Smith gave it 7.5 stars.<br /><br />"Why?" he asked. J. K. Rowling, e.g. Potter... No!很好。真的吗？是的'
+    )
+    assert sentences.split(text) == (
+        "Mr. Smith gave it 7.5 stars.",
+        '"Why?" he asked.',
+        "J. K. Rowling, e.g. Potter...",
+        "No!",
+        "很好。",
+        "真的吗？",
+        "是的",
+    )
 
 
 def pairs(models, data, **options):
@@ -82,35 +109,54 @@ def test_pairs_are_half_successors_and_half_from_other_documents(models, stream)
 @pytest.mark.parametrize("mask", ["token", "word"])
 def test_masks_are_80_10_10(models, mask):
     field, loader = pairs(models, write_documents("d.jsonl", 400), mask=mask)
-    ids, labels, real = (torch.cat([batch[key].flatten() for batch in batches]) for batches in [list(loader)] for key in ("input_ids", "labels", "attention_mask"))
+    ids, labels, real = (
+        torch.cat([batch[key].flatten() for batch in batches])
+        for batches in [list(loader)]
+        for key in ("input_ids", "labels", "attention_mask")
+    )
     chosen = labels != -100
     assert labels[chosen].min() > 4
     assert chosen.sum() / (real.sum() - 3 * (ids == 2).sum()) == pytest.approx(0.15, abs=0.015)
-    assert [(ids[chosen] == 4).float().mean(), (ids == labels)[chosen].float().mean()] == pytest.approx([0.8, 0.11], abs=0.03)
-    continues = torch.tensor([field.tokenizer.whole.id_to_token(n).startswith("##") for n in torch.where(chosen, labels, ids).tolist()])
+    assert [(ids[chosen] == 4).float().mean(), (ids == labels)[chosen].float().mean()] == pytest.approx(
+        [0.8, 0.11], abs=0.03
+    )
+    continues = torch.tensor(
+        [field.tokenizer.whole.id_to_token(n).startswith("##") for n in torch.where(chosen, labels, ids).tolist()]
+    )
     assert (chosen[1:] == chosen[:-1])[continues[1:]].all() == (mask == "word")
 
 
 def test_fixed_pairs_and_plain_pieces(models):
     def epoch(loader):
-        return {at: row[mask.bool()].tolist() for batch in loader for at, row, mask in zip(batch.ids, batch["input_ids"], batch["attention_mask"], strict=True)}
+        return {
+            at: row[mask.bool()].tolist()
+            for batch in loader
+            for at, row, mask in zip(batch.ids, batch["input_ids"], batch["attention_mask"], strict=True)
+        }
 
     fixed, fresh = (pairs(models, write_documents("d.jsonl"), resample=resample)[1] for resample in (False, True))
     assert epoch(fixed) == epoch(fixed)
     assert epoch(fresh) != epoch(fresh)
     field, pieces = pairs(models, [{"text": " ".join(tiny.WORDS)}], next_sentence=False, mask="none", max_length=8)
-    assert field.tokenizer.whole.decode([n for _, ids in sorted(epoch(pieces).items()) for n in ids]).split() == tiny.WORDS
+    assert (
+        field.tokenizer.whole.decode([n for _, ids in sorted(epoch(pieces).items()) for n in ids]).split() == tiny.WORDS
+    )
     refused("documents-too-few", list, pairs(models, [{"text": "A cat. A dog. " * 9}])[1])
 
 
-TALK = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, ["what", "good cat", "why", "no"], strict=True)]
+TALK = [
+    {"role": role, "content": text}
+    for role, text in zip(["user", "assistant"] * 2, ["what", "good cat", "why", "no"], strict=True)
+]
 TEMPLATES = {
     "chatml": tiny.CHATML,
     "none": None,
     "no markers and no end token": "{% for m in messages %}{{ m.content }}\n{% endfor %}",
     "a space before the answer": "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<|im_end|>{% endfor %}",
-    "tokens merge across the prompt's end": "{% for m in messages %}{{ m.content }}{{ ' ' if m.role == 'assistant' else 'g' }}{% endfor %}",
-    "the last turn is written otherwise": "{% for m in messages %}{{ '<|im_start|>' if loop.last }}{{ m.content }}<|im_end|>{% endfor %}",
+    "tokens merge across the prompt's end": "{% for m in messages %}{{ m.content }}"
+    "{{ ' ' if m.role == 'assistant' else 'g' }}{% endfor %}",
+    "the last turn is written otherwise": "{% for m in messages %}{{ '<|im_start|>' if loop.last }}"
+    "{{ m.content }}<|im_end|>{% endfor %}",
 }
 
 
@@ -146,7 +192,12 @@ def test_the_layouts_of_chat_rows_agree(models):
 def test_the_template_alone_adds_a_start_token():
     tokenizer = tiny.byte_tokenizer("{{ bos_token }}" + tiny.CHATML, bos_token="<s>", add_bos_token=True)
     assert tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-    assert first([{"messages": TALK}], chat=ChatField(tokenizer=tokenizer))["input_ids"][0].tolist().count(tokenizer.bos_token_id) == 1
+    assert (
+        first([{"messages": TALK}], chat=ChatField(tokenizer=tokenizer))["input_ids"][0]
+        .tolist()
+        .count(tokenizer.bos_token_id)
+        == 1
+    )
 
 
 def test_bad_conversations_are_reported(models):
@@ -167,7 +218,11 @@ def test_images_in_conversations(models):
         return ChatField(tokenizer=models.llava, processor=models.llava, **options)
 
     asked = [{"role": "user", "content": "<image>\nwhat <image>"}, *TALK[1:]]
-    rows = [{"messages": asked, "images": [picture("a.jpg")] * 2}, {"messages": TALK}, {"messages": TALK, "image": "a.jpg"}]
+    rows = [
+        {"messages": asked, "images": [picture("a.jpg")] * 2},
+        {"messages": TALK},
+        {"messages": TALK, "image": "a.jpg"},
+    ]
     batch = first(rows, chat=(own := field()))
     assert (batch["input_ids"] == own.tokenizer.whole.token_to_id("<image>")).sum(1).tolist() == [32, 0, 16]
     assert len(batch["pixel_values"]) == 3

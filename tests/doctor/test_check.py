@@ -10,7 +10,17 @@ from torch import nn
 import sennit
 from sennit.models.concat import Concat
 from sennit.tasks.classify import Classify
-from tests.helpers import as_file, classify_config, curve, language_config, picture, read_rows, refused, write_chats, write_rows
+from tests.helpers import (
+    as_file,
+    classify_config,
+    curve,
+    language_config,
+    picture,
+    read_rows,
+    refused,
+    write_chats,
+    write_rows,
+)
 
 
 @sennit.register("planted")
@@ -21,7 +31,7 @@ class Planted(Concat):
     def __init__(self, settings, blueprint):
         super().__init__(settings, blueprint)
         self.norm = nn.BatchNorm1d(2) if settings.fault == "batch norm" else nn.Identity()
-        self.unsaved = torch.rand(2, generator=torch.Generator().manual_seed(blueprint.pretrained.is_saved))
+        self.unsaved = torch.rand(2, generator=torch.Generator().manual_seed(int(blueprint.pretrained.is_saved)))
 
     def forward(self, batch):
         fault = self.settings.fault
@@ -43,7 +53,9 @@ class Averaging(Classify):
 
 
 def codes(config, *overrides, **options):
-    return {found.code: found for found in sennit.check(config, *overrides, **options).findings if found.severity != "info"}
+    return {
+        found.code: found for found in sennit.check(config, *overrides, **options).findings if found.severity != "info"
+    }
 
 
 def copied(memes, change=lambda row: row, **changes):
@@ -84,14 +96,27 @@ def test_a_step_that_does_not_fit_or_does_not_add_up(memes):
 
 
 def test_every_problem_in_reach_comes_in_one_go(memes, cli):
-    config = copied(memes, lambda row: row | {"text": "" if row["id"] == 9 else row["text"]}, data__val="nowhere.csv", schedule={"warmup": 50})
+    config = copied(
+        memes,
+        lambda row: row | {"text": "" if row["id"] == 9 else row["text"]},
+        data__val="nowhere.csv",
+        schedule={"warmup": 50},
+    )
     Path("data/img/4.jpg").write_text("<html>")
     Path("data/img/6.jpg").unlink()
     status, out, _ = cli("check", as_file(config), "--json")
     found = {each["code"]: (each["file"], each["line"]) for each in json.loads(out)["findings"]}
     train = str(Path("data/train.jsonl"))
     assert status == 1
-    assert found.items() >= {"media-damaged": (train, 4), "media-missing": (train, 6), "cell-empty": (train, 9), "source-missing": ("nowhere.csv", None)}.items()
+    assert (
+        found.items()
+        >= {
+            "media-damaged": (train, 4),
+            "media-missing": (train, 6),
+            "cell-empty": (train, 9),
+            "source-missing": ("nowhere.csv", None),
+        }.items()
+    )
     assert found["warmup-long"][0] == "config.yaml"
     refused("too-many-bad-rows", sennit.train, config, "trainer.check=true")
     assert not Path("run").exists()
@@ -108,39 +133,76 @@ def test_where_the_fix_is_a_setting_it_works(memes, models):
         return finding
 
     config = copied(memes, lambda row: row | {"text": row["text"] + " cat" * 9})
-    assert goes("text-truncated", config | {"data": config["data"] | {"fields": config["data"]["fields"] | {"text": {"max_length": 8}}}}, "data.fields.text.max_length=64").line == 1
-    goes("lr-high", classify_config(memes, model__encoders__text=models.bert, optimizer__lr=0.1), "optimizer.pretrained_lr=5e-5")
-    goes("label-unknown", classify_config(memes, data__fields__label={"names": [0, 2]}), "data.fields.label.names=[0, 1]")
-    goes("label-too-many", classify_config(memes, data__fields__label={"column": "id"}), "data.fields.label.column=label")
-    goes("tokenizer-mismatch", classify_config(memes, model__encoders__text=models.bert, data__fields__text={"tokenizer": models.llama}), "data.fields.text.tokenizer=null")
+    assert (
+        goes(
+            "text-truncated",
+            config | {"data": config["data"] | {"fields": config["data"]["fields"] | {"text": {"max_length": 8}}}},
+            "data.fields.text.max_length=64",
+        ).line
+        == 1
+    )
+    goes(
+        "lr-high",
+        classify_config(memes, model__encoders__text=models.bert, optimizer__lr=0.1),
+        "optimizer.pretrained_lr=5e-5",
+    )
+    goes(
+        "label-unknown", classify_config(memes, data__fields__label={"names": [0, 2]}), "data.fields.label.names=[0, 1]"
+    )
+    goes(
+        "label-too-many", classify_config(memes, data__fields__label={"column": "id"}), "data.fields.label.column=label"
+    )
+    goes(
+        "tokenizer-mismatch",
+        classify_config(memes, model__encoders__text=models.bert, data__fields__text={"tokenizer": models.llama}),
+        "data.fields.text.tokenizer=null",
+    )
     for row in read_rows("data/train.jsonl"):
         picture(f"data/{row['img']}", size=(160, 40), seed=row["id"])
     assert "75%" in goes("crop-discards", config, "data.fields.image.fit=pad").message
 
 
 def test_other_faults_in_the_setup(memes, models):
-    assert "tokens-unknown" in codes(copied(memes, lambda row: row | {"text": "猫 狗 cat"}, model__encoders__text=models.bert))
-    assert "label-single" in codes(classify_config(memes, data__train={"path": str(memes / "train.jsonl"), "where": {"label": 1}}))
-    assert "max-length" in codes(classify_config(memes, model__encoders__text=models.bert, data__fields__text={"max_length": 600}))
+    assert "tokens-unknown" in codes(
+        copied(memes, lambda row: row | {"text": "猫 狗 cat"}, model__encoders__text=models.bert)
+    )
+    assert "label-single" in codes(
+        classify_config(memes, data__train={"path": str(memes / "train.jsonl"), "where": {"label": 1}})
+    )
+    assert "max-length" in codes(
+        classify_config(memes, model__encoders__text=models.bert, data__fields__text={"max_length": 600})
+    )
     assert "accuracy" in codes(classify_config(memes, trainer__monitor="acuracy"))["config-value"].fix
     assert "config-unknown-key" in codes(classify_config(memes, model__encoders__txt={}))
-    cut = language_config("sft", models.llama, write_chats("c.jsonl"), data__val=None, data__fields={"chat": {"max_length": 40}})
+    cut = language_config(
+        "sft", models.llama, write_chats("c.jsonl"), data__val=None, data__fields={"chat": {"max_length": 40}}
+    )
     assert "stop token" in codes(cut)["text-truncated"].message
 
 
 def test_the_same_content_in_train_and_val(memes):
     config, train = copied(memes), read_rows("data/train.jsonl")
     Image.open("data/img/5.jpg").resize((96, 80), Image.Resampling.BICUBIC).save("data/again.jpg", quality=85)
-    write_rows("data/val.jsonl", [*read_rows("data/val.jsonl"), train[4] | {"img": "again.jpg"}, train[7] | {"text": "a new question"}])
+    write_rows(
+        "data/val.jsonl",
+        [*read_rows("data/val.jsonl"), train[4] | {"img": "again.jpg"}, train[7] | {"text": "a new question"}],
+    )
     found = {each.code: each for each in sennit.check(config).findings}
     overlap, shared = found["split-overlap"], found["split-shares-media"]
-    assert (overlap.severity, overlap.line, overlap.count, "train.jsonl:5" in overlap.message) == ("warning", 33, 1, True)
+    assert (overlap.severity, overlap.line, overlap.count, "train.jsonl:5" in overlap.message) == (
+        "warning",
+        33,
+        1,
+        True,
+    )
     assert (shared.severity, shared.line, "train.jsonl:8" in shared.message) == ("info", 34, True)
 
 
 def test_coverage_is_honest_and_a_full_check_remembers(memes, cold_cache):
     rows = [{"img": picture(f"{n}.jpg", seed=n), "text": "a", "label": n % 2} for n in range(300)]
-    config = classify_config(memes, data__train=write_rows("t.jsonl", rows), data__val=None, model__encoders={"image": {"width": 8}})
+    config = classify_config(
+        memes, data__train=write_rows("t.jsonl", rows), data__val=None, model__encoders={"image": {"width": 8}}
+    )
     assert sennit.check(config).coverage["train"].items() >= {"rows": 300, "loaded": 128}.items()
     assert sennit.check(config, full=True).coverage["train"]["loaded"] == 300
     assert sennit.check(config, full=True).coverage["train"].items() >= {"loaded": 128, "passed_before": 172}.items()

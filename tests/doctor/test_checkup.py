@@ -29,7 +29,9 @@ def model(models, tokenizer):
 
 def loader(tokenizer, change=lambda batch: batch, end="<|im_end|>", start="", side="right"):
     def collate(texts):
-        batch = dict(tokenizer([start + text + end for text in texts], padding=True, padding_side=side, return_tensors="pt"))
+        batch = dict(
+            tokenizer([start + text + end for text in texts], padding=True, padding_side=side, return_tensors="pt")
+        )
         return change(batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)})
 
     return DataLoader(TEXTS, 4, shuffle=True, collate_fn=collate, generator=torch.Generator().manual_seed(0))
@@ -44,14 +46,20 @@ def test_a_good_setup_is_quiet_and_left_as_it_was(model, tokenizer):
     states = torch.get_rng_state(), own.generator.get_state(), random.getstate()
     report = sennit.checkup(model, tokenizer, own)
     assert (report.findings, report.ok, report.coverage["forward"]) == ([], True, True)
-    assert (torch.equal(states[0], torch.get_rng_state()), torch.equal(states[1], own.generator.get_state()), states[2]) == (True, True, random.getstate())
+    assert (
+        torch.equal(states[0], torch.get_rng_state()),
+        torch.equal(states[1], own.generator.get_state()),
+        states[2],
+    ) == (True, True, random.getstate())
     assert model.training
     assert all(each.grad is None for each in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 CHANGES = {
-    "stop-untrained": lambda b: b | {"labels": b["input_ids"].masked_fill(b["input_ids"] == b["input_ids"].max(), -100)},
+    "stop-untrained": lambda b: (
+        b | {"labels": b["input_ids"].masked_fill(b["input_ids"] == b["input_ids"].max(), -100)}
+    ),
     "padding-trained": lambda b: b | {"labels": b["input_ids"]},
     "labels-shifted": lambda b: b | {"labels": torch.nn.functional.pad(b["labels"][:, 1:], (0, 1), value=-100)},
     "batch-extra-dimension": lambda b: {key: value[:, None] for key, value in b.items()},
@@ -106,11 +114,15 @@ class Unsharded(IterableDataset):
 
 def test_faults_in_a_loader():
     model = torch.nn.Linear(1, 1)
-    ragged = sennit.checkup(model, None, DataLoader([{"ids": torch.ones(n + 1), "y": 0} for n in range(4)], 2)).findings[0]
+    ragged = sennit.checkup(
+        model, None, DataLoader([{"ids": torch.ones(n + 1), "y": 0} for n in range(4)], 2)
+    ).findings[0]
     assert (ragged.code, '"ids"' in ragged.message) == ("batch-ragged", True)
     assert "batch-transposed" in codes(model, None, DataLoader([{"input_ids": [1, 2, 3]}] * 4, 2))
     assert "workers-repeat" in codes(model, None, DataLoader(Unsharded(), 2, num_workers=2))
-    assert "workers-same-random" in codes(model, None, DataLoader(dataset := Augmenting(), 2, shuffle=True, num_workers=2))
+    assert "workers-same-random" in codes(
+        model, None, DataLoader(dataset := Augmenting(), 2, shuffle=True, num_workers=2)
+    )
     assert dataset[0] == Augmenting()[0]
     assert "epochs-repeat" in codes(model, None, DataLoader(dataset, 2, sampler=DistributedSampler(dataset, 2, 0)))
     once = iter([{"x": torch.ones(1)}])

@@ -17,7 +17,9 @@ FUSION = ["mmbt", "visual_bert", "vilbert", "mbt"]
 
 
 def config(memes, kind, text, visual="image", image=None, **changes):
-    made = classify_config(memes, model={"type": kind, "encoders": {"text": text, visual: image or {"width": 16}}}, **changes)
+    made = classify_config(
+        memes, model={"type": kind, "encoders": {"text": text, visual: image or {"width": 16}}}, **changes
+    )
     if kind == "mbt":
         made["model"] |= {"width": 32, "layers": 3}
     if visual == "regions":
@@ -41,7 +43,16 @@ def test_alone_equals_padded_equals_packed_and_every_weight_learns(memes, models
 
 @pytest.mark.parametrize("kind", ["concat", *FUSION])
 def test_it_learns_what_neither_modality_tells_alone(memes, models, kind):
-    made = config(memes, kind, models.bert, "regions", trainer__steps=400 if kind == "mbt" else 130, trainer__batch_size=16, trainer__eval_every=400, model__dropout=0)
+    made = config(
+        memes,
+        kind,
+        models.bert,
+        "regions",
+        trainer__steps=400 if kind == "mbt" else 130,
+        trainer__batch_size=16,
+        trainer__eval_every=400,
+        model__dropout=0,
+    )
     assert sennit.train(made, "optimizer={lr: 2e-3, pretrained_lr: 2e-3}").metrics["val"]["accuracy"] > 0.9
 
 
@@ -57,7 +68,9 @@ def test_visual_bert_matches_transformers(memes, models):
     built = experiment(config(memes, "visual_bert", models.visual_bert, "regions"))
     batch, oracle = first_batch(built), transformers.VisualBertModel.from_pretrained(models.visual_bert).eval()
     text = {key: batch[key] for key in ("input_ids", "attention_mask", "token_type_ids")}
-    expected = oracle(**text, visual_embeds=batch["region_features"], visual_attention_mask=batch["region_mask"]).last_hidden_state
+    expected = oracle(
+        **text, visual_embeds=batch["region_features"], visual_attention_mask=batch["region_mask"]
+    ).last_hidden_state
     hidden, packing = built.model.eval().hidden_states(batch)
     assert not packing.mask.all()
     assert (hidden[0] - expected[packing.mask]).abs().max() < 1e-5
@@ -108,7 +121,9 @@ def test_preprocessing_comes_from_the_encoders(memes, models, timm_folder):
 
 
 def test_hf_takes_image_and_text_models(memes, models):
-    run = sennit.train(classify_config(memes, model={"type": "hf", "name": models.vilt}, trainer__steps=2, trainer__check=True))
+    run = sennit.train(
+        classify_config(memes, model={"type": "hf", "name": models.vilt}, trainer__steps=2, trainer__check=True)
+    )
     assert sennit.evaluate(run.path)["metrics"] == pytest.approx(run.metrics["val"], abs=1e-4)
 
 
@@ -118,9 +133,13 @@ def test_wrapper_prefixes_are_stripped_and_missing_weights_refused(memes, models
         Path("copy/config.json").write_text(Path(models.bert, "config.json").read_text())
         stored = load_file(Path(models.bert, "model.safetensors"))
         save_file({prefix + key: value for key, value in stored.items()}, "copy/model.safetensors")
-        return experiment(config(memes, "concat", "./copy")).model.encoders["text"].body.embeddings.word_embeddings.weight
+        return (
+            experiment(config(memes, "concat", "./copy")).model.encoders["text"].body.embeddings.word_embeddings.weight
+        )
 
-    assert torch.equal(renamed("module."), load_file(Path(models.bert, "model.safetensors"))["bert.embeddings.word_embeddings.weight"])
+    assert torch.equal(
+        renamed("module."), load_file(Path(models.bert, "model.safetensors"))["bert.embeddings.word_embeddings.weight"]
+    )
     refused("weights-missing", renamed, "student.")
 
 
@@ -128,7 +147,9 @@ def test_init_from_carries_weights_across_architectures(memes, models, caplog):
     caplog.set_level("INFO", "sennit")
     run = sennit.train(config(memes, "concat", models.bert, trainer__steps=2))
     model = experiment(config(memes, "mmbt", models.bert, model__init_from="run")).model
-    assert torch.equal(model.layers[1].output.dense.weight, weights(run)["encoders.text.body.encoder.layer.1.output.dense.weight"])
+    assert torch.equal(
+        model.layers[1].output.dense.weight, weights(run)["encoders.text.body.encoder.layer.1.output.dense.weight"]
+    )
     assert "new: " in caplog.text
 
 
@@ -150,8 +171,16 @@ def test_dropout_keeps_its_share_and_replays():
 def test_packed_attention_equals_plain_attention(device, causal, rate):
     lengths, dtype = [40, 3, 37, 1, 18], torch.float32 if device == "cpu" else torch.bfloat16
     packing = Packing(torch.arange(40) < torch.tensor(lengths)[:, None], torch.device(device))
-    inputs = [torch.randn(1, heads, sum(lengths), 8, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
+    inputs = [
+        torch.randn(1, heads, sum(lengths), 8, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)
+    ]
     parts = zip(*(each.split(lengths, 2) for each in inputs), strict=True)
-    plain = torch.cat([torch.nn.functional.scaled_dot_product_attention(*each, is_causal=causal, enable_gqa=True) for each in parts], 2)
-    results = [(out, torch.autograd.grad(out.square().sum(), inputs)) for out in (attend(*inputs, packing, causal=causal, rate=rate), plain.transpose(1, 2))]
+    plain = torch.cat(
+        [torch.nn.functional.scaled_dot_product_attention(*each, is_causal=causal, enable_gqa=True) for each in parts],
+        2,
+    )
+    results = [
+        (out, torch.autograd.grad(out.square().sum(), inputs))
+        for out in (attend(*inputs, packing, causal=causal, rate=rate), plain.transpose(1, 2))
+    ]
     assert_same(*results, 1e-5 if device == "cpu" else 0.1)

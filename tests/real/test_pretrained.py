@@ -12,7 +12,9 @@ pytestmark = [pytest.mark.data, pytest.mark.hub]
 @pytest.mark.parametrize("layout", ["packed", "padded"])
 def test_distilbert_gets_the_sst2_score_of_its_model_card(real, layout):
     name = "model.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    found = sennit.evaluate("sst2", f"data.root={real}/sst2", "data.train=null", name, f"data.layout={layout}", "trainer.precision=fp32")
+    found = sennit.evaluate(
+        "sst2", f"data.root={real}/sst2", "data.train=null", name, f"data.layout={layout}", "trainer.precision=fp32"
+    )
     assert (found["rows"], round(found["metrics"]["accuracy"] * 872)) == (872, 794)
 
 
@@ -24,7 +26,9 @@ def test_bert_predicts_our_next_sentences(real):
 
 
 def test_siglip_matches_transformers_on_coco(real):
-    found = sennit.evaluate("coco-retrieval", f"data.root={real}/coco", "data.train=null", "trainer.precision=fp32")["metrics"]
+    found = sennit.evaluate("coco-retrieval", f"data.root={real}/coco", "data.train=null", "trainer.precision=fp32")[
+        "metrics"
+    ]
     assert [found["text_to_image_r1"], found["image_to_text_r1"]] == pytest.approx([0.906, 0.96], abs=0.0101)
 
 

@@ -6,7 +6,17 @@ from sklearn import metrics as sk
 
 import sennit
 from sennit.tasks import class_metrics, retrieval
-from tests.helpers import assert_same, classify_config, experiment, first_batch, gradients, picture, read_rows, refused, write_rows
+from tests.helpers import (
+    assert_same,
+    classify_config,
+    experiment,
+    first_batch,
+    gradients,
+    picture,
+    read_rows,
+    refused,
+    write_rows,
+)
 
 
 @pytest.mark.parametrize("classes", [2, 5])
@@ -16,11 +26,19 @@ def test_metrics_match_scikit_learn(classes):
     chances /= chances.sum(1, keepdims=True)
     said = chances.argmax(1)
     area = sk.roc_auc_score(labels, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
-    expected = {"accuracy": sk.accuracy_score(labels, said), "macro_f1": sk.f1_score(labels, said, average="macro"), "auroc": area}
-    assert class_metrics.single_label(chances, labels) == pytest.approx(expected | ({"f1": sk.f1_score(labels, said)} if classes == 2 else {}))
+    expected = {
+        "accuracy": sk.accuracy_score(labels, said),
+        "macro_f1": sk.f1_score(labels, said, average="macro"),
+        "auroc": area,
+    }
+    assert class_metrics.single_label(chances, labels) == pytest.approx(
+        expected | ({"f1": sk.f1_score(labels, said)} if classes == 2 else {})
+    )
     many = rng.integers(0, 2, chances.shape)
     expected = {"accuracy": sk.accuracy_score(many, chances >= 0.3), "auroc": sk.roc_auc_score(many, chances)}
-    expected |= {key: sk.f1_score(many, chances >= 0.3, average=kind) for key, kind in (("f1", "micro"), ("macro_f1", "macro"))}
+    expected |= {
+        key: sk.f1_score(many, chances >= 0.3, average=kind) for key, kind in (("f1", "micro"), ("macro_f1", "macro"))
+    }
     assert class_metrics.multi_label(chances, many, np.zeros(300, bool), 0.3) == pytest.approx(expected)
 
 
@@ -31,9 +49,17 @@ def test_an_unseen_label_is_a_miss_and_one_class_has_no_auroc():
 
 
 def test_several_heads_and_many_labels(memes):
-    rows = [row | {"img": str(memes / row["img"]), "tags": [row["colour"], row["text"].split()[0]]} for row in read_rows(memes / "train.jsonl")]
-    config = classify_config(memes, data__train=write_rows("t.jsonl", rows), data__val="t.jsonl", trainer__steps=40, trainer__eval_every=40)
-    config["data"]["fields"] |= {"label": {"column": "colour"}, "tags": {"type": "label", "prefix": "tags_", "weight": 0.5}}
+    rows = [
+        row | {"img": str(memes / row["img"]), "tags": [row["colour"], row["text"].split()[0]]}
+        for row in read_rows(memes / "train.jsonl")
+    ]
+    config = classify_config(
+        memes, data__train=write_rows("t.jsonl", rows), data__val="t.jsonl", trainer__steps=40, trainer__eval_every=40
+    )
+    config["data"]["fields"] |= {
+        "label": {"column": "colour"},
+        "tags": {"type": "label", "prefix": "tags_", "weight": 0.5},
+    }
     run = sennit.train(config)
     found = run.metrics["val"]
     assert found["loss"] == pytest.approx(found["label_loss"] + 0.5 * found["tags_loss"])
@@ -43,16 +69,27 @@ def test_several_heads_and_many_labels(memes):
 
 @pytest.mark.parametrize("loss", ["softmax", "bce"])
 def test_vqa_counts_an_answer_outside_the_vocabulary_as_a_miss(memes, loss):
-    rows = [row | {"img": str(memes / row["img"]), "answers": row["colour"].upper(), "answer_type": "Yes/No"} for row in read_rows(memes / "val.jsonl")]
+    rows = [
+        row | {"img": str(memes / row["img"]), "answers": row["colour"].upper(), "answer_type": "Yes/No"}
+        for row in read_rows(memes / "val.jsonl")
+    ]
     config = classify_config(memes, task={"type": "vqa", "loss": loss}, trainer__steps=25, trainer__eval_every=25)
-    config["data"] |= {"train": write_rows("t.jsonl", rows), "val": write_rows("v.jsonl", [*rows[:3], rows[3] | {"answers": 7, "answer_type": "number"}])}
+    config["data"] |= {
+        "train": write_rows("t.jsonl", rows),
+        "val": write_rows("v.jsonl", [*rows[:3], rows[3] | {"answers": 7, "answer_type": "number"}]),
+    }
     config["data"]["fields"] |= {"label": False, "answers": {}}
-    assert sennit.train(config).metrics["val"].items() >= {"vqa_accuracy": 0.75, "vqa_accuracy_yes_no": 1, "vqa_accuracy_number": 0}.items()
+    assert (
+        sennit.train(config).metrics["val"].items()
+        >= {"vqa_accuracy": 0.75, "vqa_accuracy_yes_no": 1, "vqa_accuracy_number": 0}.items()
+    )
 
 
 def retrieval_config(memes, model=None, **changes):
     encoders = {"image": {"width": 16}, "text": {"width": 16, "layers": 1}}
-    config = classify_config(memes, task="contrastive", model={"type": "dual_encoder", **(model or {"encoders": encoders})}, **changes)
+    config = classify_config(
+        memes, task="contrastive", model={"type": "dual_encoder", **(model or {"encoders": encoders})}, **changes
+    )
     del config["data"]["fields"]["label"]
     return config
 
@@ -65,7 +102,9 @@ def test_the_contrastive_gradient_is_that_of_the_whole_step(memes, loss):
 
 def test_the_second_pass_replays_dropout(memes):
     built, seen = experiment(retrieval_config(memes, model__dropout=0.5)), []
-    built.model.register_forward_hook(lambda model, arguments, output: seen.append(output["embeddings"]["text"].detach()))
+    built.model.register_forward_hook(
+        lambda model, arguments, output: seen.append(output["embeddings"]["text"].detach())
+    )
     gradients(built, micro=2, count=4, training=True)
     assert torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
 
@@ -98,15 +137,28 @@ def test_rows_that_share_an_image_are_positives(memes):
 
 def test_recall_in_blocks_and_ties(monkeypatch):
     monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 50)
-    queries, candidates, pairs = torch.randn(30, 4), torch.randn(20, 4), np.stack([np.arange(30), np.arange(30) % 20], 1)
+    queries, candidates, pairs = (
+        torch.randn(30, 4),
+        torch.randn(20, 4),
+        np.stack([np.arange(30), np.arange(30) % 20], 1),
+    )
     order = (queries @ candidates.T).argsort(1, descending=True)
-    assert retrieval.rank_matches(queries, candidates, pairs)[0].tolist() == [row.tolist().index(n % 20) for n, row in enumerate(order)]
+    assert retrieval.rank_matches(queries, candidates, pairs)[0].tolist() == [
+        row.tolist().index(n % 20) for n, row in enumerate(order)
+    ]
     assert set(retrieval.rank_matches(queries, torch.ones(20, 4), pairs)[0]) == {19}
 
 
 def test_search_and_zero_shot(memes):
-    rows = [{"img": str(memes / row["img"]), "text": f"a photo of {row['colour']}"} for row in read_rows(memes / "train.jsonl")]
-    predictor = sennit.load(sennit.train(retrieval_config(memes, data__train=write_rows("t.jsonl", rows), data__val=None, trainer__steps=30)))
+    rows = [
+        {"img": str(memes / row["img"]), "text": f"a photo of {row['colour']}"}
+        for row in read_rows(memes / "train.jsonl")
+    ]
+    predictor = sennit.load(
+        sennit.train(
+            retrieval_config(memes, data__train=write_rows("t.jsonl", rows), data__val=None, trainer__steps=30)
+        )
+    )
     for name, colour in (("a", (220, 30, 30)), ("b", (30, 30, 220))):
         picture(f"photos/{name}.jpg", colour)
     assert predictor.search("photos", "a photo of blue", top=1)[0]["image"].endswith("b.jpg")

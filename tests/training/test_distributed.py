@@ -15,7 +15,21 @@ import pytest
 
 import sennit
 from benchmarks import faults
-from tests.helpers import as_file, assert_same, classify_config, curve, language_config, merged, read_rows, start, steps_logged, wait_until, weights, write_chats, write_documents
+from tests.helpers import (
+    as_file,
+    assert_same,
+    classify_config,
+    curve,
+    language_config,
+    merged,
+    read_rows,
+    start,
+    steps_logged,
+    wait_until,
+    weights,
+    write_chats,
+    write_documents,
+)
 from tests.models.test_language import write_pictured_chats
 from tests.tasks.test_tasks import retrieval_config
 
@@ -30,13 +44,18 @@ def torchrun(*arguments, **options):
 def on_ranks(count, jobs):
     Path("jobs.json").write_text(json.dumps(jobs))
     rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
-    process = torchrun(*rendezvous, f"--nproc-per-node={count}", Path(__file__).with_name("ranks_script.py"), "jobs.json")
+    process = torchrun(
+        *rendezvous, f"--nproc-per-node={count}", Path(__file__).with_name("ranks_script.py"), "jobs.json"
+    )
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output[-6000:]
 
 
 def workers_of(process):
-    return sorted((each for each in psutil.Process(process.pid).children(True) if "RANK" in each.environ()), key=lambda each: each.environ()["RANK"])
+    return sorted(
+        (each for each in psutil.Process(process.pid).children(True) if "RANK" in each.environ()),
+        key=lambda each: each.environ()["RANK"],
+    )
 
 
 def stop_at(config, step):
@@ -55,7 +74,9 @@ def test_one_two_and_three_ranks_train_alike(memes, models):
         "contrastive": retrieval_config(Path("data"), **shape),
         "mlm": language_config("mlm", models.bert, write_documents("d.jsonl", 4), **shape),
         "sft": language_config("sft", models.llama, write_chats("c.jsonl", 8), **shape),
-        "lora": language_config("sft", models.qwen2, "c.jsonl", model__lora={"r": 2}, trainer__activation_checkpointing=True, **shape),
+        "lora": language_config(
+            "sft", models.qwen2, "c.jsonl", model__lora={"r": 2}, trainer__activation_checkpointing=True, **shape
+        ),
         "vlm": language_config("sft", models.llava, write_pictured_chats(), **shape),
     }
     for name, config in configs.items():
@@ -63,7 +84,11 @@ def test_one_two_and_three_ranks_train_alike(memes, models):
     moving = classify_config(Path("data"), output="moving", trainer__steps=8, trainer__batch_size=7, model__dropout=0)
 
     def jobs(count):
-        runs = [merged(c, output=f"{name}-{how}-{count}", trainer__strategy=how) for name, c in configs.items() for how in ("ddp", "fsdp")]
+        runs = [
+            merged(c, output=f"{name}-{how}-{count}", trainer__strategy=how)
+            for name, c in configs.items()
+            for how in ("ddp", "fsdp")
+        ]
         return [*runs, ["predict", "classify", "data/train.jsonl", "-o", f"{count}.jsonl"]]
 
     on_ranks(2, [*jobs(2), stop_at(merged(moving, trainer__strategy="fsdp"), 2)])
@@ -78,12 +103,16 @@ def test_one_two_and_three_ranks_train_alike(memes, models):
     assert curve("moving") == pytest.approx(curve(sennit.train(moving, "output=still")), abs=1e-4)
     alone = sennit.load("classify").predict("data/train.jsonl")
     for count in (2, 3):
-        assert [row.get("proba", -1) for row in read_rows(f"{count}.jsonl")] == pytest.approx([row.get("proba", -1) for row in alone], abs=1e-5)
+        assert [row.get("proba", -1) for row in read_rows(f"{count}.jsonl")] == pytest.approx(
+            [row.get("proba", -1) for row in alone], abs=1e-5
+        )
         for name in configs:
             for other in (f"{name}-{how}-{count}" for how in ("ddp", "fsdp")):
                 for key in ("loss", "grad_norm"):
                     assert curve(other, key) == pytest.approx(curve(name, key), rel=1e-4, abs=1e-5), (other, key)
-                assert sennit.Run(Path(other)).metrics["val"] == pytest.approx(sennit.Run(Path(name)).metrics["val"], rel=1e-4), other
+                assert sennit.Run(Path(other)).metrics["val"] == pytest.approx(
+                    sennit.Run(Path(name)).metrics["val"], rel=1e-4
+                ), other
                 assert read_rows(f"{other}/skipped.jsonl") == read_rows(f"{name}/skipped.jsonl")
                 assert_same(weights(other), weights(name), 1e-4)
 
@@ -120,9 +149,23 @@ def test_two_agents_with_their_own_caches_recover_from_a_killed_worker(memes, tm
     config = merged(long_config(memes, **SGD), trainer__steps=150, trainer__eval_every=150)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    rendezvous = ("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test", "--max-restarts=3", "--nnodes=2")
+    rendezvous = (
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--rdzv-id=test",
+        "--max-restarts=3",
+        "--nnodes=2",
+    )
     agents = [
-        torchrun(*rendezvous, f"--rdzv-conf=is_host={int(at == 0)}", "-m", "sennit", "train", as_file(config), env=os.environ | {"SENNIT_CACHE": str(tmp_path / f"cache{at}")})
+        torchrun(
+            *rendezvous,
+            f"--rdzv-conf=is_host={int(at == 0)}",
+            "-m",
+            "sennit",
+            "train",
+            as_file(config),
+            env=os.environ | {"SENNIT_CACHE": str(tmp_path / f"cache{at}")},
+        )
         for at in range(2)
     ]
     try:

@@ -12,7 +12,20 @@ import sennit
 from sennit.errors import Interrupted
 from sennit.models.concat import Concat
 from sennit.training.optimizer import ScheduleSettings, build_optimizer
-from tests.helpers import as_file, assert_same, classify_config, curve, experiment, read_rows, refused, start, steps_logged, wait_until, weights, write_rows
+from tests.helpers import (
+    as_file,
+    assert_same,
+    classify_config,
+    curve,
+    experiment,
+    read_rows,
+    refused,
+    start,
+    steps_logged,
+    wait_until,
+    weights,
+    write_rows,
+)
 
 AUGMENTED = {"data__fields__image__augment": ["crop", "flip", "color"]}
 
@@ -56,7 +69,9 @@ def test_workers_change_nothing(memes):
     assert_same_run(sennit.train(config), sennit.train(config, "data.workers=3", "output=b"))
 
 
-@pytest.mark.parametrize("override", ["trainer.micro_batch_size=5", "trainer.activation_checkpointing=true", "data.layout=padded"])
+@pytest.mark.parametrize(
+    "override", ["trainer.micro_batch_size=5", "trainer.activation_checkpointing=true", "data.layout=padded"]
+)
 def test_execution_changes_neither_loss_nor_gradient(memes, override):
     config = classify_config(memes, model__dropout=0, optimizer={"type": "sgd", "lr": 0.1}, **AUGMENTED)
     first, second = sennit.train(config), sennit.train(config, override, "output=b")
@@ -65,7 +80,9 @@ def test_execution_changes_neither_loss_nor_gradient(memes, override):
 
 
 def test_the_loop_equals_a_plain_one(memes):
-    config = classify_config(memes, model__dropout=0, schedule="constant", trainer__max_grad_norm=0.2, optimizer__weight_decay=0)
+    config = classify_config(
+        memes, model__dropout=0, schedule="constant", trainer__max_grad_norm=0.2, optimizer__weight_decay=0
+    )
     config["schedule"] = {"type": "constant", "warmup": 0}
     built, losses = experiment(config), []
     optimizer = torch.optim.AdamW(built.model.parameters(), 3e-3, weight_decay=0)
@@ -93,14 +110,21 @@ def test_cached_features_equal_fresh_ones(memes, models, cold_cache, kind, monke
     from sennit.models.encoders.vision import VisionEncoder
 
     encoded, original = [], VisionEncoder.encode
-    monkeypatch.setattr(VisionEncoder, "encode", lambda self, batch: encoded.append(len(batch["pixel_values"])) or original(self, batch))
-    encoders = {"image": {"name": models.vit, "frozen": True}, "text": {"name": models.bert, "frozen": kind == "concat"}}
+    monkeypatch.setattr(
+        VisionEncoder, "encode", lambda self, batch: encoded.append(len(batch["pixel_values"])) or original(self, batch)
+    )
+    encoders = {
+        "image": {"name": models.vit, "frozen": True},
+        "text": {"name": models.bert, "frozen": kind == "concat"},
+    }
     config = classify_config(memes, model={"type": kind, "encoders": encoders}, trainer__steps=20)
     cold = sennit.train(config)
     assert sum(encoded) == 96 + 32
     assert_same_run(cold, sennit.train(config, "output=warm"))
     assert sum(encoded) == 96 + 32
-    assert curve(sennit.train(config, "output=other", "data.fields.image.fit=pad")) != pytest.approx(curve(cold), abs=1e-4)
+    assert curve(sennit.train(config, "output=other", "data.fields.image.fit=pad")) != pytest.approx(
+        curve(cold), abs=1e-4
+    )
     monkeypatch.setattr(sennit.Model, "cacheable", lambda self: {})
     assert curve(sennit.train(config, "output=fresh")) == pytest.approx(curve(cold), abs=1e-4)
 
@@ -152,13 +176,25 @@ def test_no_earlier_run_is_overwritten(memes):
     shutil.copytree(memes, "data")
     config = classify_config(Path("data"), trainer__steps=2)
     before = weights(sennit.train(config))
-    assert "optimizer.lr was 0.003, and is 0.1" in refused("resume-differs", sennit.train, config, "optimizer.lr=0.1").message
+    assert (
+        "optimizer.lr was 0.003, and is 0.1"
+        in refused("resume-differs", sennit.train, config, "optimizer.lr=0.1").message
+    )
     refused("resume-differs", sennit.train, config, "trainer.steps=1")
     shutil.copytree("data", "moved")
     write_rows("data/train.jsonl", read_rows("data/train.jsonl")[1:])
     assert "rows of data.train" in refused("resume-differs", sennit.train, config).message
     assert_same(weights(sennit.train(classify_config(Path("moved"), trainer__steps=2))), before, 0)
-    assert len(curve(sennit.train("run/config.yaml", "trainer.steps=4", "data.train=moved/train.jsonl", "data.val=moved/val.jsonl"))) == 4
+    assert (
+        len(
+            curve(
+                sennit.train(
+                    "run/config.yaml", "trainer.steps=4", "data.train=moved/train.jsonl", "data.val=moved/val.jsonl"
+                )
+            )
+        )
+        == 4
+    )
     Path("run/notes.txt").write_text("mine")
     assert len(curve(sennit.train(config, overwrite=True))) == 2
     assert Path("run/notes.txt").exists()
@@ -167,8 +203,13 @@ def test_no_earlier_run_is_overwritten(memes):
 
 
 def test_the_best_model_is_kept_and_patience_stops(memes):
-    flipped = [row | {"img": str(memes / row["img"]), "colour": {"red": "blue"}.get(row["colour"], "red")} for row in read_rows(memes / "val.jsonl")]
-    config = classify_config(memes, data__val=write_rows("v.jsonl", flipped), data__test="v.jsonl", data__fields__label={"column": "colour"})
+    flipped = [
+        row | {"img": str(memes / row["img"]), "colour": {"red": "blue"}.get(row["colour"], "red")}
+        for row in read_rows(memes / "val.jsonl")
+    ]
+    config = classify_config(
+        memes, data__val=write_rows("v.jsonl", flipped), data__test="v.jsonl", data__fields__label={"column": "colour"}
+    )
     run = sennit.train(config, "trainer={steps: 50, eval_every: 4, patience: 2, monitor: loss}")
     losses = curve(run, split="val")
     assert losses.index(min(losses)) == len(losses) - 3
@@ -211,7 +252,12 @@ def test_every_bad_row_is_in_the_ledger_once(memes):
 
 
 def test_token_budgets_and_streams_resume_exactly(memes):
-    for at, changes in enumerate([{"trainer__batch_tokens": 60, "trainer__group_by_length": True}, {"data__train": {"path": str(memes / "train.jsonl"), "stream": True, "shuffle_buffer": 20}}]):
+    for at, changes in enumerate(
+        [
+            {"trainer__batch_tokens": 60, "trainer__group_by_length": True},
+            {"data__train": {"path": str(memes / "train.jsonl"), "stream": True, "shuffle_buffer": 20}},
+        ]
+    ):
         config = classify_config(memes, trainer__steps=14, output=f"run{at}", **changes)
         interrupted(config, 10)
         assert_same_run(sennit.train(config), sennit.train(config, f"output=whole{at}"))
@@ -220,16 +266,35 @@ def test_token_budgets_and_streams_resume_exactly(memes):
 def test_groups_and_schedules(memes, models):
     built = experiment(classify_config(memes, model__encoders__text=models.bert, optimizer__lr=1e-3))
     groups = build_optimizer(built.settings.optimizer, built.model).param_groups
-    own = {name: next((g["lr"], g["weight_decay"]) for g in groups if any(p is each for p in g["params"])) for name, each in built.model.named_parameters()}
+    own = {
+        name: next((g["lr"], g["weight_decay"]) for g in groups if any(p is each for p in g["params"]))
+        for name, each in built.model.named_parameters()
+    }
     assert [own[f"classifier.0.{part}"] for part in ("weight", "bias")] == [(1e-3, 0.01), (1e-3, 0)]
-    assert [own[f"encoders.text.body.embeddings.{part}.weight"] for part in ("word_embeddings", "LayerNorm")] == [(1e-4, 0.01), (1e-4, 0)]
-    assert [ScheduleSettings(type="linear", warmup=2).factor(step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert [own[f"encoders.text.body.embeddings.{part}.weight"] for part in ("word_embeddings", "LayerNorm")] == [
+        (1e-4, 0.01),
+        (1e-4, 0),
+    ]
+    assert [ScheduleSettings(type="linear", warmup=2).factor(step, 6) for step in range(1, 7)] == [
+        0.5,
+        1,
+        1,
+        0.75,
+        0.5,
+        0.25,
+    ]
 
 
 def test_trackers_go_on_with_the_same_run(memes, monkeypatch, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    for key, value in {"ERROR_REPORTING": "false", "SILENT": "true", "CONFIG_DIR": tmp_path, "CACHE_DIR": tmp_path, "X_DISABLE_STATS": "true"}.items():
+    for key, value in {
+        "ERROR_REPORTING": "false",
+        "SILENT": "true",
+        "CONFIG_DIR": tmp_path,
+        "CACHE_DIR": tmp_path,
+        "X_DISABLE_STATS": "true",
+    }.items():
         monkeypatch.setenv(f"WANDB_{key}", str(value))
     config = classify_config(memes, trainer__trackers=["tensorboard", {"type": "wandb", "mode": "offline"}])
     interrupted(config, 3)
@@ -244,6 +309,8 @@ def test_trackers_go_on_with_the_same_run(memes, monkeypatch, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_gpu_follows_the_cpu(memes, models, precision):
-    config = classify_config(memes, model={"type": "mmbt", "dropout": 0, "encoders": {"text": models.bert, "image": {}}}, trainer__check=True)
+    config = classify_config(
+        memes, model={"type": "mmbt", "dropout": 0, "encoders": {"text": models.bert, "image": {}}}, trainer__check=True
+    )
     on_gpu = sennit.train(config, "trainer.device=cuda", f"trainer.precision={precision}", "output=gpu")
     assert curve(on_gpu) == pytest.approx(curve(sennit.train(config)), rel=0.05)

@@ -24,7 +24,9 @@ def resolved(config: ConfigLike, overrides: Sequence[str]) -> tuple[dict[str, An
     before, rows = dict(leaves(stated.as_tree())), []
     for key, value in leaves(whole := settings.as_tree()):
         origin, is_stated = origin_of(tree, key)
-        source = "the model" if before.get(key, value) != value else str(origin.place) if origin and is_stated else "default"
+        source = (
+            "the model" if before.get(key, value) != value else str(origin.place) if origin and is_stated else "default"
+        )
         rows.append((dotted(key), value, source))
     return whole, rows
 
@@ -65,7 +67,11 @@ def _choice(kind: str) -> dict[str, Any]:
     for name in registry.names(kind):
         condition = {"properties": {"type": {"const": name}}, "required": ["type"]}
         cases.append({"if": condition, "then": _schema_of(registry.lookup(kind, name).Settings)})
-    return {"properties": {"type": {"examples": registry.names(kind)}}, "examples": registry.names(kind), "allOf": cases}
+    return {
+        "properties": {"type": {"examples": registry.names(kind)}},
+        "examples": registry.names(kind),
+        "allOf": cases,
+    }
 
 
 def json_schema() -> dict[str, Any]:
@@ -76,8 +82,16 @@ def json_schema() -> dict[str, Any]:
     data = top["data"]["properties"]
     for split in SPLITS:
         data[split] |= {"$ref": "#/$defs/source", "items": {"$ref": "#/$defs/source"}}
-    by_key = {name: {"if": {"required": ["type"]}, "then": {"$ref": "#/$defs/field"}, "else": {"$ref": f"#/$defs/{name}"}} for name in registry.names("field")}
+    by_key = {
+        name: {"if": {"required": ["type"]}, "then": {"$ref": "#/$defs/field"}, "else": {"$ref": f"#/$defs/{name}"}}
+        for name in registry.names("field")
+    }
     data["fields"] = {"properties": by_key, "additionalProperties": {"$ref": "#/$defs/field"}}
     fields = {name: _schema_of(registry.lookup("field", name).Settings) for name in registry.names("field")}
     definitions = {"source": _choice("source"), "field": _choice("field"), **fields}
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "sennit config", **schema, "$defs": definitions}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "sennit config",
+        **schema,
+        "$defs": definitions,
+    }

@@ -35,7 +35,7 @@ def extract(
         {"sennit_format": FORMAT, "detector": detector, "regions": regions},
     )
     done = {name for file in _files(output, parts) for name in _names(file, about)}
-    wanted = {}
+    wanted: dict[str, tuple[str, int]] = {}
     for row, record in source.readable():
         if isinstance(name := record.get("image"), str):
             key = re.sub(r"\.\w+$", "", name.replace("\\", "/"))

@@ -67,7 +67,7 @@ class Predictor:
         self.ranks: Ranks = ALONE
         for field in self.fields.values():
             if isinstance(field, RegionsField) and field.settings.detector:
-                field.detect = lambda pixels, field=field: self._detect(field, pixels)  # type: ignore[misc]
+                field.detect = lambda pixels, field=field: self._detect(field, pixels)
         self._detectors: dict[str, Detector] = {}
 
     def _detect(self, field: RegionsField, pixels: Any) -> Regions:

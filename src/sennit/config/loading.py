@@ -68,7 +68,7 @@ def _decode(data: bytes) -> str:
 
 
 def _with_includes(tree: dict[str, Any], including: tuple[Path, ...]) -> dict[str, Any]:
-    place = next((key.origin.place for key in tree if key == "include"), Place())
+    place = next((key.origin.place for key in tree if isinstance(key, Written) and key == "include"), Place())
     includes = tree.pop("include", None) or []
     merged: dict[str, Any] = {}
     for name in includes if isinstance(includes, list) else [includes]:

@@ -94,7 +94,7 @@ def origin_of(tree: Any, key: Key) -> tuple[Origin | None, bool]:
             origin = getattr(next(name for name in tree if name == part), "origin", origin)
         elif not (isinstance(tree, list) and isinstance(part, int) and part < len(tree)):
             return origin, isinstance(tree, str) and key[depth:] == (_main_key(key[:depth]),)
-        tree = tree[part]  # type: ignore[index]
+        tree = tree[part]
         origin = getattr(tree, "origin", origin)
     return origin, True
 

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -116,7 +116,7 @@ class Feed:
         )
         return islice(whole, first, None)
 
-    def steps(self, start: Position, epochs: int | None = 1, micro_batch_size: int | None = None) -> Iterator[Step]:
+    def steps(self, start: Position, epochs: int | None = 1, micro_batch_size: int | None = None) -> Generator[Step]:
         """From `start` through that many epochs, or for ever."""
         shares = self._shares(start, epochs, micro_batch_size)
         if not self.workers:

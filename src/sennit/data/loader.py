@@ -96,7 +96,7 @@ class Loader:
 
     def like(self, data: Any, **options: Any) -> "Loader":
         """A loader of other data with the same fields and label maps, and no shuffling or augmentation."""
-        plain = {"shuffle": False, "augment": False, "drop_last": False}
+        plain: dict[str, Any] = {"shuffle": False, "augment": False, "drop_last": False}
         return Loader(data, self.fields, **dict(self._options) | plain | options)
 
     @property

@@ -231,7 +231,8 @@ class Samples:
 
     def collate(self, samples: Sequence[Sample], items: Sequence[dict[str, Item]]) -> Batch:
         """Pictures are still bytes: `finish` follows on the device."""
-        batch, owners = Batch({}, samples), {}
+        batch = Batch({}, samples)
+        owners: dict[str, str] = {}
         for name, each in self.variants[0].items():
             for key, tensor in each.collate([item[name] for item in items]).items():
                 key = each.key(key)

@@ -110,7 +110,7 @@ def opened(location: str, unzip: bool = True) -> Iterator[IO[bytes]]:
         try:
             file = stack.enter_context(retrying(location, lambda: open_seekable(location)))
             if unzip and is_gzip(file):
-                file = stack.enter_context(gzip.GzipFile(fileobj=file))  # type: ignore[assignment]
+                file = stack.enter_context(gzip.GzipFile(fileobj=file))  # type: ignore[arg-type]
             yield file
         except (EOFError, gzip.BadGzipFile, gzip.zlib.error) as error:  # type: ignore[attr-defined]
             message = f"is cut short or damaged: {first_line(error)}."

@@ -7,6 +7,7 @@ from itertools import islice
 from sennit.data.sample import Sample
 from sennit.data.samples import Samples
 from sennit.data.sources.objects import HeldRows
+from sennit.data.sources.streams import Placed
 from sennit.hashing import number
 
 _BLOCK = 256
@@ -17,7 +18,8 @@ Sized = tuple[Sample, int]
 
 def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[Sized]:
     assert samples.stream
-    rows, before, count = samples.stream.placed(), [], 0
+    rows, count = samples.stream.placed(), 0
+    before: list[Placed] = []
     fields = [each for each in samples.variants[0].values() if each.expands or with_sizes]
     expands = any(each.expands for each in fields)
     while block := list(islice(rows, _BLOCK)):

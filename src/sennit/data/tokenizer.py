@@ -29,8 +29,8 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         facts = json.loads((folder / _FACTS).read_text())
-        self.ids: dict[str, int | None] = facts["ids"]
-        """The id of each special token, by its role."""
+        self.ids: dict[str, Any] = facts["ids"]
+        """The id of each special token by its role, or None."""
         self.pad_id: int = facts["ids"]["pad"]
         self.has_type_ids: bool = facts["type_ids"]
         self.max_length: int | None = facts["max_length"]

@@ -89,7 +89,10 @@ class Bench:
         parts = zip(*(self.outputs([row]) for row in self.encoded_rows), strict=True)
         alone = [torch.cat(each) if len({t.shape[1:] for t in each}) == 1 else each[0] for each in parts]
         if (gap := difference(together, alone)) > self.tolerance:
-            message = f"a sample's output changes by {gap:.1%} with the others in its batch, so padding or neighbours reach it."
+            message = (
+                f"a sample's output changes by {gap:.1%} with the others in its batch, so padding or "
+                "neighbours reach it."
+            )
             fix = "apply the masks in attention and pooling. For a built-in model, set data.layout=padded."
             yield Finding("batch-dependent", "error", message, fix)
         self.model.train()
@@ -100,7 +103,10 @@ class Bench:
         ]
         self.model.eval()
         if norms:
-            message = f"{listing(norms, 2)} normalise over the micro-batch, so its size and the number of ranks change the result."
+            message = (
+                f"{listing(norms, 2)} normalise over the micro-batch, so its size and the number of ranks "
+                "change the result."
+            )
             yield Finding("batch-norm", "warning", message, "use GroupNorm or LayerNorm, or keep those two fixed.")
 
     def each_field_matters(self) -> Iterator[Finding]:
@@ -166,7 +172,10 @@ class Bench:
                 else inside
             )
         if idle:
-            message = f"{plural(len(idle), 'trainable weight')} get no gradient, and will stay as they are: {listing(idle, 3)}."
+            message = (
+                f"{plural(len(idle), 'trainable weight')} get no gradient, and will stay as they are: "
+                f"{listing(idle, 3)}."
+            )
             yield Finding(
                 "no-gradient", "warning", message, "use them in forward without `detach` or `no_grad`, or freeze them."
             )
@@ -230,7 +239,10 @@ def _same(first: Item, second: Item) -> bool:
 
 def crashed(name: str, error: Exception, batch: Batch) -> Finding:
     shapes = ", ".join(f"{key} {list(value.shape)}" for key, value in batch.items())
-    message = f'the model or task raised {type(error).__name__} in the trial "{name}": {first_line(error)}. The batch has {shapes}.'
+    message = (
+        f'the model or task raised {type(error).__name__} in the trial "{name}": {first_line(error)}. The '
+        f"batch has {shapes}."
+    )
     return Finding(
         "model-failed", "error", message, "mend the code. `--debug` with trainer.check=false shows the traceback."
     )

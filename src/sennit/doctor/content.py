@@ -65,8 +65,10 @@ class Tallies:
             if kind == "cut" and tally.affected:
                 loses_stop = " An answer that is cut loses its stop token." if hasattr(fields[name], "stop_ids") else ""
                 message = (
-                    f"{tally.affected:,} of the {tally.rows:,} {split} rows that were loaded are longer than max_length "
-                    f"{fields[name].max_length:,}, by {tally.total / tally.affected:,.0f} tokens on average.{loses_stop}"
+                    f"{tally.affected:,} of the {tally.rows:,} {split} rows that were loaded are "
+                    "longer than max_length "
+                    f"{fields[name].max_length:,}, by {tally.total / tally.affected:,.0f} tokens on "
+                    f"average.{loses_stop}"
                 )
                 yield Finding(
                     "text-truncated", "warning" if share > 0.2 else "info", message, f"raise {key}.max_length.", *place
@@ -76,7 +78,10 @@ class Tallies:
                 fix = "use a model for this language, or check the source's `encoding`."
                 yield Finding("tokens-unknown", "warning", message, fix, *place)
             elif kind == "unanswerable" and tally.affected:
-                message = f"{share:.0%} of the {split} questions that were loaded have no answer in the vocabulary, and count as misses."
+                message = (
+                    f"{share:.0%} of the {split} questions that were loaded have no answer in the "
+                    "vocabulary, and count as misses."
+                )
                 fix = f"raise {key}.max_answers or lower its min_count, if the training split has these answers."
                 yield Finding("answers-unknown", "warning" if share > 0.5 else "info", message, fix, *place)
             elif kind == "cropped" and tally.mean > 0.5:

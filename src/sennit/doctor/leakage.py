@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,8 @@ class Contents(NamedTuple):
 
 
 def contents(samples: Samples, full: bool, workers: int) -> Contents:
-    found, pictures = Contents([], [], {}), {}
+    found = Contents([], [], {})
+    pictures: dict[int, tuple[Any, str]] = {}
     if not all(source.threadsafe for source in samples.sources):
         return found
     for sample in samples.pick(spread(len(samples), None if full else LOOKED_AT)):

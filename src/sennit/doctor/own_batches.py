@@ -69,13 +69,13 @@ def _pixels(key: str, value: torch.Tensor) -> Iterator[Finding]:
 def _tokens(tensors: dict[str, torch.Tensor], model: Any, tokenizer: Any) -> Iterator[Finding]:
     ids, mask, labels = tensors["input_ids"], tensors.get("attention_mask"), tensors.get("labels")
     pad, bos, eos = (getattr(tokenizer, f"{role}_token_id", None) for role in ("pad", "bos", "eos"))
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     rows = getattr(config.get_text_config(), "vocab_size", None) if hasattr(config, "get_text_config") else None
     if rows and ids.max() >= rows:
         message = f'"input_ids" holds {int(ids.max()):,}, and the embedding table has {rows:,} rows.'
         yield Finding("ids-beyond-table", "error", message, "call sennit.align_padding(model, tokenizer).")
     reads_padding = str(getattr(config, "model_type", "")).startswith("siglip")
-    if reads_padding and ids.shape[1] != (length := config.text_config.max_position_embeddings):  # type: ignore[union-attr]
+    if reads_padding and ids.shape[1] != (length := config.text_config.max_position_embeddings):
         message = f"SigLIP was trained on rows of {length} tokens, and these have {ids.shape[1]}."
         yield Finding("padding-length", "error", message, 'tokenise with padding="max_length".')
     if mask is None and not reads_padding and pad is not None and pad != eos and (ids == pad).any():

@@ -28,7 +28,12 @@ def keeping_state(loader: Any) -> Iterator[None]:
     own = [
         each for holder in holders for each in getattr(holder, "__dict__", {}).values() if isinstance(each, _GENERATORS)
     ]
-    generators = [random, np.random, *own, *(each for _, each in _generators(getattr(loader, "dataset", None)))]
+    generators: list[Any] = [
+        random,
+        np.random,
+        *own,
+        *(each for _, each in _generators(getattr(loader, "dataset", None))),
+    ]
     states = list(map(_state, generators))
     try:
         yield
@@ -84,17 +89,20 @@ def draw(loader: Any, report: Report) -> list[Any]:
 
 
 def _failed(loader: Any, error: Exception) -> Finding:
-    dataset = getattr(loader, "dataset", None)
+    dataset: Any = getattr(loader, "dataset", None)
     if "equal size" in str(error) or "resize storage" in str(error):
         samples = list(
             islice(
                 dataset if isinstance(dataset, IterableDataset) else map(dataset.__getitem__, range(len(dataset))), 64
             )
-        )  # type: ignore[union-attr, arg-type]
+        )
         named = [dict(each) if isinstance(each, Mapping) else dict(enumerate(each)) for each in samples]
         for key in named[0]:
             if len(shapes := list(dict.fromkeys(np.shape(each[key]) for each in named))) > 1:
-                message = f'"{key}" is {list(shapes[0])} in one sample and {list(shapes[1])} in another, so they cannot be stacked.'
+                message = (
+                    f'"{key}" is {list(shapes[0])} in one sample and {list(shapes[1])} in another, so '
+                    "they cannot be stacked."
+                )
                 return Finding(
                     "batch-ragged",
                     "error",

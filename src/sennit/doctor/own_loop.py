@@ -58,7 +58,10 @@ def _unchanged(tokenizer: Any) -> Iterator[None]:
 
 def _weights(model: Any) -> Iterator[Finding]:
     if half := [name for name, each in model.named_parameters() if each.requires_grad and each.element_size() == 2]:
-        message = f"{len(half)} trainable weights are in half precision, where most updates round to nothing: {listing(half, 2)}."
+        message = (
+            f"{len(half)} trainable weights are in half precision, where most updates round to nothing: "
+            f"{listing(half, 2)}."
+        )
         yield Finding("weights-half", "warning", message, "call model.float(), and train under torch.autocast.")
 
 

@@ -1,4 +1,4 @@
-"""Loads a split's rows as training will: a fixed number of them by default, so that the cost is the same at any size."""
+"""Loads a split's rows as training will. By default a fixed number, so that the cost is the same at any size."""
 
 import math
 import uuid
@@ -14,6 +14,7 @@ from sennit.data.ledger import Ledger, Skipped
 from sennit.data.order import permuted
 from sennit.data.sample import Sample
 from sennit.data.samples import Loaded, Samples
+from sennit.data.sources.base import Source
 from sennit.data.store import Store
 from sennit.doctor import content
 from sennit.errors import BadSample, Finding, grouped, plural
@@ -72,7 +73,7 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
         return absent, loaded, (len(versions) - len(wanted)) * full
 
     chunks = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
-    parts = [*samples.sources, *samples.fields.values()]
+    parts: list[Source | Field] = [*samples.sources, *samples.fields.values()]
     threads = max(1, workers) if full and all(part.threadsafe for part in parts) else 1
     with ThreadPoolExecutor(threads) as pool, Progress(f"Checking {samples.sources[0].name}", len(ids)) as progress:
         while some := list(islice(chunks, 4 * threads)):
@@ -93,7 +94,7 @@ def _about(each: Field) -> list[object]:
 
 
 def _version(samples: Samples, sample: Sample, with_record: bool) -> str | None:
-    """Names a row as it is now. Making it reads the row and looks for its files, at a hundredth of the cost of loading."""
+    """Names a row as it is now. That reads the row and looks for its files, which is far cheaper than loading."""
     if not sample.source.threadsafe:
         return None
     plain = replace(sample, training=False, loaded=sample.record)
@@ -108,7 +109,7 @@ def _keep(reading: Reading, loaded: Loaded) -> None:
         reading.tallies.add(sample, items)
     candidates = reading.examples + list(zip(loaded.samples, loaded.items, strict=True))
     candidates.sort(key=lambda each: -sum(array.size for item in each[1].values() for array in item.values()))
-    chosen = np.unique(np.linspace(0, len(candidates) - 1, _KEPT).astype(int)) if candidates else []
+    chosen = np.unique(np.linspace(0, len(candidates) - 1, min(_KEPT, len(candidates))).astype(int))
     reading.examples = [candidates[at] for at in chosen]
 
 

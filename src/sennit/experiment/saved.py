@@ -156,10 +156,7 @@ class SavedModel:
         return fields
 
     def model(self, head: Head, packed: bool, compute: Compute) -> Model:
-        inputs = {
-            name: Input(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})
-            for name, given in self.about["inputs"].items()
-        }
+        inputs = {name: Input(**_with_tuples(given)) for name, given in self.about["inputs"].items()}
         blueprint = Blueprint(inputs, head, Pretrained(self.folder), packed, compute.dtype)
         with torch.random.fork_rng([]):
             model: Model = registry.lookup("model", self.model_settings.type)(self.model_settings, blueprint)
@@ -180,6 +177,10 @@ class SavedModel:
         return model.eval()
 
 
+def _with_tuples(node: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in node.items()}
+
+
 def _own_weights(model: Model) -> dict[str, torch.Tensor]:
     engine = Engine(model, Compute(torch.device("cpu"), "fp32"))
     return engine.weights(trained=True) | engine.weights(trained=False)
@@ -195,7 +196,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def read_weights(folder: Path, only_trained: bool = False) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name in (WEIGHTS,) if only_trained or not (folder / _FROZEN).exists() else (WEIGHTS, _FROZEN):
         with _reading(folder / name):
             tensors |= load_file(folder / name)

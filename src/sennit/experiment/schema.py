@@ -62,9 +62,11 @@ def _fields(value: Any) -> Any:
 
 def _field(pair: tuple[str, Any]) -> Any:
     name, node = pair
+    if str(node).lower() == "false":
+        return False
     if isinstance(node, str) and node not in registry.names("field") and name in registry.names("field"):
         node = {"column": node}
-    return node is not False and str(node).lower() != "false" and component("field", {} if node is None else node, name)
+    return component("field", {} if node is None else node, name)
 
 
 class DataSettings(Settings):

@@ -92,7 +92,10 @@ class Model(nn.Module):
         """The one input field of these modalities."""
         found = [name for name, given in self.inputs.items() if given.modality in modalities]
         if len(found) != 1:
-            message = f"{self.settings.type} takes one field of {' or '.join(modalities)}, and has {listing(found) or 'none'}."
+            message = (
+                f"{self.settings.type} takes one field of {' or '.join(modalities)}, and has "
+                f"{listing(found) or 'none'}."
+            )
             raise ConfigError("model-fields", message, "list the fields to use under model.encoders.")
         return found[0]
 

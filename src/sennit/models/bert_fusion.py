@@ -63,7 +63,7 @@ class BertFusion(Model):
         nn.init.normal_(table.weight, std=0.02)
         return table
 
-    def _open_bert(self) -> dict[str, nn.Module]:
+    def _open_bert(self) -> dict[str, Any]:
         """Set `embeddings` and `layers`, and return the visual parts if it is a VisualBERT checkpoint."""
         pretrained, given = self.blueprint.pretrained, self.inputs[self.text_field]
         own = self.encoder_settings(self.settings, self.text_field)

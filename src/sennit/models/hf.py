@@ -35,7 +35,7 @@ def _own_labels(config: dict[str, Any]) -> list[str]:
 
 
 class Hf(Model):
-    """Language heads give `logits` for the labelled positions only, in row order: the vocabulary is most of the cost."""
+    """Language heads give `logits` at the labelled positions only, in row order: the vocabulary costs the most."""
 
     class Settings(ModelSettings):
         name: NameOrFolder
@@ -121,7 +121,9 @@ class Hf(Model):
         model, options = self.model, {}
         if self.head.kind != "next_tokens":
             heads = [
-                name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())
+                name
+                for name, part in model.named_children()
+                if part is not model.base_model and list(part.parameters())
             ]
             has_pooler = getattr(model.base_model, "pooler", None) is not None
             options["modules_to_save"] = (heads if self.head.kind == "logits" else []) + ["pooler"] * has_pooler

@@ -130,7 +130,8 @@ class _Side(NamedTuple):
 class _Groups:
     def __init__(self, queries: Packing, keys: Packing) -> None:
         sizes = np.maximum(queries.lengths, keys.lengths)
-        order, cuts, longest = np.argsort(-sizes, kind="stable"), [], sizes.max()
+        order, longest = np.argsort(-sizes, kind="stable"), sizes.max()
+        cuts: list[int] = []
         for at, size in enumerate(sizes[order]):
             if size < min(_SHORTEST_SHARE * longest, longest - _FREE_PADDING):
                 cuts, longest = [*cuts, at], size

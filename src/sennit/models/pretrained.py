@@ -183,7 +183,7 @@ class Pretrained:
         import timm
 
         stored = self._saved[part] if self._saved is not None else None
-        source = stored["architecture"] if stored else timm_name(name)
+        source: Any = stored["architecture"] if stored else timm_name(name)
         options = {"pretrained": weights and not stored, "num_classes": 0, **(stored["arguments"] if stored else {})}
         try:
             try:

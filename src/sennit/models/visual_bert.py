@@ -31,7 +31,7 @@ class VisualBert(BertFusion):
                 raise SennitError(
                     "features-width", message, "use the features that it was trained on, or a plain BERT."
                 )
-            self.projection = trained  # type: ignore[assignment]
+            self.projection = trained
         self.classifier = self.classifier_of(self.width)
 
     def hidden_states(self, batch: Batch) -> tuple[torch.Tensor, Packing]:

@@ -95,7 +95,8 @@ def _mistakes(experiment: Experiment, rows: Sequence[Row]) -> list[dict[str, Any
     if not wrong or experiment.samples("val").stream:
         return []
     worst = {
-        row["id"]: row for row in sorted(wrong, key=lambda row: -row.get("rank", row.get("confidence", 0)))[:_MISTAKES]
+        row["id"]: row
+        for row in sorted(wrong, key=lambda row: -(row.get("rank") or row.get("confidence") or 0))[:_MISTAKES]
     }
     samples = experiment.samples("val")
 

@@ -35,7 +35,10 @@ def coverage_lines(coverage: Mapping[str, Any]) -> Iterable[str]:
                 else f"the first {read['parsed']:,} rows of a stream"
             )
             before = f", and {read['passed_before']:,} passed before" if read["passed_before"] else ""
-            yield f"{split}: {whole}; {read['files_looked_for']:,} looked over; {read['loaded']:,} loaded in full{before}."
+            yield (
+                f"{split}: {whole}; {read['files_looked_for']:,} looked over; {read['loaded']:,} loaded "
+                f"in full{before}."
+            )
     trials = coverage.get("experiments", {})
     for outcome in ("passed", "failed", "skipped"):
         if names := [name for name, own in trials.items() if own.startswith(outcome)]:

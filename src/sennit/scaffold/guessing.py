@@ -45,7 +45,9 @@ class Columns:
     def require(self, column: str) -> str:
         if found := self.named(column):
             return found
-        raise ConfigError("column-missing", f"--label is {quote(column)}, which is no column.", advice(column, self.names))
+        raise ConfigError(
+            "column-missing", f"--label is {quote(column)}, which is no column.", advice(column, self.names)
+        )
 
     def values(self, column: str) -> list[Any]:
         return [row[column] for row in self.rows if row.get(column) not in (None, "")]
@@ -63,19 +65,34 @@ class Columns:
         for column in ordered:
             first = next(iter(self.values(column)), None)
             if isinstance(first, bytes | Media) or (isinstance(first, dict) and "bytes" in first):
-                return FoundMedia(column if column in ("video", "audio") else "image", {"column": column}, Media.of(first, ""))
+                return FoundMedia(
+                    column if column in ("video", "audio") else "image", {"column": column}, Media.of(first, "")
+                )
             if isinstance(first, list) and first and extension(str(first[0])) in MEDIA:
                 return FoundMedia(MEDIA[extension(first[0])], {"column": column}, None)
-        named = [c for c in ordered if isinstance(v := next(iter(self.values(c)), None), str) and extension(v.strip()) in MEDIA]
+        named = [
+            c
+            for c in ordered
+            if isinstance(v := next(iter(self.values(c)), None), str) and extension(v.strip()) in MEDIA
+        ]
         folders = list(self._folders())
         templates = [f"{folder}{{{column}}}" for column in named for folder in folders]
-        templates += [f"{folder}{{{column}}}{suffix}" for folder in folders for suffix in self._suffixes(folder) for column in ordered]
+        templates += [
+            f"{folder}{{{column}}}{suffix}"
+            for folder in folders
+            for suffix in self._suffixes(folder)
+            for column in ordered
+        ]
         for template in templates:
             if example := self._finds(template):
                 column = Template(template).columns[0]
                 settings = {"column": column} if template == f"{{{column}}}" else {"path": template}
                 return FoundMedia(MEDIA[extension(example.location)], settings, example)
-        return FoundMedia(MEDIA[extension(self.values(named[0])[0].strip())], {"column": named[0]}, None) if named else None
+        return (
+            FoundMedia(MEDIA[extension(self.values(named[0])[0].strip())], {"column": named[0]}, None)
+            if named
+            else None
+        )
 
     def _folders(self) -> list[str]:
         base = Path(self.source.folder(0))
@@ -97,28 +114,36 @@ class Columns:
 
     def text(self, taken: list[str]) -> str | list[str] | None:
         for pair in _PAIRS:
-            if all(found := list(map(self.named, pair))):
-                return found  # type: ignore[return-value]
+            if len(both := [found for name in pair if (found := self.named(name))]) == 2:
+                return both
         lengths = {}
         for column in self.names:
             texts = [value[0] if isinstance(value, list) and value else value for value in self.values(column)]
             if column not in taken and texts and all(isinstance(text, str) for text in texts):
-                lengths[column] = sum(len(re.findall(r"[\u3040-\u9fff]|[^\s]+?(?=\s|$|[\u3040-\u9fff])", t[:2000])) for t in texts) / len(texts)
+                lengths[column] = sum(
+                    len(re.findall(r"[\u3040-\u9fff]|[^\s]+?(?=\s|$|[\u3040-\u9fff])", t[:2000])) for t in texts
+                ) / len(texts)
         usual = next((found for name in _TEXT_NAMES if (found := match(name, lengths))), None)
-        return usual or max((column for column in lengths if lengths[column] >= 2.5), key=lengths.__getitem__, default=None)
+        return usual or max(
+            (column for column in lengths if lengths[column] >= 2.5), key=lengths.__getitem__, default=None
+        )
 
     def label(self, taken: list[str]) -> str | None:
         if found := self.named(*_LABEL_NAMES):
             return found
         candidates = []
         for column in self.names:
-            values = [as_text(value) for value in self.values(column) if not isinstance(value, dict | list | bytes | Media)]
+            values = [
+                as_text(value) for value in self.values(column) if not isinstance(value, dict | list | bytes | Media)
+            ]
             is_id = re.search(r"(^|_)(q?id|key|split)_*$|[a-z]Id$", column)
             if column not in taken and not is_id and 2 <= len(Counter(values)) <= max(2, len(values) / 3):
                 candidates.append(column)
         if len(candidates) > 1:
             message = f"the label could be any of {listing(candidates, 20)}."
-            raise ConfigError("init-unclear", message, "say which with --label COLUMN, or learn without one with --task.")
+            raise ConfigError(
+                "init-unclear", message, "say which with --label COLUMN, or learn without one with --task."
+            )
         return candidates[0] if candidates else None
 
     def gives_away(self, text: str, label: str) -> bool:

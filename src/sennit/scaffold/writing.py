@@ -28,7 +28,9 @@ _SMALL = {
 
 def write_config(data: str, output: Path, label: str | None, task: str | None) -> str:
     if output.exists():
-        raise SennitError("output-occupied", "exists.", "remove it, or choose another file with -o.", Place(display(output)))
+        raise SennitError(
+            "output-occupied", "exists.", "remove it, or choose another file with -o.", Place(display(output))
+        )
     splits = find_splits(data)
     source = read(splits["train"])
     is_stream = isinstance(source, Stream)
@@ -37,8 +39,18 @@ def write_config(data: str, output: Path, label: str | None, task: str | None) -
         raise SennitError("source-empty", "holds no row that can be read.", "check the file.", Place(source.name))
     guess = _Guess(columns, label, task)
     folder = output.absolute().parent
-    lines = ["# Written by `sennit init`. Read the lines marked as a guess.", _line(0, "task", guess.task, "" if task else "guess")]
-    lines += [_line(0, "output", f"runs/{Path(data).absolute().stem.replace('*', '') if output.stem == 'config' else output.stem}"), "data:"]
+    lines = [
+        "# Written by `sennit init`. Read the lines marked as a guess.",
+        _line(0, "task", guess.task, "" if task else "guess"),
+    ]
+    lines += [
+        _line(
+            0,
+            "output",
+            f"runs/{Path(data).absolute().stem.replace('*', '') if output.stem == 'config' else output.stem}",
+        ),
+        "data:",
+    ]
     places = {split: _from(folder, path) for split, path in splits.items()}
     lines.append(_line(1, "train", places["train"]))
     if "val" in places or not is_stream:
@@ -58,7 +70,9 @@ def _from(folder: Path, path: str) -> str:
 
 
 def _line(depth: int, key: str, value: Any, comment: str = "") -> str:
-    text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=1000).strip()[1:-1]
+    text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=1000).strip()[
+        1:-1
+    ]
     return f"{'  ' * depth}{key}: {text}" + (f"  # {' '.join(comment.split())}" if comment else "")
 
 
@@ -69,17 +83,33 @@ class _Guess:
         self.fields: dict[str, tuple[dict[str, Any], str]] = {}
         label = label and columns.require(label)
         taken = [label] if label else []
-        taken += Template(media.settings.get("path", "")).columns + as_list(media.settings.get("column")) if media else []
+        taken += (
+            Template(media.settings.get("path", "")).columns + as_list(media.settings.get("column")) if media else []
+        )
         answers = columns.named("answers", "answer")
         text = columns.text(taken + as_list(answers))
         self.is_latin = columns.is_mostly_latin(as_list(text))
         if not task and not label:
             task = "vqa" if media and text and answers else "sft" if columns.is_chat() else None
         if task in (None, "classify"):
-            is_captions = media and not task and (text in ("text", "caption") or columns.named("caption")) and not columns.named("label", "labels")
-            label = label or (None if is_captions and len(columns.names) < 9 and media and media.kind == "image" else columns.label(taken + as_list(text)))
+            is_captions = (
+                media
+                and not task
+                and (text in ("text", "caption") or columns.named("caption"))
+                and not columns.named("label", "labels")
+            )
+            label = label or (
+                None
+                if is_captions and len(columns.names) < 9 and media and media.kind == "image"
+                else columns.label(taken + as_list(text))
+            )
         self.task = task or ("classify" if label else "contrastive" if media else "mlm")
-        needs = {"classify": [label, media or text], "vqa": [text, label or answers], "contrastive": [media, text], "mlm": [text]}
+        needs: dict[str, list[Any]] = {
+            "classify": [label, media or text],
+            "vqa": [text, label or answers],
+            "contrastive": [media, text],
+            "mlm": [text],
+        }
         if not all(needs.get(self.task, [columns.is_chat() or text])):
             message = f"the columns {listing(columns.names, 20)} do not show what `{self.task}` would learn from."
             raise ConfigError("init-unclear", message, "name the label with --label COLUMN, or choose another --task.")
@@ -92,11 +122,14 @@ class _Guess:
             self._add_inputs(columns, media, text, label)
         if self.task in ("classify", "vqa"):
             target = label or answers
-            self.fields["label" if self.task == "classify" else "answers"] = ({"column": target}, "" if target in taken else "guess")
+            self.fields["label" if self.task == "classify" else "answers"] = (
+                {"column": target},
+                "" if target in taken else "guess",
+            )
 
     def _add_inputs(self, columns: Columns, media: FoundMedia | None, text: Any, label: str | None) -> None:
         if media:
-            more = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}.get(media.kind, {})
+            more: Any = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}.get(media.kind, {})
             why = "guess" if media.example else "guess: say where the files are, as in path: 'images/{id}.jpg'"
             self.fields[media.kind] = (media.settings | more, why)
             if media.kind == "video" and self.task != "contrastive" and _has_sound(media):
@@ -130,11 +163,22 @@ def _model_lines(guess: _Guess, rows: int | None) -> list[str]:
         name = f"google-bert/bert-base-{'uncased' if guess.is_latin else 'multilingual-cased'}"
         rate, most_epochs, lines = 3e-5, min(most_epochs, 3), [*lines, "  type: hf", _line(1, "name", name, "guess")]
     else:
-        kind = "dual_encoder" if guess.task == "contrastive" else "mbt" if "audio" in inputs and len(inputs) > 1 else "concat"
-        lines += [f"  type: {kind}", "  encoders:  # A frozen one runs once for each input. Unfreezing is slower, and often better."]
+        kind = (
+            "dual_encoder"
+            if guess.task == "contrastive"
+            else "mbt"
+            if "audio" in inputs and len(inputs) > 1
+            else "concat"
+        )
+        lines += [
+            f"  type: {kind}",
+            "  encoders:  # A frozen one runs once for each input. Unfreezing is slower, and often better.",
+        ]
         for name in inputs:
             source = _SMALL.get("other languages" if name == "text" and not guess.is_latin else name)
             lines.append(_line(2, name, {"name": source, "frozen": True} if source else {}))
     epochs = rows and max(min(2, most_epochs), min(most_epochs, round(2 * _STEPS_WANTED * size / rows)))
-    length = {"epochs": 1 if guess.task == "sft" and rows and rows > 2000 else epochs} if rows else {"steps": _STEPS_WANTED}
+    length = (
+        {"epochs": 1 if guess.task == "sft" and rows and rows > 2000 else epochs} if rows else {"steps": _STEPS_WANTED}
+    )
     return [*lines, f"optimizer: {{lr: {rate:g}}}", _line(0, "trainer", length | {"batch_size": size})]

@@ -92,13 +92,13 @@ class Classify(Task):
     def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
         by_head = {}
         for name, field in self.labels.items():
-            arrays = [
+            chances, labels, unknown = [
                 np.array([row["heads"][name][key] for row in rows]) for key in ("probabilities", "label", "unknown")
             ]
             if field.settings.multi:
-                by_head[name] = class_metrics.multi_label(*arrays, self.settings.threshold)
+                by_head[name] = class_metrics.multi_label(chances, labels, unknown, self.settings.threshold)
             else:
-                by_head[name] = class_metrics.single_label(*arrays[:2])
+                by_head[name] = class_metrics.single_label(chances, labels)
         if len(by_head) == 1:
             return by_head[name]
         means = {key: mean(list(by_head.values()), key) for key in ("accuracy", "macro_f1")}

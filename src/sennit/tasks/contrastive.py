@@ -139,7 +139,7 @@ class Contrastive(Task):
         ]
 
     def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
-        """The loss is over blocks of 1,024 rows. Each row is a query for a picture; each distinct picture for a text."""
+        """The loss is over blocks of 1,024 rows. Each row queries for a picture, and each picture for a text."""
         first, second = (torch.from_numpy(np.stack([row[side] for row in rows])) for side in ("first", "second"))
         keys, (scale, bias) = torch.tensor([row["keys"] for row in rows]), torch.tensor(rows[0]["logit"])
         blocks = map(Pairs, *(each.split(_EVALUATED_TOGETHER) for each in (first, second, keys)))

@@ -17,7 +17,7 @@ _GUESSES = 5
 
 
 class Mlm(Task):
-    default_fields = {"text": {"type": "sentence_pairs"}}  # noqa: RUF012
+    default_fields = {"text": {"type": "sentence_pairs"}}
 
     def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)

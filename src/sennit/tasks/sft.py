@@ -25,7 +25,7 @@ class Sft(Task):
         repetition_penalty: Annotated[float, pydantic.Field(gt=0)] = 1.0
         num_beams: Annotated[int, pydantic.Field(ge=1)] = 1
 
-    default_fields = {"chat": {"type": "chat"}}  # noqa: RUF012
+    default_fields = {"chat": {"type": "chat"}}
     head = Head("next_tokens")
 
     def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:

@@ -35,7 +35,11 @@ class Compute:
             has_mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ
             device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
         chosen = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
-        count = {"cuda": torch.cuda.device_count, "mps": torch.backends.mps.is_available}.get(chosen.type, lambda: 1)()
+        count = (
+            torch.cuda.device_count()
+            if chosen.type == "cuda"
+            else chosen.type == "cpu" or torch.backends.mps.is_available()
+        )
         if (chosen.index or 0) >= count:
             fix = "lower trainer.nproc or set trainer.device=cpu, or install a build of torch for your GPU."
             raise SennitError("device-missing", f"there is no {chosen}: torch sees {int(count)} of that kind.", fix)
@@ -60,7 +64,7 @@ class Compute:
 def _best_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    features = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 

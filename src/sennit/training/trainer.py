@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -88,7 +88,7 @@ class Trainer:
                 state.unlogged.append(row)
                 self._notify("on_step", state.step)
                 is_overdue = not settings.save_every and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-                must_stop, is_overdue, bad_rows = self.ranks.add(
+                must_stop, must_save, bad_rows = self.ranks.add(
                     [stop_requested.is_set(), is_overdue, len(step.skipped)]
                 )
                 if bad_rows:
@@ -102,7 +102,7 @@ class Trainer:
                 )
                 if evaluates:
                     self._evaluate()
-                saves = state.step % settings.save_every == 0 if settings.save_every else evaluates or is_overdue
+                saves = state.step % settings.save_every == 0 if settings.save_every else evaluates or must_save
                 if saves or must_stop or self.is_done:
                     self._save()
                 if must_stop and not self.is_done:
@@ -115,11 +115,11 @@ class Trainer:
         patience = self.settings.patience
         return self.state.step >= self.total_steps or bool(patience and self.state.evaluations_since_best >= patience)
 
-    def _steps(self) -> Iterator[tuple[Step, dict[str, float]]]:
+    def _steps(self) -> Generator[tuple[Step, dict[str, float]]]:
         """Make each update, with smaller micro-batches if memory runs out."""
         while not self.is_done:
             step = None
-            with closing(self.feeds["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:  # type: ignore[type-var]
+            with closing(self.feeds["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:
                 try:
                     for step in self.meter.timed(steps):
                         row = self._update(step)

@@ -65,7 +65,7 @@ class ChatField(TokenField):
             if isinstance(value, str) and not re.match(r"\s*\[\s*\{", value):
                 return text_of(value, column)
             found = conversations.from_list(value, column)
-        elif (found := conversations.recognise(record)) is None:
+        elif not (found := conversations.recognise(record) or []):
             if has_column("text", record):
                 return text_of(sample["text"], "text")
             message = f"the row's columns {listing(record)} are no known layout of a conversation."
@@ -97,7 +97,7 @@ class ChatField(TokenField):
             note("chat-template-plain", message, f"for another, set data.fields.{self.name}.template.")
 
     def _token(self, role: str) -> str:
-        return self.tokenizer.whole.id_to_token(self.tokenizer.ids[role])
+        return self.tokenizer.whole.id_to_token(self.tokenizer.ids[role]) or ""
 
     @cached_property
     def _processor(self) -> chat_images.Processor | None:
@@ -123,7 +123,7 @@ class ChatField(TokenField):
         example = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         rendered = chat_template.locate(self._render, example, self._special, self._token("eos"))
         ids, trained = chat_template.tokenise(self.tokenizer.whole, rendered)
-        return list(dict.fromkeys([int(ids[trained][-1]), self.tokenizer.ids["eos"] or 0]))
+        return list(dict.fromkeys([int(ids[trained][-1]), self.tokenizer.ids["eos"]]))
 
     def _image_values(self, sample: Sample) -> list[Any]:
         where = self.settings.images or next((name for name in ("images", "image") if name in sample.record), "")
@@ -135,10 +135,10 @@ class ChatField(TokenField):
         """Ids, whether each is trained, and image arrays, before anything is cut."""
         messages, backend = self.messages(sample), self.tokenizer.whole
         if isinstance(messages, str):
-            ids = backend.encode(messages).ids
-            ids = [n for at, n in enumerate(ids) if at != 1 or n != ids[0] or n != self.tokenizer.ids["bos"]]
-            ids += [] if self.generating or ids[-1] == self.tokenizer.ids["eos"] else [self.tokenizer.ids["eos"]]
-            return np.array(ids, np.int64), np.arange(len(ids)) > 0, {}
+            own, special = backend.encode(messages).ids, self.tokenizer.ids
+            own = own[1:] if own[:2] == [special["bos"]] * 2 else own
+            own += [] if self.generating or own[-1] == special["eos"] else [special["eos"]]
+            return np.array(own, np.int64), np.arange(len(own)) > 0, {}
         images = self._image_values(sample)
         if images and not self._processor:
             raise BadSample(

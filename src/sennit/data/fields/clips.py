@@ -4,6 +4,7 @@ Only the packets between a wanted frame and the keyframe before it are decoded, 
 frames refer to. AVI and MPEG streams carry unreliable timestamps, so they are decoded in order and counted.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -89,8 +90,8 @@ def _by_seeking(clip: Any, stream: Any, media: Media, times: Sequence[float]) ->
         if not shown or (end is None and stated_end and (stated_end - last_end) * stream.time_base > _SHORTFALL):
             raise _damaged(media, "it is cut short")
         here = [time for time in pending if end is None or time < end]
-        wanted = [shown[max(0, np.searchsorted(shown, time, side="right") - 1)] for time in here]
-        decoded = {}
+        wanted = [shown[max(0, bisect_right(shown, time) - 1)] for time in here]
+        decoded: dict[int, Any] = {}
         for packet in group[: 1 + max(at for at, packet in enumerate(group) if packet.pts in wanted)]:
             codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             decoded |= {frame.pts: frame for frame in codec.decode(packet) if frame.pts in wanted}

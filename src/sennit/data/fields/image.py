@@ -51,7 +51,7 @@ class ImageField(MediaField):
 
     def fit(self, surveys: list[Any], example: Sample | None) -> None:
         with suppress(BadSample):
-            self._count = example and len(self.values(example))
+            self._count = len(self.values(example)) if example else None
 
     def load(self, sample: Sample) -> Item:
         (item,) = self._load([sample])

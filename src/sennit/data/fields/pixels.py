@@ -53,7 +53,7 @@ def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
     """Antialiased bicubic. torch's kernel for channels-last bytes matches Pillow's at a quarter of the cost."""
     if pixels.shape[:2] == size:
         return pixels
-    source = torch.from_numpy(np.require(pixels, requirements="CW")).unsqueeze(0).permute(0, 3, 1, 2)
+    source = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).unsqueeze(0).permute(0, 3, 1, 2)
     return F.interpolate(source, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
 
 

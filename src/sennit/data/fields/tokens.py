@@ -110,7 +110,7 @@ class TokenField(Field):
             vocab_size=self.tokenizer.vocab_size,
             pad_id=self.tokenizer.pad_id,
             max_length=self.max_length,
-            added_ids=tuple(map(self.tokenizer.whole.token_to_id, self.settings.add_tokens)),
+            added_ids=tuple(self.tokenizer.whole.token_to_id(token) or 0 for token in self.settings.add_tokens),
         )
 
     def describe(self, sample: Sample, item: Item) -> Any:

@@ -88,7 +88,8 @@ def undecoded(line: str) -> BadSample | None:
         return None
     return BadSample(
         "encoding",
-        f"byte 0x{ord(found[0]) - 0xDC00:02X} after {quote(line[: found.start()][-20:])} is not in the file's encoding.",
+        f"byte 0x{ord(found[0]) - 0xDC00:02X} after {quote(line[: found.start()][-20:])} is not in "
+        "the file's encoding.",
         "save the whole file as UTF-8, or set the source's `encoding`.",
     )
 

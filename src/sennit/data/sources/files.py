@@ -49,7 +49,7 @@ class FileSource(Source):
         return []
 
     def find_files(self) -> list[str]:
-        files = []
+        files: list[str] = []
         for path in self.paths:
             files += filter(self.accepts, storage.walk(path)) if storage.is_folder(path) else [path]
         return files

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal
 
 from sennit.data import storage
@@ -47,7 +47,8 @@ class TextSource(FileSource):
     def parse(self, file: str) -> Iterator[Row | Finding]:
         if self.settings.document == "file":
             text, findings = _whole_text(file, self.settings.encoding)
-            yield from (Row(text if isinstance(text, BadSample) else {"text": text}), *findings)
+            yield from findings
+            yield Row(text if isinstance(text, BadSample) else {"text": text})
             return
         by_paragraph = self.settings.document == "paragraph" or (
             self.settings.document == "auto" and self._has_paragraphs(file)
@@ -108,8 +109,8 @@ class FolderSource(FileSource):
     @cached_property
     def _root(self) -> str:
         folders = [path if storage.is_folder(path) else storage.parent(path) for path in self.paths]
-        shared = os.path.commonprefix([f"{folder.replace(os.sep, '/').rstrip('/')}/" for folder in set(folders)])
-        return shared.rpartition("/")[0]
+        levels = zip(*(folder.replace(os.sep, "/").rstrip("/").split("/") for folder in set(folders)), strict=False)
+        return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
     def _relative(self, file: str) -> str:
         return file[len(self._root) + 1 :].replace(os.sep, "/")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, ClassVar
 
 from sennit.config.settings import LocalPath
 from sennit.data import storage
@@ -32,7 +32,7 @@ class LayoutSettings(decoding.TextSettings):
 class Layout(FileSource):
     """Annotations that name their images, but do not say where they are."""
 
-    Settings: Any = LayoutSettings
+    Settings: ClassVar[Any] = LayoutSettings
     image_columns: tuple[str, ...] = ("image",)
     usual_folders: tuple[str, ...] = ("images", ".", "../images")
 

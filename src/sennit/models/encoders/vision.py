@@ -29,7 +29,8 @@ class VisionEncoder(Encoder):
     body: Any
 
     def build(self, field: str, pretrained: Pretrained) -> None:
-        settings, self.projection, self._options = self.settings, None, {}
+        settings, self.projection = self.settings, None
+        self._options: dict[str, bool] = {}
         self._library = settings.name and ("timm" if pretrained.is_timm(settings.name, field) else "transformers")
         if not settings.name:
             self.body, width = _small_cnn(settings.width), settings.width
