@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sennit.api.inspection import check, evaluate, show
     from sennit.api.prediction import Predictor, load
     from sennit.api.training import Run, train
-    from sennit.batch import Batch
+    from sennit.batch import Batch, Head
     from sennit.data import Field, Source
     from sennit.doctor import Report, checkup
     from sennit.errors import BadSample, ConfigError, Finding, SennitError
@@ -31,6 +31,7 @@ __all__ = [
     "ConfigError",
     "Field",
     "Finding",
+    "Head",
     "Model",
     "Predictor",
     "Report",
@@ -54,7 +55,7 @@ _HOMES = {
     "errors": ("BadSample", "ConfigError", "Finding", "SennitError"),
     "registry": ("register",),
     "padding": ("align_padding",),
-    "batch": ("Batch",),
+    "batch": ("Batch", "Head"),
     "data": ("Field", "Source"),
     "models": ("Model",),
     "tasks": ("Task",),

@@ -88,8 +88,8 @@ def names(kind: str) -> list[str]:
     return [*_BUILT_IN[kind], *_registered[kind]]
 
 
-def is_built_in(kind: str, name: str) -> bool:
-    return name in _BUILT_IN[kind]
+def built_in(kind: str) -> list[str]:
+    return list(_BUILT_IN[kind])
 
 
 def lookup(kind: str, name: str) -> Any:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import tarfile
+from pathlib import Path
 
 import av
 import numpy as np
@@ -28,7 +29,9 @@ def test_csv_spectrum(real):
     files = sorted((real / "conformance/csv").glob("*.csv"))
     assert files
     for file in files:
-        assert list(read(file)) == json.loads(file.with_suffix(".json").read_text(encoding="utf-8")), file.name
+        content = file.read_bytes().replace(b"\r\n", b"\n")  # A checkout may have changed the line ends.
+        Path(file.name).write_bytes(content.replace(b"\n", b"\r\n") if "crlf" in file.name else content)
+        assert list(read(file.name)) == json.loads(file.with_suffix(".json").read_text(encoding="utf-8")), file.name
 
 
 def test_pngsuite(real):
@@ -43,6 +46,7 @@ def test_pngsuite(real):
             each for each in (file.with_name(f"{file.stem}_to8.json"), file.with_suffix(".json")) if each.exists()
         )
         pixels, rgba = decode(file, ""), np.array(json.loads(answer.read_text())).reshape(-1, 4)
+        rgba = rgba / 257 if rgba.max() > 255 else rgba
         on_white = rgba[:, :3] * rgba[:, 3:] / 255 + 255 - rgba[:, 3:]
         assert np.abs(pixels.reshape(-1, 3) - on_white).max() <= 1.5, file.name
 

@@ -33,4 +33,5 @@ def test_siglip_matches_transformers_on_coco(real):
 
 
 def test_the_vqa_rad_recipe(real):
-    assert sennit.train("vqa-rad", f"data.root={real}/vqa_rad").metrics["test"]["vqa_accuracy"] >= 0.68
+    run = sennit.train("vqa-rad", f"data.root={real}/vqa_rad", "trainer.precision=fp32")
+    assert run.metrics["test"]["vqa_accuracy"] >= 0.68

@@ -18,12 +18,14 @@ from tests.helpers import (
     classify_config,
     curve,
     experiment,
+    language_config,
     read_rows,
     refused,
     start,
     steps_logged,
     wait_until,
     weights,
+    write_chats,
     write_rows,
 )
 
@@ -77,6 +79,13 @@ def test_execution_changes_neither_loss_nor_gradient(memes, override):
     first, second = sennit.train(config), sennit.train(config, override, "output=b")
     for key in ("loss", "grad_norm"):
         assert curve(first, key) == pytest.approx(curve(second, key), rel=1e-4)
+
+
+def test_compiled_layers_train_alike(models):
+    config = language_config("sft", models.llama, write_chats("c.jsonl"), trainer__steps=2, data__val=None)
+    with torch.compiler.set_stance(force_backend="eager"):  # Traced, without the minutes of generating code.
+        compiled = sennit.train(config, "trainer.compile=true")
+    assert curve(compiled, "grad_norm") == pytest.approx(curve(sennit.train(config, "output=b"), "grad_norm"), rel=1e-4)
 
 
 def test_the_loop_equals_a_plain_one(memes):

@@ -64,12 +64,12 @@ def _schema_of(settings: type[BaseModel]) -> dict[str, Any]:
 def _choice(kind: str) -> dict[str, Any]:
     """A name, or a mapping whose keys depend on its `type`."""
     cases = []
-    for name in registry.names(kind):
+    for name in registry.built_in(kind):
         condition = {"properties": {"type": {"const": name}}, "required": ["type"]}
         cases.append({"if": condition, "then": _schema_of(registry.lookup(kind, name).Settings)})
     return {
-        "properties": {"type": {"examples": registry.names(kind)}},
-        "examples": registry.names(kind),
+        "properties": {"type": {"examples": registry.built_in(kind)}},
+        "examples": registry.built_in(kind),
         "allOf": cases,
     }
 
@@ -84,10 +84,10 @@ def json_schema() -> dict[str, Any]:
         data[split] |= {"$ref": "#/$defs/source", "items": {"$ref": "#/$defs/source"}}
     by_key = {
         name: {"if": {"required": ["type"]}, "then": {"$ref": "#/$defs/field"}, "else": {"$ref": f"#/$defs/{name}"}}
-        for name in registry.names("field")
+        for name in registry.built_in("field")
     }
     data["fields"] = {"properties": by_key, "additionalProperties": {"$ref": "#/$defs/field"}}
-    fields = {name: _schema_of(registry.lookup("field", name).Settings) for name in registry.names("field")}
+    fields = {name: _schema_of(registry.lookup("field", name).Settings) for name in registry.built_in("field")}
     definitions = {"source": _choice("source"), "field": _choice("field"), **fields}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

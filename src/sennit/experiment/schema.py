@@ -165,9 +165,12 @@ class ExperimentSettings(Settings):
 
 def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[ExperimentSettings, dict[str, Any]]:
     """The settings, and the tree that knows where each was written."""
+    path = Path("run" if isinstance(config, Mapping) else config)
+    run = path.parent if path.name == "config.yaml" else path
+    if not isinstance(config, Mapping) and (run / "summary.json").is_file():
+        overrides = [f"output={run}", *overrides]  # A run that was moved goes on where it is now.
     tree = load_tree(config, overrides)
-    name = "run" if isinstance(config, Mapping) else Path(config).stem
-    return from_tree(tree, name), tree
+    return from_tree(tree, path.stem), tree
 
 
 def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:

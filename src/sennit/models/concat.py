@@ -1,6 +1,6 @@
 """Each field is pooled to a vector, and a small network reads them together."""
 
-import math
+from functools import reduce
 from typing import Annotated, Any
 
 import torch
@@ -21,6 +21,11 @@ def classifier(width: int, hidden: int, size: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Dropout(DROPOUT), nn.Linear(hidden, size))
 
 
+def in_full_precision(model: nn.Module) -> torch.autocast:
+    """These heads are too small to gain from bf16, whose three digits would make close scores tie."""
+    return torch.autocast(next(model.parameters()).device.type, enabled=False)
+
+
 class Concat(Model):
     """Beside the vectors goes their product, without which a network is slow to learn whether two things agree."""
 
@@ -39,6 +44,8 @@ class Concat(Model):
         self.classifier = classifier(parts * settings.hidden, settings.hidden, self.head.size)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        vectors = [self.projections[name](encoder(batch)) for name, encoder in self.encoders.items()]
-        product = [math.prod(vectors)] if len(vectors) > 1 else []
-        return self.classifier(torch.cat([*vectors, *product], 1))  # type: ignore[list-item]
+        pooled = {name: encoder(batch) for name, encoder in self.encoders.items()}
+        with in_full_precision(self):
+            vectors = [self.projections[name](vector) for name, vector in pooled.items()]
+            product = [reduce(torch.mul, vectors)] if len(vectors) > 1 else []
+            return self.classifier(torch.cat([*vectors, *product], 1))

@@ -7,7 +7,7 @@ from torch import nn
 
 from sennit.batch import Batch
 from sennit.models.base import Blueprint, Model
-from sennit.models.concat import Concat, classifier
+from sennit.models.concat import Concat, classifier, in_full_precision
 
 
 class Late(Model):
@@ -25,4 +25,6 @@ class Late(Model):
         )
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        return torch.stack([self.classifiers[name](encoder(batch)) for name, encoder in self.encoders.items()]).mean(0)
+        pooled = {name: encoder(batch) for name, encoder in self.encoders.items()}
+        with in_full_precision(self):
+            return torch.stack([self.classifiers[name](vector) for name, vector in pooled.items()]).mean(0)

@@ -23,7 +23,6 @@ def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: 
 
     inside = set(map(id, (model if within is None else within).modules()))
     linear = {name: type(module).__name__ for name, module in model.named_modules() if id(module) in inside}
-    # Attention modules of torch's own read their projection's weight directly, which would pass an adapter by.
     targets = [name for name, kind in linear.items() if kind in ("Linear", "Conv1D") and "pooler" not in name]
     config = LoraConfig(
         r=settings.r,
@@ -34,7 +33,12 @@ def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: 
         **options,
     )
     try:
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
     except ValueError as error:
         fix = "name linear layers of the model in lora.targets, or leave it out."
         raise ConfigError("config-value", f"LoRA cannot be added: {first_line(error)[:200]}.", fix) from error
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):
+            # A half-precision base always runs under autocast, which would cast the input straight back.
+            module.cast_input_dtype_enabled = False
+    return adapted

@@ -41,6 +41,10 @@ class Vilbert(BertFusion):
         self.visual_layers = nn.ModuleList(PostNormLayer(visual, heads, visual) for _ in range(rounds))
         self.text_pooler, self.visual_pooler = nn.Linear(text, visual), nn.Linear(visual, visual)
         self.classifier = self.classifier_of(visual)
+        # A new norm would rescale the text between two pretrained layers. It starts at the scale of the one before.
+        for before, layer in zip([self.embeddings, *self.layers][-rounds - 1 :], self.text_co_attention, strict=False):
+            norms = [each for each in before.modules() if isinstance(each, nn.LayerNorm)]
+            nn.init.constant_(layer.output_norm.weight, norms[-1].weight.detach().mean().item())  # type: ignore[union-attr, arg-type]
 
     @property
     def visual_width(self) -> int:

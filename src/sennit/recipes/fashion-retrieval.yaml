@@ -12,7 +12,7 @@ data:
 model:
   type: dual_encoder
   encoders:
-    image: {name: facebook/dinov2-small, frozen: true}
+    image: {name: facebook/dinov2-small, frozen: true, pooling: both}
     text: {name: sentence-transformers/all-MiniLM-L6-v2, frozen: true}
 optimizer: {lr: 1e-3}
 trainer: {epochs: 30, batch_size: 256}

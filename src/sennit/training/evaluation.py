@@ -30,7 +30,7 @@ def with_fillers(step: Step, feed: Feed) -> tuple[list[Any], list[float]]:
 def evaluate(engine: Engine, task: Task, feed: Feed, ledger: Ledger, micro_batch_size: int | None) -> Evaluation:
     while True:
         try:
-            parts = engine.ranks.gather(_own_part(engine, task, feed, micro_batch_size), patient=True)
+            parts = engine.ranks.gather(_own_part(engine, task, feed, micro_batch_size))
             break
         except (RuntimeError, MemoryError) as error:
             size = micro_batch_size or feed.batching.batch_size or 64

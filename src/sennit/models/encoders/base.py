@@ -25,8 +25,8 @@ class EncoderSettings(Settings):
     pretrained: bool = True
     """False takes the architecture alone."""
     lora: LoraSettings | None = None
-    pooling: Literal["auto", "cls", "mean", "last"] = "auto"
-    """How tokens become one vector."""
+    pooling: Literal["auto", "cls", "mean", "last", "both"] = "auto"
+    """How tokens become one vector. `both` puts the first token and the mean side by side."""
     grid: Positive | None = None
     """For fusion models: a picture becomes this many tokens across and down."""
     width: Annotated[int, Field(ge=8, multiple_of=8)] = 128

@@ -79,11 +79,12 @@ class TextEncoder(Encoder):
         model = text_model(field, self.settings, self.given, pretrained)
         self.checkpoint = (model,)  # In a tuple, so that the other tower of a CLIP is no part of this module.
         self._is_tower = hasattr(model, "text_model")
-        self.projection = getattr(model, "text_projection", None) if not self.grid else None
+        is_doubled = self.settings.pooling == "both" and not self.grid
+        self.projection = None if self.grid or is_doubled else getattr(model, "text_projection", None)
         self.body = (
             model.text_model if self._is_tower else model.get_encoder() if model.config.is_encoder_decoder else model
         )
-        self.width = self.projection.out_features if self.projection else self.body.config.hidden_size
+        self.width = self.projection.out_features if self.projection else self.body.config.hidden_size * (1 + is_doubled)
         self._reads_padding = model.config.model_type.startswith("siglip")
         self.trunk = None
         if self._is_tower and self.grid and hasattr(self.body, "head"):
@@ -112,9 +113,10 @@ class TextEncoder(Encoder):
         tokens = Tokens(output.last_hidden_state, mask)
         if self.grid:
             return tokens
-        if self._pooling in ("cls", "last"):
+        if self._pooling in ("cls", "last", "both"):
             packing = Packing(mask, device, packed=False)
-            pooled = packing.first(tokens.values) if self._pooling == "cls" else packing.last(tokens.values)
+            pooled = packing.last(tokens.values) if self._pooling == "last" else packing.first(tokens.values)
+            pooled = torch.cat([pooled, tokens.mean()], 1) if self._pooling == "both" else pooled
         else:
             pooled = tokens.mean() if self._pooling == "mean" else output.pooler_output
         return self.projection(pooled) if self.projection else pooled

@@ -42,6 +42,7 @@ class VisionEncoder(Encoder):
         if settings.lora:
             self.adapted = (add_lora(self.body, settings.lora),)
         self._joins_pictures = self.given.modality == "image" and not self.grid
+        width *= 2 if settings.pooling == "both" and not self.grid else 1
         self.width = width * (self.given.count if self._joins_pictures else 1)
 
     def _open(self, name: str, field: str, pretrained: Pretrained) -> int:
@@ -102,7 +103,9 @@ class VisionEncoder(Encoder):
         if pooling == "auto" and own is not None:
             return own.flatten(1), features
         has_class_token = hidden.ndim == 3 and hidden.shape[1] > features.shape[2] * features.shape[3]
-        return hidden[:, 0] if has_class_token and pooling in ("auto", "cls") else features.mean((2, 3)), features
+        mean = features.mean((2, 3))
+        first = hidden[:, 0] if has_class_token else mean
+        return torch.cat([first, mean], 1) if pooling == "both" else mean if pooling == "mean" else first, features
 
     def _as_map(self, hidden: torch.Tensor, height: int, width: int) -> torch.Tensor:
         """The patches are the last tokens, after any class and register tokens."""

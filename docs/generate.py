@@ -1,0 +1,56 @@
+"""Writes config.md from the settings classes. Run it after changing one: a test compares the two."""
+
+import inspect
+import json
+import typing
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from sennit import registry
+from sennit.data.fields.base import FieldSettings
+from sennit.data.sources.base import SourceSettings
+from sennit.experiment.schema import DataSettings, ExperimentSettings
+from sennit.models.base import ModelSettings
+from sennit.models.encoders import EncoderSettings
+from sennit.models.lora import LoraSettings
+from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
+from sennit.training.settings import TrainerSettings
+
+SHARED = {"source": SourceSettings, "field": FieldSettings, "model": ModelSettings}
+
+
+def table(title, settings, without=()):
+    rows = []
+    for key, field in settings.model_fields.items():
+        if key in without or isinstance(field.default, BaseModel) or key in ("data", "model", "task"):
+            continue
+        is_choice = typing.get_origin(field.annotation) is typing.Literal
+        choices = " or ".join(f"`{each}`" for each in typing.get_args(field.annotation)) + "." if is_choice else ""
+        meaning = " ".join(f"{choices} {inspect.cleandoc(field.description or '')}".split()).replace("|", "\\|")
+        rows.append(f"| `{key}` | {'' if field.is_required() else f'`{json.dumps(field.default)}`'} | {meaning} |")
+    return [title, "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""] if rows else []
+
+
+def reference():
+    lines = ["# Config reference", "", "Generated from the settings classes by `docs/generate.py`.", ""]
+    lines += table("## Top level", ExperimentSettings)
+    sections = {"data": DataSettings, "optimizer": OptimizerSettings, "schedule": ScheduleSettings}
+    for name, settings in (sections | {"trainer": TrainerSettings}).items():
+        lines += table(f"## {name}", settings)
+    for kind in ("task", "model", "field", "source", "callback"):
+        shared = SHARED.get(kind)
+        lines += [f"## {kind.capitalize()}s", "", f"Types: {', '.join(f'`{name}`' for name in registry.built_in(kind))}.", ""]
+        lines += table(f"### Any {kind}", shared, ["type"]) if shared else []
+        by_settings = {}
+        for name in registry.built_in(kind):
+            by_settings.setdefault(registry.lookup(kind, name).Settings, []).append(name)
+        for settings, names in by_settings.items():
+            lines += table(f"### {', '.join(names)}", settings, shared.model_fields if shared else ["type"])
+        if kind == "model":
+            lines += table("### An encoder", EncoderSettings) + table("### lora", LoraSettings)
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("config.md").write_text(reference(), encoding="utf-8")

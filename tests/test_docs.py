@@ -1,0 +1,69 @@
+"""The docs stay true: their examples run, and their lists are whole."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import sennit
+import sennit.data
+from sennit import demo
+from sennit.api.describing import json_schema
+from sennit.experiment.schema import read_config
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PLACEHOLDER = re.compile(r"\b(DIR|DATA|RUN|CONFIG|FOLDER)\b")
+
+
+def text(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
+    content = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\(([^)#]+)", content):
+        assert (page.parent / link).exists(), link
+    stand_ins = {"google-bert/bert-base-uncased": models.bert, "HuggingFaceTB/SmolLM2-135M-Instruct": models.llama}
+    monkeypatch.setattr("sennit.scaffold.writing._SMALL", {"image": models.vit, "text": models.bert})
+    monkeypatch.setattr(demo, "_SPLITS", {"train": 48, "dev_seen": 16, "test_seen": 4})
+    demo.write_demo(Path("sennit-demo").absolute())
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", content, re.DOTALL):
+        if kind == "yaml":
+            jsonschema.validate(yaml.safe_load(block), json_schema())
+            Path("block.yaml").write_text(block if "task:" in block else f"{block}\ninclude: sennit-demo/config.yaml")
+            read_config("block.yaml")
+        for name, folder in stand_ins.items():
+            block = block.replace(name, folder)
+        if kind == "python":
+            exec(block, {})
+        for line in block.replace("\\\n", "").splitlines() if kind == "sh" else ():
+            program, *arguments = shlex.split(line, comments=True) or [""]
+            if program == "sennit" and not PLACEHOLDER.search(line):
+                status, _, err = cli(*arguments)
+                assert status == 0, err
+            elif program == "sennit" and arguments[0] in ("train", "eval") and not PLACEHOLDER.search(arguments[1]):
+                read_config(arguments[1], [each for each in arguments[2:] if "=" in each])
+
+
+def test_the_config_reference_is_current():
+    assert runpy.run_path(str(ROOT / "docs/generate.py"))["reference"]() == text("config.md")
+
+
+def test_every_code_is_listed_and_every_listed_code_exists():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
+    used = set(re.findall(r'\b(?:Finding|\w+Error|BadSample|Interrupted|warn|note)\(\s*"([a-z-]+)",', source))
+    rows = [line.split("|")[1] for line in text("troubleshooting.md").partition("## Codes")[2].splitlines() if "| `" in line]
+    listed = set(re.findall(r"`([a-z-]+)`", "".join(rows)))
+    assert used - listed == {"sennit"}  # The type of pydantic's errors, not a code.
+    assert {code for code in listed if f'"{code}"' not in source} == set()
+
+
+def test_the_api_page_lists_what_is_exported():
+    first_cells = "".join(line.split("|")[1] for line in text("api.md").splitlines() if line.startswith("| `"))
+    assert set(re.findall(r"`(\w+)", first_cells)) == {*sennit.__all__, *sennit.data.__all__}
