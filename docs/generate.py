@@ -40,7 +40,12 @@ def reference():
         lines += table(f"## {name}", settings)
     for kind in ("task", "model", "field", "source", "callback"):
         shared = SHARED.get(kind)
-        lines += [f"## {kind.capitalize()}s", "", f"Types: {', '.join(f'`{name}`' for name in registry.built_in(kind))}.", ""]
+        lines += [
+            f"## {kind.capitalize()}s",
+            "",
+            f"Types: {', '.join(f'`{name}`' for name in registry.built_in(kind))}.",
+            "",
+        ]
         lines += table(f"### Any {kind}", shared, ["type"]) if shared else []
         by_settings = {}
         for name in registry.built_in(kind):

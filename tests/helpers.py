@@ -1,7 +1,9 @@
 """Small real files, and ways to look at what a config does."""
 
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -15,7 +17,9 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
+import sennit
 from sennit import SennitError
+from sennit.errors import Interrupted
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.schema import read_config
 from sennit.training.engine import Engine
@@ -204,6 +208,21 @@ def refused(code, action, *arguments, **options):
     assert found, str(raised.value)
     assert found[0].fix
     return found[0]
+
+
+@sennit.register("signal_at")
+class SignalAt(sennit.Callback):
+    class Settings(sennit.Callback.Settings):
+        step: int
+
+    def on_step(self, step):
+        if step == self.settings.step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def interrupted(config, step):
+    with pytest.raises(Interrupted):
+        sennit.train(config, f"trainer.callbacks=[{{type: signal_at, step: {step}}}]")
 
 
 def start(*arguments, **options):

@@ -58,7 +58,9 @@ def test_the_config_reference_is_current():
 def test_every_code_is_listed_and_every_listed_code_exists():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     used = set(re.findall(r'\b(?:Finding|\w+Error|BadSample|Interrupted|warn|note)\(\s*"([a-z-]+)",', source))
-    rows = [line.split("|")[1] for line in text("troubleshooting.md").partition("## Codes")[2].splitlines() if "| `" in line]
+    rows = [
+        line.split("|")[1] for line in text("troubleshooting.md").partition("## Codes")[2].splitlines() if "| `" in line
+    ]
     listed = set(re.findall(r"`([a-z-]+)`", "".join(rows)))
     assert used - listed == {"sennit"}  # The type of pydantic's errors, not a code.
     assert {code for code in listed if f'"{code}"' not in source} == set()

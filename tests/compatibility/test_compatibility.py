@@ -43,7 +43,9 @@ def public():
             thing = getattr(module, name)
             yield f"{module.__name__}.{name}"
             calls = {name: thing} if name not in ("Predictor", "Sample", "Media") else {}
-            for title, call in (calls | {f"{name}.{each}": getattr(thing, each) for each in METHODS.get(name, "").split()}).items():
+            for title, call in (
+                calls | {f"{name}.{each}": getattr(thing, each) for each in METHODS.get(name, "").split()}
+            ).items():
                 yield f"{title}()"
                 for at, each in enumerate(inspect.signature(call).parameters.values()):
                     place = at if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.name.lower()
@@ -66,7 +68,9 @@ def test_the_public_api_is_as_pinned():
 def test_a_run_in_format_1_opens_predicts_and_resumes(cli):
     shutil.copytree(HERE / "format_1", ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
-    assert [row["proba"] for row in sennit.load("run/model").predict("rows.jsonl")] == pytest.approx(expected["proba"], abs=1e-4)
+    assert [row["proba"] for row in sennit.load("run/model").predict("rows.jsonl")] == pytest.approx(
+        expected["proba"], abs=1e-4
+    )
     assert sennit.evaluate("run")["metrics"]["loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
     assert [cli(command, "run")[0] for command in ("compare", "report")] == [0, 0]
     assert curve(sennit.train("run/config.yaml")) == pytest.approx(expected["losses"], abs=1e-4)

@@ -11,7 +11,17 @@ import sennit
 from sennit.batch import Batch
 from sennit.models.dropout import dropout
 from sennit.models.packing import Packing, attend
-from tests.helpers import assert_same, classify_config, experiment, first_batch, gradients, refused, weights
+from tests.helpers import (
+    assert_same,
+    classify_config,
+    experiment,
+    first_batch,
+    gradients,
+    refused,
+    weights,
+    write_clip,
+    write_rows,
+)
 
 FUSION = ["mmbt", "visual_bert", "vilbert", "mbt"]
 
@@ -54,6 +64,18 @@ def test_it_learns_what_neither_modality_tells_alone(memes, models, kind):
         model__dropout=0,
     )
     assert sennit.train(made, "optimizer={lr: 2e-3, pretrained_lr: 2e-3}").metrics["val"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("kind", ["concat", *FUSION])
+def test_video_goes_through_an_image_encoder(memes, models, kind):
+    rows = [
+        {"video": write_clip(f"{n}.mp4", [0, 0.04, 0.08][: 2 + n]), "text": "a cat" * (n + 1), "label": n}
+        for n in (0, 1)
+    ]
+    made = config(memes, kind, models.bert, "video", {"name": models.vit, "grid": 2})
+    made["data"] = {"train": write_rows("v.jsonl", rows), "fields": {"video": {"frames": 3}, "text": {}, "label": {}}}
+    built = experiment(made)
+    assert_same(gradients(built, count=2), gradients(built, micro=1, count=2))
 
 
 @pytest.mark.parametrize("bert", ["roberta", "distilbert"])

@@ -113,6 +113,18 @@ def test_masks_can_be_predicted_and_pairs_written(models, cli):
     assert sennit.show(config, "data.train=pairs.jsonl")["digest"] == sennit.show(config)["digest"]
 
 
+def test_mlm_from_scratch_and_from_a_stream(models):
+    config = configured(
+        "mlm", models.bert, model__pretrained=False, trainer__steps=30, trainer__eval_every=100, optimizer__lr=5e-3
+    )
+    config["data"]["train"] = {"path": "d.jsonl", "stream": True}
+    assert experiment(config).model.pretrained_names == set()
+    assert (
+        sennit.train(config, "trainer.check=true").metrics["val"]["mlm_loss"]
+        < sennit.evaluate(config)["metrics"]["mlm_loss"] - 0.3
+    )
+
+
 def logits(model, folder, text="a red cat"):
     return model.eval()(**hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")).logits
 

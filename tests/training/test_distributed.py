@@ -1,6 +1,5 @@
 """Real processes on loopback."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -16,10 +15,12 @@ import pytest
 import sennit
 from benchmarks import faults
 from tests.helpers import (
+    ROOT,
     as_file,
     assert_same,
     classify_config,
     curve,
+    interrupted,
     language_config,
     merged,
     read_rows,
@@ -44,9 +45,9 @@ def torchrun(*arguments, **options):
 def on_ranks(count, jobs):
     Path("jobs.json").write_text(json.dumps(jobs))
     rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
-    process = torchrun(
-        *rendezvous, f"--nproc-per-node={count}", Path(__file__).with_name("ranks_script.py"), "jobs.json"
-    )
+    script = Path(__file__).with_name("ranks_script.py")
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    process = torchrun(*rendezvous, f"--nproc-per-node={count}", script, "jobs.json", env=environment)
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output[-6000:]
 
@@ -59,7 +60,7 @@ def workers_of(process):
 
 
 def stop_at(config, step):
-    return merged(config, trainer__callbacks=[{"type": "stop_at", "step": step}])
+    return merged(config, trainer__callbacks=[{"type": "signal_at", "step": step}])
 
 
 def test_one_two_and_three_ranks_train_alike(memes, models):
@@ -91,12 +92,11 @@ def test_one_two_and_three_ranks_train_alike(memes, models):
         ]
         return [*runs, ["predict", "classify", "data/train.jsonl", "-o", f"{count}.jsonl"]]
 
-    on_ranks(2, [*jobs(2), stop_at(merged(moving, trainer__strategy="fsdp"), 2)])
-    from tests.training import ranks_script  # noqa: F401 - registers stop_at
-
-    with contextlib.suppress(sennit.SennitError):
-        sennit.train(stop_at(moving, 5))
+    cramped = merged(configs["classify"], output="cramped", model__type="cramped", trainer__micro_batch_size="auto")
+    on_ranks(2, [*jobs(2), "checkup", cramped, stop_at(merged(moving, trainer__strategy="fsdp"), 2)])
+    interrupted(moving, 5)
     assert len(curve("moving")) == 5
+    assert curve("cramped", "grad_norm") == pytest.approx(curve("classify", "grad_norm"), rel=1e-4)
     on_ranks(3, [*jobs(3), merged(moving, trainer__strategy="fsdp")])
 
     assert [row["step"] for row in read_rows("moving/metrics.jsonl") if row["split"] == "train"] == list(range(1, 9))
@@ -164,6 +164,7 @@ def test_two_agents_with_their_own_caches_recover_from_a_killed_worker(memes, tm
             "sennit",
             "train",
             as_file(config),
+            "--overwrite",
             env=os.environ | {"SENNIT_CACHE": str(tmp_path / f"cache{at}")},
         )
         for at in range(2)

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import sys
@@ -9,7 +8,6 @@ import pytest
 import torch
 
 import sennit
-from sennit.errors import Interrupted
 from sennit.models.concat import Concat
 from sennit.training.optimizer import ScheduleSettings, build_optimizer
 from tests.helpers import (
@@ -18,6 +16,7 @@ from tests.helpers import (
     classify_config,
     curve,
     experiment,
+    interrupted,
     language_config,
     read_rows,
     refused,
@@ -32,16 +31,6 @@ from tests.helpers import (
 AUGMENTED = {"data__fields__image__augment": ["crop", "flip", "color"]}
 
 
-@sennit.register("signal_at")
-class SignalAt(sennit.Callback):
-    class Settings(sennit.Callback.Settings):
-        step: int
-
-    def on_step(self, step):
-        if step == self.settings.step:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-
 @sennit.register("faulty")
 class Faulty(Concat):
     most_rows = 1000
@@ -53,11 +42,6 @@ class Faulty(Concat):
         if self.poisoned in batch.ids and self.training:
             batch["pixel_values"][batch.ids.index(self.poisoned)] = 1e38
         return super().forward(batch)
-
-
-def interrupted(config, step):
-    with pytest.raises(Interrupted):
-        sennit.train(config, f"trainer.callbacks=[{{type: signal_at, step: {step}}}]")
 
 
 def assert_same_run(first, second):
@@ -252,8 +236,10 @@ def test_every_bad_row_is_in_the_ledger_once(memes):
     with Path("data/train.jsonl").open("a") as file:
         file.write('{"id": \n')
     config = classify_config(Path("data"), trainer__steps=20, data__max_bad_rows=1)
-    refused("too-many-bad-rows", sennit.train, config)
-    run = sennit.train(config, "data.max_bad_rows=2")
+    for _ in range(2):
+        refused("too-many-bad-rows", sennit.train, config, "trainer.save_every=1")
+    shutil.copy(memes / "img/3.jpg", "data/img/3.jpg")
+    run = sennit.train(config)
     found = {(row["split"], row["line"], row["code"]) for row in read_rows("run/skipped.jsonl")}
     assert found == {("train", 3, "media-damaged"), ("train", 97, "json-syntax"), ("val", 4, "media-missing")}
     assert len(read_rows("run/skipped.jsonl")) == 3

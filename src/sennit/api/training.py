@@ -59,7 +59,7 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
     """Train, or resume if `output` holds this experiment. `config` is a file, a recipe's name or a dict."""
     settings, tree = read_config(config, overrides)
     if settings.trainer.nproc > 1 and not distributed.is_launched():
-        launch(settings, "train", *["--overwrite"] * overwrite)
+        _launch(settings, overwrite)
         return Run(Path(settings.output))
     folder, report = RunFolder(settings.output), Report()
     device = Compute.choose(settings.trainer.device).device
@@ -69,17 +69,22 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         ExitStack() as held,
     ):
         experiment = Experiment(settings, tree, ranks=ranks)
+        launchers = sorted(set(filter(None, ranks.gather(distributed.launcher(), patient=True))))
+        if overwrite and launchers and ranks.is_first and folder.exists():
+            # torchrun restarts with the same flags, and must not wipe out the run that it is recovering.
+            overwrite = not set(launchers) & set(folder.summary().get("launchers", ()))
         if ranks.on_first(lambda: _prepare(experiment, folder, report, overwrite, held)):
+            ranks.on_first(lambda: folder.update(launchers=launchers))
             ranks.together(lambda: _assemble(experiment))
             _run(experiment, folder, report)
     return Run(folder.path)
 
 
-def launch(settings: ExperimentSettings, command: str, *more: str) -> None:
+def _launch(settings: ExperimentSettings, overwrite: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch) / "config.yaml"
         write_text(config, settings.as_yaml(only_stated=True))
-        distributed.launch(settings.trainer.nproc, [command, str(config), *more])
+        distributed.launch(settings.trainer.nproc, ["train", str(config), *["--overwrite"] * overwrite])
 
 
 def _prepare(experiment: Experiment, folder: RunFolder, report: Report, overwrite: bool, held: ExitStack) -> bool:
@@ -145,9 +150,7 @@ def fill_caches(experiment: Experiment, splits: list[str]) -> None:
 def _run(experiment: Experiment, folder: RunFolder, report: Report) -> None:
     settings, ranks, model = experiment.settings, experiment.ranks, experiment.model
     splits, own = experiment.scored_splits, settings.trainer
-    sees_all = experiment.samples("train").stream or experiment.total_steps * own.batch_size >= len(
-        experiment.samples("train")
-    )
+    sees_all = experiment.total_steps * own.batch_size >= len(experiment.samples("train"))
     fill_caches(experiment, [split for split in splits if split != "train" or sees_all])
     feeds = {split: experiment.feed(split) for split in splits}
     engine = Engine(model, experiment.compute, ranks)

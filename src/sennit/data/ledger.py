@@ -1,13 +1,15 @@
 """The account of rows that were left out. Too many of them stop the work."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sennit.errors import Finding, SennitError, announce, grouped, log, plural
 
 _ANNOUNCED_OF_A_KIND = 3
 _STREAM_ALLOWANCE = 1000
+_KEYS = ("file", "line", "code", "message", "fix")
 
 
 class Skipped(NamedTuple):
@@ -22,6 +24,7 @@ class Ledger:
     def __init__(self, budget: int | str, total: int | None, is_quiet: bool = False) -> None:
         self.budget, self.total, self.is_quiet = budget, total, is_quiet
         self.rows: dict[int, Finding] = {}
+        self._counted: set[int] = set()
         self._by_code: dict[str, int] = {}
 
     def allowed(self, seen: int = 0) -> int:
@@ -30,27 +33,38 @@ class Ledger:
         total = max(seen, _STREAM_ALLOWANCE) if self.total is None else self.total
         return math.ceil(float(self.budget[:-1]) * total / 100 - 1e-9)
 
-    def add(self, skipped: Iterable[Skipped], quiet: bool = False) -> None:
+    def add(self, skipped: Iterable[Skipped]) -> list[int]:
+        """Returns the samples that are new to it."""
+        new = []
         for sample, finding in skipped:
-            if sample in self.rows:
-                continue
-            self.rows[sample] = finding
-            count = self._by_code[finding.code] = self._by_code.get(finding.code, 0) + 1
-            if quiet or self.is_quiet or count > _ANNOUNCED_OF_A_KIND + 1:
-                continue
-            if count <= _ANNOUNCED_OF_A_KIND:
-                message = f"{finding.message} The row is left out."
-                announce(Finding(finding.code, "warning", message, finding.fix, finding.file, finding.line))
-            else:
-                log.warning("More rows are left out with [%s]. They are counted, but not shown.", finding.code)
+            self._counted.add(sample)
+            if sample not in self.rows:
+                self.rows[sample] = finding
+                new.append(sample)
+                self._announce(finding)
+        return new
+
+    def _announce(self, finding: Finding) -> None:
+        count = self._by_code[finding.code] = self._by_code.get(finding.code, 0) + 1
+        if count <= _ANNOUNCED_OF_A_KIND and not self.is_quiet:
+            announce(replace(finding, severity="warning", message=f"{finding.message} The row is left out."))
+        elif count == _ANNOUNCED_OF_A_KIND + 1 and not self.is_quiet:
+            log.warning("More rows are left out with [%s]. They are counted, but not shown.", finding.code)
+
+    def restore(self, entries: Iterable[dict[str, Any]], is_still_bad: Callable[[int], bool]) -> None:
+        """From an earlier start. A row that has been mended since stays on record, but no longer counts."""
+        for entry in entries:
+            self.rows[entry["id"]] = Finding(severity="error", **{key: entry[key] for key in _KEYS})
+            self._counted |= {entry["id"]} if is_still_bad(entry["id"]) else set()
 
     def enforce(self) -> None:
         allowed = self.allowed(max(self.rows, default=0) if self.total is None else 0)
-        if len(self.rows) > allowed:
-            message = f"{plural(len(self.rows), 'row')} could not be used, and max_bad_rows allows {allowed:,}."
+        if len(self._counted) > allowed:
+            message = f"{plural(len(self._counted), 'row')} could not be used, and max_bad_rows allows {allowed:,}."
             fix = "mend the rows, or raise data.max_bad_rows to go on without them."
-            raise SennitError.of([*grouped(self.rows.values()), Finding("too-many-bad-rows", "error", message, fix)])
+            examples = grouped(self.rows[sample] for sample in sorted(self._counted))
+            raise SennitError.of([*examples, Finding("too-many-bad-rows", "error", message, fix)])
 
-    def entries(self) -> list[dict[str, Any]]:
-        keys = ("file", "line", "code", "message", "fix")
-        return [{key: getattr(found, key) for key in keys} | {"id": sample} for sample, found in self.rows.items()]
+    def entries(self, samples: Iterable[int] | None = None) -> list[dict[str, Any]]:
+        chosen = self.rows if samples is None else samples
+        return [{key: getattr(self.rows[sample], key) for key in _KEYS} | {"id": sample} for sample in chosen]

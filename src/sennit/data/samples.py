@@ -202,6 +202,10 @@ class Samples:
             picked.append(Sample(sample, self.sources[origin], row, part, self.seed, epoch, self.training, origin))
         return picked
 
+    def is_bad(self, sample: int) -> bool:
+        """Whether it fails to load now. A stream's sample cannot be tried again, and is taken to."""
+        return bool(self.stream or self.load(self.pick([sample])).skipped)
+
     def known_bad(self) -> list[Sample]:
         """The samples of the rows that could not be parsed."""
         ids = []

@@ -183,9 +183,8 @@ class Bench:
     def largest_batch(self) -> Iterator[Finding]:
         trainer, ranks, largest = self.experiment.settings.trainer, self.experiment.ranks, self.encoded_rows[0]
         tokens = max((len(item["input_ids"]) for item in largest[1].values() if "input_ids" in item), default=1)
-        size = -(
-            -(max(1, trainer.batch_tokens // tokens) if trainer.batch_tokens else trainer.batch_size) // ranks.size
-        )
+        in_a_step = trainer.batch_tokens / tokens if trainer.batch_tokens else trainer.batch_size
+        size = math.ceil(in_a_step / max(ranks.size, trainer.nproc))
         size = wanted = min(size, trainer.micro_batch_size) if isinstance(trainer.micro_batch_size, int) else size
         engine = Engine(self.model.train(), self.experiment.compute)
         while size:

@@ -7,7 +7,7 @@ data:
   val: 10%
   test: val.csv
   fields:
-    image: {path: "images/{id}.jpg", fit: pad}
+    image: {path: "images/{id}.jpg", size: [224, 168]}
     text: {column: productDisplayName, max_length: 32}
 model:
   type: dual_encoder

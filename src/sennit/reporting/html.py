@@ -19,7 +19,7 @@ from sennit.tasks.base import Row
 from sennit.training.run_folder import RunFolder
 
 _MISTAKES, _SAMPLES, _CLASSES, _SKIPPED, _PICTURES, _POINTS = 12, 6, 14, 200, 4, 400
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 420, 190, 48, 22
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 420, 190, 60, 22
 
 
 def write_report(folder: RunFolder, experiment: Experiment, rows: Sequence[Row], path: Path | None = None) -> Path:
@@ -117,7 +117,10 @@ def _cards(step: SeenStep, with_targets: bool = True) -> list[dict[str, Any]]:
     for sample, pictures in zip(step.as_json()["samples"], step.pictures(), strict=True):
         shown = {k: v for k, v in sample["fields"].items() if with_targets or not step.samples.fields[k].is_target}
         chosen = pictures[:: math.ceil(len(pictures) / _PICTURES) or 1]
-        cards.append(sample | {"fields": shown, "pictures": list(map(_embedded, chosen))})
+        cards.append(
+            sample
+            | {"file": Path(sample["file"] or "").name, "fields": shown, "pictures": list(map(_embedded, chosen))}
+        )
     return cards
 
 

@@ -12,10 +12,12 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from sennit.errors import Finding, Interrupted, SennitError, first_line, log
+from sennit.hashing import digest
 from sennit.ranks import ALONE, Ranks
 
 _PATIENT = timedelta(days=30)
@@ -29,6 +31,14 @@ _LOOK = (
 
 def is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launcher() -> str | None:
+    """Names the torchrun process above this one, which stays the same when it restarts its workers."""
+    if not is_launched():
+        return None
+    parent = psutil.Process(os.getppid())
+    return digest(socket.gethostname(), parent.pid, parent.create_time())
 
 
 @contextmanager

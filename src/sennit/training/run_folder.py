@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sennit.data.ledger import Ledger, Skipped
-from sennit.errors import Finding, Place, SennitError
+from sennit.data.ledger import Ledger
+from sennit.errors import Place, SennitError
 from sennit.files import PARTIAL, display, read_versioned, remove, write_json, write_text, writing
 
 FORMAT = 1
@@ -86,23 +86,24 @@ class RunFolder:
     def history(self) -> list[dict[str, Any]]:
         return self._lines("metrics.jsonl")
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, ledgers: Mapping[str, Ledger]) -> None:
         """Drop the rows that came after a checkpoint, since they are about to come again."""
         self._rewrite("metrics.jsonl", [row for row in self.history() if row["step"] <= step])
+        self.save_ledgers(ledgers)
 
     def log(self, row: Mapping[str, Any]) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        with writing(self.path / "metrics.jsonl"), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(f"{json.dumps(finite)}\n")
+        self._append("metrics.jsonl", [finite])
+
+    def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
+        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(f"{json.dumps(row)}\n" for row in rows)
 
     def skipped(self) -> list[dict[str, Any]]:
         return self._lines("skipped.jsonl")
 
-    def restore_ledgers(self, ledgers: Mapping[str, Ledger]) -> None:
-        for row in self.skipped():
-            if row["split"] in ledgers:
-                finding = Finding(row["code"], "error", row["message"], row["fix"], row["file"], row["line"])
-                ledgers[row["split"]].add([Skipped(row["id"], finding)], quiet=True)
+    def add_skipped(self, split: str, entries: list[dict[str, Any]]) -> None:
+        self._append("skipped.jsonl", [{"split": split, **entry} for entry in entries])
 
     def save_ledgers(self, ledgers: Mapping[str, Ledger]) -> None:
         self._rewrite(

@@ -67,7 +67,8 @@ class Trainer:
         stored = self.checkpoints.restore()
         self.state = State(**{key: stored[key] for key in asdict(State())}) if stored else State()
         self.state.position = Position(*self.state.position)
-        self.folder.restore_ledgers(self.ledgers)
+        skipped = [row for row in self.ranks.on_first(self.folder.skipped) if row["split"] == "train"]
+        self.ledgers["train"].restore(skipped, self.feeds["train"].samples.is_bad)
         limits = [self.settings.micro_batch_size, self.ranks.on_first(lambda: self.folder.micro_batch_limit)]
         self.micro_batch_size = min((size for size in limits if isinstance(size, int)), default=None)
         self.best: Evaluation | None = None
@@ -75,7 +76,7 @@ class Trainer:
 
     def fit(self) -> None:
         state, settings = self.state, self.settings
-        self.ranks.on_first(lambda: self.folder.rewind(state.step))
+        self.ranks.on_first(lambda: self.folder.rewind(state.step, self.ledgers))
         self.engine.model.train()
         with (
             stop_requests() as stop_requested,
@@ -88,19 +89,16 @@ class Trainer:
                 state.unlogged.append(row)
                 self._notify("on_step", state.step)
                 is_overdue = not settings.save_every and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-                must_stop, must_save, bad_rows = self.ranks.add(
-                    [stop_requested.is_set(), is_overdue, len(step.skipped)]
-                )
+                own = [stop_requested.is_set(), is_overdue, len(step.skipped)]
+                must_stop, must_save, bad_rows = self.ranks.add(own)
                 if bad_rows:
                     self._account_for(step)
                 is_last = state.step == self.total_steps
                 if is_last or state.step % settings.log_every == 0:
                     self._log(progress)
                 progress.advance(note=f"loss {row['loss']:.4f}  {step.size / self.meter.last_seconds:,.0f} samples/s")
-                evaluates = is_last or (
-                    state.step % settings.eval_every == 0 if settings.eval_every else step.ends_epoch
-                )
-                if evaluates:
+                is_due = state.step % settings.eval_every == 0 if settings.eval_every else step.ends_epoch
+                if evaluates := is_due or is_last:
                     self._evaluate()
                 saves = state.step % settings.save_every == 0 if settings.save_every else evaluates or must_save
                 if saves or must_stop or self.is_done:
@@ -157,9 +155,19 @@ class Trainer:
         engine.scale_gradients((min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / engine.loss_scale)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule.factor(state.step + 1, self.total_steps)
-        self.optimizer.step()
+        self._apply()
         named = {f"{term}_loss": value for term, value in terms.items()} if len(terms) > 1 else {}
         return {"loss": loss, **named, "grad_norm": norm}
+
+    def _apply(self) -> None:
+        try:
+            self.optimizer.step()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # Some weights may have moved already, so the step cannot be tried again.
+            fix = "use LoRA, freeze an encoder, or set trainer.strategy=fsdp with more processes."
+            raise SennitError("out-of-memory", "the optimizer's state does not fit in memory.", fix) from error
 
     def _shrink(self, size: int) -> None:
         self.optimizer.zero_grad()
@@ -181,11 +189,9 @@ class Trainer:
 
     def _account_for(self, step: Step) -> None:
         ledger = self.ledgers["train"]
-        known = len(ledger.rows)
-        ledger.add(each for part in self.ranks.gather(step.skipped) for each in part)
-        if len(ledger.rows) > known:
-            self.ranks.on_first(lambda: self.folder.save_ledgers(self.ledgers))
-            ledger.enforce()
+        if new := ledger.add(each for part in self.ranks.gather(step.skipped) for each in part):
+            self.ranks.on_first(lambda: self.folder.add_skipped("train", ledger.entries(new)))
+        ledger.enforce()
 
     def _record(self, split: str, values: Mapping[str, float]) -> None:
         row = {"step": self.state.step, "split": split, **values}

@@ -84,7 +84,9 @@ class TextEncoder(Encoder):
         self.body = (
             model.text_model if self._is_tower else model.get_encoder() if model.config.is_encoder_decoder else model
         )
-        self.width = self.projection.out_features if self.projection else self.body.config.hidden_size * (1 + is_doubled)
+        self.width = (
+            self.projection.out_features if self.projection else self.body.config.hidden_size * (1 + is_doubled)
+        )
         self._reads_padding = model.config.model_type.startswith("siglip")
         self.trunk = None
         if self._is_tower and self.grid and hasattr(self.body, "head"):
