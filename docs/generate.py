@@ -34,6 +34,10 @@ def table(title, settings, without=()):
 
 def reference():
     lines = ["# Config reference", "", "Generated from the settings classes by `docs/generate.py`.", ""]
+    lines += [
+        "Beside the keys below, the top level has `include`, `task`, `data`, `model`, `optimizer`, `schedule` and"
+    ]
+    lines += ["`trainer`. `{type: x}` can be written `x`. Other keys of `optimizer`, such as `betas`, go to torch.", ""]
     lines += table("## Top level", ExperimentSettings)
     sections = {"data": DataSettings, "optimizer": OptimizerSettings, "schedule": ScheduleSettings}
     for name, settings in (sections | {"trainer": TrainerSettings}).items():

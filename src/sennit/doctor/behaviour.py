@@ -24,6 +24,8 @@ from sennit.training.nonfinite import first_bad, tensors_in
 
 Rows = list[tuple[Sample, dict[str, Item]]]
 
+_MOST_TOKENS_TRIED_ON_A_CPU = 1024  # More would take minutes, to learn what the trainer finds out at no cost.
+
 
 def difference(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
     """The largest between matching tensors, as a share of their size."""
@@ -185,6 +187,8 @@ class Bench:
         tokens = max((len(item["input_ids"]) for item in largest[1].values() if "input_ids" in item), default=1)
         in_a_step = trainer.batch_tokens / tokens if trainer.batch_tokens else trainer.batch_size
         size = math.ceil(in_a_step / max(ranks.size, trainer.nproc))
+        if self.engine.compute.device.type == "cpu":
+            size = min(size, max(1, _MOST_TOKENS_TRIED_ON_A_CPU // tokens))
         size = wanted = min(size, trainer.micro_batch_size) if isinstance(trainer.micro_batch_size, int) else size
         engine = Engine(self.model.train(), self.experiment.compute)
         while size:

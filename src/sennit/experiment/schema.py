@@ -77,11 +77,13 @@ class DataSettings(Settings):
     val: Split = None
     """As `train`, or a share of it such as "10%"."""
     test: Split = None
+    """As `val`. It is scored once, at the end, if it has labels."""
     group_by: OneOrMore | None = None
     """Columns whose rows stay on one side of a share. The image, clip or document unless stated."""
     fields: Annotated[dict[str, Annotated[Any, PlainValidator(_field)]], BeforeValidator(_fields)] = {}
     """By name. A field's type and column default to its name. `false` removes one that an included file has."""
     workers: CountOrAuto = "auto"
+    """Threads that load. `auto` is one for each core, up to 8."""
     layout: Literal["auto", "packed", "padded"] = "auto"
     """`auto` runs without padding wherever that is proved safe."""
     max_bad_rows: CountOrShare = "1%"
@@ -134,8 +136,9 @@ class ExperimentSettings(Settings):
     """Modules or .py files that register components."""
     task: Annotated[Any, PlainValidator(lambda value: component("task", value))]
     seed: Annotated[int, Field(ge=0)] = 0
+    """Decides the order, the augmentation, new weights and dropout."""
     output: LocalPath
-    """The run folder. runs/<the config's name> unless stated."""
+    """The run folder. Unless stated, it is in runs/ and named as the config is."""
     data: DataSettings
     model: Annotated[Any, PlainValidator(lambda value: component("model", value, "concat"))]
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -31,6 +31,7 @@ class Concat(Model):
 
     class Settings(ModelSettings):
         hidden: Annotated[int, Field(ge=1)] = 512
+        """The width of the head."""
 
     heads = ("logits",)
 

@@ -43,6 +43,7 @@ class Hf(Model):
         pretrained: bool = True
         """False takes the architecture and tokenizer alone, and trains from scratch."""
         lora: LoraSettings | None = None
+        """Train adapters in place of the weights."""
         config: Options = {}
         """Changes to its transformers config, such as {num_hidden_layers: 4}."""
 

@@ -10,9 +10,11 @@ from sennit.errors import ConfigError, first_line
 
 class LoraSettings(Settings):
     r: Annotated[int, Field(ge=1)] = 16
+    """The rank."""
     alpha: Annotated[float, Field(gt=0)] | None = None
     """Twice `r` unless stated."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On the adapters' input."""
     targets: list[str] | None = None
     """Names of the layers to adapt. Every linear layer of the body unless stated."""
 

@@ -44,10 +44,13 @@ class _Stream(nn.Module):
 class Mbt(Model):
     class Settings(ModelSettings):
         width: Annotated[int, Field(ge=8, multiple_of=8)] = 128
+        """Of each field's transformer."""
         layers: Annotated[int, Field(ge=2)] = 4
+        """In each field's transformer."""
         fusion_layer: Annotated[int, Field(ge=0)] | None = None
         """The layers before this one run apart. Two thirds of them unless stated."""
         bottlenecks: Annotated[int, Field(ge=1)] = 4
+        """How many tokens the fields share."""
 
         @model_validator(mode="after")
         def _leaves_two_layers(self) -> Self:

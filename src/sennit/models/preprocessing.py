@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from sennit.errors import note
 from sennit.models.pretrained import read_json, timm_name
 
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
@@ -11,7 +12,13 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 def expected_by(name: str, modality: str) -> dict[str, Any]:
     if modality == "text":
         return _for_text(name)
-    return _for_pictures(name) if modality in ("image", "video") else {}
+    if modality not in ("image", "video"):
+        return {}
+    found = _for_pictures(name)
+    if "mean" not in found:
+        message = f"no image statistics were found for {name}, so ImageNet's are used unless the config has its own."
+        note("preprocessing-assumed", message, "set the field's `mean` and `std` to those that it was trained with.")
+    return found
 
 
 def _for_text(name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit.errors import SennitError, first_line, listing, log, plural, quote
+from sennit.errors import SennitError, first_line, listing, log, note, plural, quote
 
 _WRAPPERS = r"^(?:(?:module|_orig_mod|_forward_module|base_model\.model)\.)+"
 _OPTIONAL = re.compile(r"(^|\.)(pooler|mask_token|num_batches_tracked)(\.|$)")
@@ -171,6 +171,7 @@ class Pretrained:
         model, new, unused, lacking = load()
         if lacking and any(re.match(_WRAPPERS, key) for key in unused):
             model, new, unused, lacking = load(key_mapping={_WRAPPERS: ""})
+            note("weights-renamed", f"the weights of {name} were saved from inside a wrapper, whose prefix is dropped.")
         if lacking:
             others = f" It holds {listing(unused, 2)} instead." if unused else ""
             message = f"{quote(name, 300)} lacks {listing(lacking, 3)}, so the model would start from random weights."

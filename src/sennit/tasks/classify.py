@@ -24,6 +24,7 @@ _MOST_PROBABILITIES_LISTED = 100
 class Classify(Task):
     class Settings(ComponentSettings):
         label_smoothing: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+        """The share of each target that is spread over all labels."""
         threshold: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.5
         """The probability from which a multi-label head says yes."""
 

@@ -18,12 +18,17 @@ from sennit.tasks.token_loss import hits_by_row, perplexity, token_loss
 class Sft(Task):
     class Settings(ComponentSettings):
         max_new_tokens: Annotated[int, pydantic.Field(ge=1)] = 256
+        """This and the keys below steer `predict`, as in transformers."""
         temperature: Annotated[float, pydantic.Field(ge=0)] = 0.0
         """0 takes the likeliest token."""
         top_p: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+        """When sampling."""
         top_k: Annotated[int, pydantic.Field(ge=0)] = 0
+        """When sampling. 0 is no limit."""
         repetition_penalty: Annotated[float, pydantic.Field(gt=0)] = 1.0
+        """1 is none."""
         num_beams: Annotated[int, pydantic.Field(ge=1)] = 1
+        """1 is no beam search."""
 
     default_fields = {"chat": {"type": "chat"}}
     head = Head("next_tokens")

@@ -28,6 +28,7 @@ class OptimizerSettings(Settings, extra="allow"):
     type: str = "adamw"
     """Any torch.optim name."""
     lr: Annotated[float, Field(ge=0)] = 1e-4
+    """The peak learning rate."""
     pretrained_lr: Annotated[float, Field(ge=0)] | None = None
     """For pretrained parts beside new ones. Unless stated, a tenth of `lr`, but not under 5e-5 if `lr` is above it."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01

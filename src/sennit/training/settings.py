@@ -15,6 +15,7 @@ Callbacks = Annotated[
 
 class TrainerSettings(Settings):
     epochs: Positive = 3
+    """Passes over the training split."""
     steps: Positive | None = None
     """If stated, the run has this many, whatever `epochs` says."""
     batch_size: Positive = 32
@@ -26,11 +27,13 @@ class TrainerSettings(Settings):
     micro_batch_size: SizeOrAuto = "auto"
     """Samples in a forward pass. `auto` starts with a rank's whole share, and halves it when memory runs out."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 where the hardware has it. Trained weights and optimizer state stay fp32."""
     max_grad_norm: Annotated[float, Field(ge=0)] | None = 1.0
     """null or 0 clips nothing."""
     log_every: Positive = 10
+    """In steps."""
     eval_every: Positive | None = None
     """In steps. After each epoch unless stated."""
     save_every: Positive | None = None
@@ -47,8 +50,11 @@ class TrainerSettings(Settings):
     timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds that ranks wait for one that has died or stalled."""
     activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     compile: bool = False
+    """Run the repeated layers through torch.compile."""
     callbacks: Callbacks = []
+    """Registered Callbacks, by name or as {type: ...}."""
     trackers: Callbacks = []
     """`tensorboard`, `wandb`."""
     check: bool = True

@@ -39,7 +39,9 @@ class TensorBoard(Callback):
 class WeightsAndBiases(Callback):
     class Settings(ComponentSettings):
         project: str = "sennit"
+        """The W&B project."""
         entity: str | None = None
+        """The W&B team or user."""
         mode: Literal["online", "offline"] | None = None
         """As WANDB_MODE says, unless stated."""
 

@@ -26,6 +26,7 @@ class AnswersField(Field):
         max_answers: Annotated[int, pydantic.Field(ge=2)] = 3129
         """The size of the vocabulary, at most."""
         min_count: Annotated[int, pydantic.Field(ge=1)] = 1
+        """How often an answer must occur to be in the vocabulary."""
 
     modality = "label"
     threadsafe = True

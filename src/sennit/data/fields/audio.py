@@ -21,7 +21,9 @@ class AudioField(TimedField):
 
     class Settings(WindowSettings):
         sample_rate: Annotated[int, pydantic.Field(ge=1000)] = 16_000
+        """Sound is resampled to this, in Hz."""
         mels: Annotated[int, pydantic.Field(ge=1)] = 128
+        """Frequency bands."""
 
     modality = "audio"
 

@@ -31,6 +31,7 @@ class ChatField(TokenField):
         prompt: OneOrMore | None = None
         """The column of the question. Several are joined by a blank line."""
         response: str | None = None
+        """The column of the answer."""
         system: str | None = None
         """A system message for the rows that have none."""
         template: str | None = None

@@ -35,6 +35,7 @@ class ImageField(MediaField):
         processor: NameOrFolder | Any = None
         """A transformers image processor or its name, to do all the work in place of these settings."""
         max_pixels: Annotated[int, pydantic.Field(ge=1)] = MAX_PIXELS
+        """A larger image is refused before it is decoded."""
 
     modality = "image"
     _count: int | None = None

@@ -37,12 +37,15 @@ class PixelSettings(Settings):
     fit: Literal["crop", "pad", "stretch"] = "crop"
     """How another shape is fitted: the centre is cut out, bars are added, or it is stretched."""
     mean: Channels = (0.485, 0.456, 0.406)
+    """For each channel, of values from 0 to 1."""
     std: Channels = (0.229, 0.224, 0.225)
+    """For each channel."""
     augment: Annotated[list[Literal["crop", "flip", "color"]], BeforeValidator(_augmentations)] = []
     """Random changes in training."""
     crop_area: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The least share of the image that a random crop keeps."""
     color_strength: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """How far brightness, contrast and saturation may change."""
 
     @property
     def shape(self) -> Size | None:

@@ -39,6 +39,7 @@ class RegionsField(MediaField):
         ids: LocalPath | None = None
         """The pickle that maps ids to rows of an HDF5 file. `<name>_imgid2idx.pkl` unless stated."""
         max_regions: Annotated[int, pydantic.Field(ge=1)] = 100
+        """The first so many of an image are kept."""
         width: int | None = None
         """The length of a feature. That of the first rows unless stated."""
         detector: dict[str, Any] | None = None

@@ -39,6 +39,7 @@ class SentencePairsField(TokenField):
         mask: Literal["token", "word", "none"] = "token"
         """What is masked as a whole."""
         mask_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15
+        """The share of tokens that is trained."""
 
     expands = True
 

@@ -18,6 +18,7 @@ class WindowSettings(MediaSettings):
     start: str | None = None
     """The column that says where the sample starts, in seconds or as h:mm:ss."""
     end: str | None = None
+    """The column that says where it ends."""
     seconds: Annotated[float, pydantic.Field(gt=0)] | None = None
     """Take only this much: a random stretch in training, the middle otherwise."""
 

@@ -17,6 +17,7 @@ class VideoField(TimedField):
 
     class Settings(WindowSettings, pixels.PixelSettings):
         frames: Annotated[int, pydantic.Field(ge=1)] = 8
+        """How many in a sample."""
         sampling: Literal["uniform", "random"] = "uniform"
         """The clip is cut into equal stretches. Each gives its middle frame, or in training a random one."""
 

@@ -13,7 +13,9 @@ class DatasetsSource(Source):
     class Settings(SourceSettings):
         path: NameOrFolder = ""
         subset: str | None = None
+        """The data set's configuration name."""
         split: str = "train"
+        """Which of its splits."""
 
     threadsafe = True
 

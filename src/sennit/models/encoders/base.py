@@ -25,6 +25,7 @@ class EncoderSettings(Settings):
     pretrained: bool = True
     """False takes the architecture alone."""
     lora: LoraSettings | None = None
+    """Train adapters in place of its weights."""
     pooling: Literal["auto", "cls", "mean", "last", "both"] = "auto"
     """How tokens become one vector. `both` puts the first token and the mean side by side."""
     grid: Positive | None = None
