@@ -175,6 +175,7 @@ def test_a_bf16_checkpoint_trains_in_fp32(models):
             overwrite=True,
         )
         assert {each.dtype for each in weights(run).values()} == {torch.float32}
+        assert sennit.load(run).model.runs_packed
         assert sennit.evaluate(run.path)["metrics"] == pytest.approx(run.metrics["val"], rel=1e-3)
 
 

@@ -1,6 +1,7 @@
 """Runs a plan: each step becomes this rank's micro-batches, loaded ahead in threads and moved to the device."""
 
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -135,7 +136,8 @@ class Feed:
                 step, jobs = ahead.popleft()
                 yield self._completed(step, (job.result() for job in jobs))
         finally:
-            pool.shutdown(cancel_futures=True)
+            if not sys.is_finalizing():  # An iterator left half used is closed at exit, when the threads have ended.
+                pool.shutdown(cancel_futures=True)
 
     def _shares(
         self, start: Position, epochs: int | None, micro: int | None

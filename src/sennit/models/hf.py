@@ -12,12 +12,12 @@ from sennit.batch import IGNORE, Batch
 from sennit.config.settings import NameOrFolder, Options
 from sennit.errors import ConfigError, SennitError, listing, warn
 from sennit.models.base import Blueprint, Model, ModelSettings, repeated_layers
-from sennit.models.encoders.text import fit_to_tokenizer, is_causal, text_arguments
+from sennit.models.encoders.text import fit_to_tokenizer, text_arguments
 from sennit.models.lora import LoraSettings, add_lora
 from sennit.models.packing import Packing
 from sennit.models.preprocessing import expected_by
 from sennit.models.pretrained import read_json
-from sennit.models.trunk import Reshape, Trunk
+from sennit.models.trunk import Reshape, Trunk, is_causal
 
 _CLASSIFIERS = {
     ("text",): "AutoModelForSequenceClassification",
@@ -161,8 +161,9 @@ class Hf(Model):
         arguments = self._arguments(batch)
         if not self.trunk or not self.text:
             return self.model(**arguments).logits
-        mask = batch.host(self.text.keys[1])
-        with self.trunk.running(mask, arguments["input_ids"].device, self._reshape(batch, mask)):
+        mask, chosen = batch.host(self.text.keys[1]), self._labelled(batch)
+        ids = batch.host(self.text.keys[0]) if arguments.keys() == {"input_ids", "attention_mask"} else None
+        with self.trunk.running(mask, arguments["input_ids"].device, self._reshape(chosen), ids, chosen):
             output = self.model(**arguments)
         if self.head.kind == "logits":
             return output.logits
@@ -170,18 +171,22 @@ class Hf(Model):
             return {"logits": output.prediction_logits[0], "next_sentence": output.seq_relationship_logits}
         return {"logits": output.logits[0]}
 
-    def _reshape(self, batch: Batch, mask: torch.Tensor) -> Reshape | None:
+    def _labelled(self, batch: Batch) -> np.ndarray:
+        """[batch, length]: the positions whose output meets a label."""
         assert self.text
+        if self.head.kind == "logits":
+            return np.zeros(batch[self.text.keys[0]].shape, bool)
+        chosen = batch.host(f"{self.text.prefix}labels").numpy() != IGNORE
+        return np.pad(chosen[:, 1:], ((0, 0), (0, 1))) if self.head.kind == "next_tokens" else chosen
+
+    def _reshape(self, chosen: np.ndarray) -> Reshape | None:
         if self.head.kind == "logits":
             # A decoder's head looks for the last token by the pad id, which may also be in the text. So that it
             # cannot go wrong, every position gets the last real token, found by the mask.
             def last(hidden: torch.Tensor, packing: Packing) -> torch.Tensor:
-                return packing.last(hidden)[:, None].expand(-1, mask.shape[1], -1)
+                return packing.last(hidden)[:, None].expand(-1, chosen.shape[1], -1)
 
             return last if self._is_causal else None
-        chosen = batch.host(f"{self.text.prefix}labels").numpy() != IGNORE
-        if self.head.kind == "next_tokens":
-            chosen = np.pad(chosen[:, 1:], ((0, 0), (0, 1)))
         return lambda hidden, packing: packing.select(hidden, chosen)[None]
 
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:

@@ -1,7 +1,10 @@
 """Low-rank adapters, through peft."""
 
+from functools import partial
 from typing import Annotated, Any
 
+import torch
+import torch.nn.functional as F
 from pydantic import Field
 
 from sennit.config.settings import Settings
@@ -22,6 +25,7 @@ class LoraSettings(Settings):
 def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: Any) -> Any:
     """Freeze `model` and give it adapters, in place. Returns peft's wrapper, which can save and merge them."""
     from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import Linear
 
     inside = set(map(id, (model if within is None else within).modules()))
     linear = {name: type(module).__name__ for name, module in model.named_modules() if id(module) in inside}
@@ -40,7 +44,17 @@ def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: 
         fix = "name linear layers of the model in lora.targets, or leave it out."
         raise ConfigError("config-value", f"LoRA cannot be added: {first_line(error)[:200]}.", fix) from error
     for module in model.modules():
-        if hasattr(module, "cast_input_dtype_enabled"):
-            # A half-precision base always runs under autocast, which would cast the input straight back.
-            module.cast_input_dtype_enabled = False
+        if type(module) is Linear:
+            module.forward = partial(_adapted, module)  # type: ignore[method-assign]
     return adapted
+
+
+def _adapted(layer: Any, values: torch.Tensor) -> torch.Tensor:
+    """peft's result in fewer passes over memory: the narrow side is scaled, and the product is added in place."""
+    if layer.disable_adapters or layer.merged:
+        return type(layer).forward(layer, values)
+    (name,), flat = layer.active_adapters, values.reshape(-1, values.shape[-1])
+    result = layer.base_layer(flat)
+    narrow = F.linear(layer.lora_dropout[name](flat), layer.lora_A[name].weight.to(flat.dtype)) * layer.scaling[name]
+    result.addmm_(narrow.to(result.dtype), layer.lora_B[name].weight.to(result.dtype).T)
+    return result.unflatten(0, values.shape[:-1])

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from sennit.errors import first_line, note
 from sennit.models.packing import Packing, attend
+from sennit.models.shortcuts import SharedPrefixes, narrow_last_layer, widened
 
 ATTENTION = "sennit"
 Reshape = Callable[[torch.Tensor, Packing], torch.Tensor]
@@ -27,12 +29,16 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     packing: Packing | None = None,
+    prefixes: SharedPrefixes | None = None,
     **more: Any,
 ) -> tuple[torch.Tensor, None]:
     if packing is None or any(more.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("its attention is of a kind that cannot be given the samples' lengths")
     causal = getattr(module, "is_causal", False) if more.get("is_causal") is None else more["is_causal"]
-    return attend(query, key, value, packing, scale=scaling, causal=causal, rate=dropout), None
+    if prefixes:
+        query, key, value = (prefixes.restore(each.transpose(1, 2)).transpose(1, 2) for each in (query, key, value))
+    output = attend(query, key, value, packing, scale=scaling, causal=causal, rate=dropout)
+    return prefixes.drop(output) if prefixes else output, None
 
 
 def use_packed_attention(config: Any) -> None:
@@ -42,10 +48,21 @@ def use_packed_attention(config: Any) -> None:
     config._attn_implementation = ATTENTION
 
 
+def is_causal(model: nn.Module) -> bool:
+    return any(getattr(module, "is_causal", False) is True for module in model.modules())
+
+
 def position_offset(body: Any) -> int:
     """RoBERTa and its kin count positions from after their pad id."""
     padding = getattr(getattr(body, "embeddings", None), "padding_idx", None)
     return 0 if padding is None else padding + 1
+
+
+class _Call(NamedTuple):
+    packing: Packing
+    reshape: Reshape
+    prefixes: SharedPrefixes | None
+    wanted: torch.Tensor | None
 
 
 class Trunk:
@@ -56,14 +73,31 @@ class Trunk:
         self.body, self.packed = body, False
         self._name, self._max_length, self._whole = name, max_length, body if whole is None else whole
         self._usual_attention = body.config._attn_implementation
-        self._call: tuple[Packing, Reshape] | None = None
+        self._call: _Call | None = None
+        self._narrows, self._shares_prefixes = narrow_last_layer(body), False
         body.register_forward_pre_hook(self._before, with_kwargs=True)
         body.register_forward_hook(self._after)
 
     @contextmanager
-    def running(self, mask: torch.Tensor, device: torch.device, reshape: Reshape | None = None) -> Iterator[None]:
-        """Within this, the body takes padded input. It gives padded output, or what `reshape` makes of it."""
-        self._call = (Packing(mask, device, self.packed), reshape or (lambda hidden, packing: packing.unpack(hidden)))
+    def running(
+        self,
+        mask: torch.Tensor,
+        device: torch.device,
+        reshape: Reshape | None = None,
+        ids: torch.Tensor | None = None,
+        wanted: np.ndarray | None = None,
+    ) -> Iterator[None]:
+        """Within this, the body takes padded input. It gives padded output, or what `reshape` makes of it.
+
+        It can save work given `ids` on the host, if they are its whole input, and given `wanted`: where a head reads
+        a BERT's output, beside each first token.
+        """
+        packing, prefixes, places = Packing(mask, device, self.packed), None, None
+        if self.packed and self._shares_prefixes and ids is not None:
+            prefixes = SharedPrefixes.find(ids.numpy(), packing)
+        if self.packed and self._narrows and wanted is not None:
+            places = packing.tensor(np.union1d(np.flatnonzero(wanted[packing.mask]), packing.starts))
+        self._call = _Call(packing, reshape or (lambda hidden, packing: packing.unpack(hidden)), prefixes, places)
         try:
             yield
         finally:
@@ -89,7 +123,7 @@ class Trunk:
     def _before(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._call is None or not self.packed:
             return None
-        packing = self._call[0]
+        packing, _, prefixes, wanted = self._call
         kwargs = dict(zip(("input_ids",), args, strict=False)) | kwargs
         mask = kwargs.get("attention_mask")
         if len(args) > 1 or not (mask is None or getattr(mask, "ndim", 0) == 2):
@@ -100,20 +134,26 @@ class Trunk:
             raise NotImplementedError("its positions have several dimensions")
         for name in ("input_ids", "inputs_embeds", "token_type_ids", "position_ids"):
             if kwargs.get(name) is not None:
-                kwargs[name] = packing.pack(kwargs[name])
-        return (), kwargs | {"attention_mask": None, "packing": packing}
+                kwargs[name] = prefixes.drop(packing.pack(kwargs[name])) if prefixes else packing.pack(kwargs[name])
+        own = {"packing": packing, "prefixes": prefixes, "wanted": wanted}
+        return (), kwargs | {"attention_mask": None} | {name: each for name, each in own.items() if each is not None}
 
     def _after(self, body: nn.Module, args: Any, output: Any) -> Any:
         if self._call is not None:
-            packing, reshape = self._call
-            hidden = output.last_hidden_state
+            packing, reshape, prefixes, wanted = self._call
+            hidden = prefixes.restore(output.last_hidden_state) if prefixes else output.last_hidden_state
+            hidden = hidden if wanted is None else widened(hidden, wanted, packing)
             if self.packed and getattr(output, "pooler_output", None) is not None:
                 output.pooler_output = body.pooler(packing.first(hidden)[:, None])  # type: ignore[operator]
             output.last_hidden_state = reshape(hidden, packing)
         return output
 
     def pack_if_safe(self) -> None:
+        self._shares_prefixes = is_causal(self.body)
         reason = self._obstacle(self._max_length or 0, self._whole)
+        if reason and self._shares_prefixes:
+            self._shares_prefixes = False
+            reason = self._obstacle(self._max_length or 0, self._whole)
         self.set_packed(reason is None)
         if reason:
             note("runs-padded", f"{self._name} runs padded, since {reason}. The results are the same, only slower.")
@@ -127,9 +167,10 @@ class Trunk:
         ids = (5 + 7 * torch.arange(mask.numel()).view(mask.shape)) % min(len(table), 1000)
         ids[ids == (getattr(self.body.config, "pad_token_id", None) or 0)] = len(table) // 2
         other = torch.stack([ids[0].flip(0), ids[1], ids[2].flip(0)])
+        ids[0] = ids[1]  # The first sample is then the beginning of the second.
 
         def middle(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-            with self.running(mask, table.device):
+            with self.running(mask, table.device, ids=ids):
                 output = model(input_ids=ids.to(table.device), attention_mask=mask.long().to(table.device))
             return output.last_hidden_state[len(ids) // 2].float()
 
@@ -137,6 +178,7 @@ class Trunk:
         try:
             with torch.no_grad():
                 model.eval()
+                self.set_packed(False)
                 alone = middle(ids[1:2], mask[1:2])
                 self.set_packed(True)
                 packed, beside_others = middle(ids, mask), middle(other, mask)

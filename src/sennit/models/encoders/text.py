@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from sennit.batch import Batch, Input
 from sennit.errors import ConfigError, note
@@ -11,7 +10,7 @@ from sennit.models.encoders.base import Encoder, EncoderSettings, Tokens
 from sennit.models.lora import add_lora
 from sennit.models.packing import Packing
 from sennit.models.pretrained import Pretrained
-from sennit.models.trunk import Trunk, position_offset
+from sennit.models.trunk import Trunk, is_causal, position_offset
 from sennit.padding import align_model
 
 _HEAD_WIDTH = 32
@@ -67,10 +66,6 @@ def text_arguments(batch: Batch, given: Input, config: Any) -> dict[str, torch.T
     if (getattr(config, "type_vocab_size", 0) or 0) < 2:
         arguments.pop("token_type_ids", None)
     return arguments
-
-
-def is_causal(model: nn.Module) -> bool:
-    return any(getattr(module, "is_causal", False) is True for module in model.modules())
 
 
 class TextEncoder(Encoder):
