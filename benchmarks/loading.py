@@ -163,12 +163,15 @@ def large():
 
 
 def video():
+    for seconds in (2, 10):  # About what phones and streaming sites write, and x264's default.
+        _video(seconds)
+
+
+def _video(seconds):
     photo = np.array(Image.open(coco_rows()[0]["image"]).convert("RGB").resize((1400, 700)))
     with av.open("minute.mp4", "w") as clip:
-        stream = clip.add_stream(
-            "libx264", rate=25, options={"preset": "veryfast"}
-        )  # A keyframe every 10 s, its default.
-        stream.width, stream.height = 640, 360
+        stream = clip.add_stream("libx264", rate=25, options={"preset": "veryfast"})
+        stream.width, stream.height, stream.gop_size = 640, 360, 25 * seconds
         for at in range(1500):
             clip.mux(
                 stream.encode(
@@ -187,7 +190,8 @@ def video():
 
     loader = Loader([{"video": "minute.mp4"}], {"video": VideoField(frames=8)}, workers=0)
     found = medians({"PyAV, decoding it all": rate(whole, 1, False), "sennit": rate(lambda: loader, 1, False)})
-    report("8 frames from a one-minute clip", "clips/s on one core", found, "PyAV, decoding it all")
+    title = f"8 frames from a one-minute clip with a keyframe every {seconds} s"
+    report(title, "clips/s on one core", found, "PyAV, decoding it all")
 
 
 MEASURE = """

@@ -163,7 +163,7 @@ def sft():
             for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True)
         ]
         options = (
-            {"gradient_checkpointing": False, "optim": "adamw_torch_fused", "bf16": DEVICE == "cuda"}
+            {"activation_checkpointing": False, "optim": "adamw_torch_fused", "bf16": DEVICE == "cuda"}
             if tuned
             else {"bf16": PRECISION == "bf16"}
         )

@@ -245,6 +245,20 @@ assert not {{"transformers", "torchvision", "av", "sennit.models", "sennit.train
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_half_used_loader_ends_quietly():
+    script = "from sennit.data import *; left = iter(Loader([{'x': [1]}] * 99, {'x': ArrayField()}, 2)); next(left)"
+    assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stderr == b""
+
+
+def test_a_kept_part_of_a_batch_is_never_written_over():
+    rows = [{"image": picture(f"{n}.png", seed=n)} for n in range(12)]
+    loader = Loader(rows, {"image": ImageField(size=600)}, 1, workers=2)
+    expected = [batch["pixel_values"][0, 1].clone() for batch in loader]
+    kept = [batch["pixel_values"][0, 1].numpy() for batch in loader]
+    assert all(map(np.array_equal, kept, expected))
+    assert len({batch["pixel_values"].data_ptr() for _ in range(3) for batch in loader}) < 12
+
+
 @pytest.mark.gpu
 def test_batches_on_a_gpu_equal_those_on_the_host(memes, models):
     for moved, plain in zip(meme_loader(memes, models, device="cuda"), meme_loader(memes, models), strict=True):

@@ -57,7 +57,9 @@ def narrow_last_layer(body: Any) -> bool:
     return True
 
 
-def _narrowing(attention: Any, hidden: torch.Tensor, *args: Any, wanted: torch.Tensor | None = None, **more: Any) -> Any:
+def _narrowing(
+    attention: Any, hidden: torch.Tensor, *args: Any, wanted: torch.Tensor | None = None, **more: Any
+) -> Any:
     if wanted is None:
         return type(attention).forward(attention, hidden, *args, **more)
     context, _ = attention.self(hidden, packing=more["packing"])

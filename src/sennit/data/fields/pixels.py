@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, Field
 
 from sennit.config.settings import Settings, as_list
 from sennit.config.tree import typed
+from sennit.data.buffers import empty_floats
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]
@@ -24,6 +25,7 @@ Side = Annotated[int, Field(ge=1)]
 
 _CROP_RATIOS = (math.log(3 / 4), math.log(4 / 3))
 _MOST_STRETCH = 8
+_PIXELS_AT_ONCE = 400_000
 
 
 def _augmentations(value: Any) -> Any:
@@ -146,14 +148,16 @@ def normalise(pictures: torch.Tensor, settings: PixelSettings) -> torch.Tensor:
     if not pictures.is_cpu:
         on_device = (torch.from_numpy(values).to(pictures.device, non_blocking=True) for values in (shift, scale))
         return torch.addcmul(next(on_device), pictures.float(), next(on_device))
-    # A picture at a time stays in the processor's cache, and NumPy starts no threads of its own in a worker.
-    source = pictures.numpy().reshape(-1, *pictures.shape[-3:])
-    result = np.empty(source.shape, np.float32)
-    for picture, out in zip(source, result, strict=True):
-        np.copyto(out, picture)
+    # A few at a time stay in the processor's cache, and seldom wait for the GIL. NumPy starts no threads of its own.
+    result = empty_floats(pictures.shape)
+    source, target = (each.numpy().reshape(-1, *pictures.shape[-3:]) for each in (pictures, result))
+    count = 1 + _PIXELS_AT_ONCE // source[0, 0].size
+    for at in range(0, len(source), count):
+        out = target[at : at + count]
+        np.copyto(out, source[at : at + count])
         out *= scale
         out += shift
-    return torch.from_numpy(result).view(pictures.shape)
+    return result
 
 
 def as_pictures(array: np.ndarray, settings: PixelSettings) -> list[np.ndarray]:
