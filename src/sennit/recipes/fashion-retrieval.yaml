@@ -14,5 +14,5 @@ model:
   encoders:
     image: {name: facebook/dinov2-small, frozen: true, pooling: both}
     text: {name: sentence-transformers/all-MiniLM-L6-v2, frozen: true}
-optimizer: {lr: 1e-3}
-trainer: {epochs: 30, batch_size: 256}
+optimizer: {lr: 1e-3, weight_decay: 1}
+trainer: {epochs: 60, batch_size: 256}
