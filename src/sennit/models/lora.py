@@ -45,7 +45,7 @@ def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: 
         raise ConfigError("config-value", f"LoRA cannot be added: {first_line(error)[:200]}.", fix) from error
     for module in model.modules():
         if type(module) is Linear:
-            module.forward = partial(_adapted, module)  # type: ignore[method-assign]
+            module.forward = partial(_adapted, module)
     return adapted
 
 

@@ -6,6 +6,7 @@ six-layer model's work.
 """
 
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class SharedPrefixes(NamedTuple):
         rows = [row[real] for row, real in zip(ids, packing.mask, strict=True)]
         origins = np.arange(packing.lengths.sum())
         order = sorted(range(len(rows)), key=lambda at: rows[at].tobytes())  # Each follows the row most like it.
-        for before, at in zip(order, order[1:], strict=False):
+        for before, at in pairwise(order):
             length = min(len(rows[before]), len(rows[at]))
             common = int((rows[before][:length] == rows[at][:length]).cumprod().sum())
             origins[packing.starts[at] :][:common] = origins[packing.starts[before] :][:common]
