@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from sennit.data import ArrayField, ImageField, LabelField, Loader, read
+from sennit.data.sources.views import split_off
 from tests.helpers import experiment, picture, refused, write_rows
 
 
@@ -194,6 +195,12 @@ def test_a_mix_keeps_its_shares_and_its_own_columns():
     batches = [batch["x"].flatten().tolist() for batch in Loader([small, large], {"x": ArrayField()}, 40, shuffle=True)]
     assert [sum(value < 0 for value in batch) for batch in batches] == [30] * 10
     assert set(Counter(value for batch in batches for value in batch if value < 0).values()) == {30}
+
+
+@pytest.mark.parametrize(("rows", "held"), [(2, 1), (4, 1), (5, 2), (8, 2), (14, 2), (30, 3), (1000, 100)])
+def test_a_share_has_its_size_in_a_small_table_too(rows, held):
+    source = read([{"text": f"good {n}"} for n in range(rows)])
+    assert list(map(len, split_off(source, "10%", str, None))) == [rows - held, held]
 
 
 def test_a_share_keeps_each_image_on_one_side(tmp_path):

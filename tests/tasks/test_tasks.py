@@ -54,7 +54,7 @@ def test_several_heads_and_many_labels(memes):
         for row in read_rows(memes / "train.jsonl")
     ]
     config = classify_config(
-        memes, data__train=write_rows("t.jsonl", rows), data__val="t.jsonl", trainer__steps=40, trainer__eval_every=40
+        memes, data__train=write_rows("t.jsonl", rows), data__val="t.jsonl", trainer__steps=90, trainer__eval_every=90
     )
     config["data"]["fields"] |= {
         "label": {"column": "colour"},

@@ -113,7 +113,7 @@ def _prepare(experiment: Experiment, folder: RunFolder, report: Report, overwrit
                 "run-locked", f"another process has just trained in {display(folder.path)}.", "run it again."
             )
     if not resumes:
-        folder.clear()
+        folder.clear(experiment.settings.as_yaml())
     folder.tidy()
     libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
     folder.update(**({} if resumes else {"id": uuid.uuid4().hex[:12], "step": 0, "best_step": None}), status="running")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -52,10 +53,11 @@ class Engine:
             return
         self.model.to(self.compute.device)
         if self.ranks.size > 1:
+            wrap = torch.nn.parallel.DistributedDataParallel
+            is_renamed = "forward_sync_buffers" in signature(wrap).parameters  # From torch 2.13.
+            options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
             # A weight may go unused on one rank, as a vision tower does where the batch has no image.
-            self._wrapped = torch.nn.parallel.DistributedDataParallel(
-                self.model, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
+            self._wrapped = wrap(self.model, find_unused_parameters=True, gradient_as_bucket_view=True, **options)
 
     def __call__(self, batch: Batch) -> Any:
         with self.compute.autocast():

@@ -53,9 +53,12 @@ class RunFolder:
         finally:
             lock.release()
 
-    def clear(self) -> None:
-        """Remove the run's own files, and nothing else that is here."""
-        for name in (*RUN_FILES, f".{_MICRO_BATCH}"):
+    def clear(self, config: str) -> None:
+        """Remove the run's own files, and nothing else that is here, to make way for a run of `config`."""
+        before = self.path / "config.yaml"
+        # Memory may have run out before the first checkpoint, and would again with the same micro-batches.
+        is_retry = not self.has_results() and before.is_file() and before.read_text("utf-8", "replace") == config
+        for name in RUN_FILES if is_retry else (*RUN_FILES, f".{_MICRO_BATCH}"):
             path = self.path / name
             if path.exists():
                 remove(path.rename(self.path / f".{name}{PARTIAL}"))

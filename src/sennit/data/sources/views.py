@@ -216,7 +216,7 @@ def split_off(source: Source, amount: int | str, group_of: Callable[[int], str],
             message = f"has {plural(len(names), 'group')} of rows, so no share of it can be held out."
             raise SennitError("split-impossible", message, "give data.val a file of its own.", Place(source.name))
         last = int(np.abs(np.cumsum(sizes[:-1]) - share_of(amount, len(source))).argmin())
-        return groups <= names[max(last, len(names) > 4)]  # Two at least: one has nothing to be told apart from.
+        return groups <= names[max(last, int(len(names) > 4))]  # Two at least, so that they can be told apart.
 
     key = source.fingerprint and digest(source.fingerprint, amount, about, code_digest(View))
     chosen = cache.array(key, held_out)
