@@ -306,6 +306,7 @@ def frozen():
             "train",
             "vqa-rad",
             f"data.root={folder}",
+            "data.val=10%",
             "data.test=null",
             "trainer.epochs=5",
             "--overwrite",

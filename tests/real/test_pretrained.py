@@ -1,9 +1,10 @@
 """Published figures, through pretrained models."""
 
 import pytest
+from transformers import AutoTokenizer
 
 import sennit
-from sennit.data import read
+from sennit.data import Loader, TextField, read
 from tests.helpers import write_rows
 
 pytestmark = [pytest.mark.data, pytest.mark.hub]
@@ -23,6 +24,15 @@ def test_bert_predicts_our_next_sentences(real):
     found = sennit.evaluate("imdb-bert", "data.train=null", f"data.val={rows}")
     assert found["metrics"]["nsp_accuracy"] > 0.62
     assert found["metrics"]["mlm_accuracy"] > 0.45
+
+
+def test_siglips_tokens_are_those_of_its_own_tokenizer(real):
+    theirs = AutoTokenizer.from_pretrained("google/siglip-base-patch16-224")
+    rows = list(read(real / "coco/captions_val.json"))
+    expected = theirs([row["text"] for row in rows], padding="max_length")["input_ids"]
+    for given in (theirs, theirs.name_or_path):
+        (batch,) = Loader(rows, {"text": TextField(tokenizer=given, padding="max_length")}, len(rows))
+        assert batch["input_ids"].tolist() == expected
 
 
 def test_siglip_matches_transformers_on_coco(real):

@@ -67,6 +67,15 @@ def test_several_heads_and_many_labels(memes):
     assert sennit.load(run).predict(rows[:1])[0].items() >= {"label": "red", "id": 1}.items()
 
 
+def test_vqa_smooths_labels_as_torch_does_and_ignores_an_unknown_answer(memes):
+    rows = [{"text": "a cat", "answers": answer} for answer in ("a", "c", "other")]
+    config = classify_config(memes, task={"type": "vqa", "label_smoothing": 0.2}, model__encoders={})
+    config["data"] = {"train": write_rows("t.jsonl", rows), "fields": {"text": {}, "answers": {"names": list("abc")}}}
+    built, logits = experiment(config), torch.arange(9.0).view(3, 3).sin()
+    expected = torch.nn.functional.cross_entropy(logits[:2], torch.tensor([0, 2]), reduction="sum", label_smoothing=0.2)
+    torch.testing.assert_close(built.task.losses(logits, first_batch(built, 3))["loss"], expected)
+
+
 @pytest.mark.parametrize("loss", ["softmax", "bce"])
 def test_vqa_counts_an_answer_outside_the_vocabulary_as_a_miss(memes, loss):
     rows = [

@@ -54,6 +54,9 @@ class Tokenizer:
 
     @classmethod
     def _of_object(cls, tokenizer: Any, added: list[str]) -> "Tokenizer":
+        if not hasattr(tokenizer, "backend_tokenizer") and getattr(tokenizer, "name_or_path", None):
+            same = _from_pretrained(tokenizer.name_or_path)
+            tokenizer = same if same.get_vocab() == tokenizer.get_vocab() else tokenizer
         with tempfile.TemporaryDirectory() as scratch:
             _write(tokenizer, added, Path(scratch))
             key = digest(sorted(file_digest(file) for file in Path(scratch).iterdir() if file.is_file()))
@@ -145,11 +148,23 @@ def _from_pretrained(name: str) -> Any:
     fix = "give a hub name or a folder that has a tokenizer, as the field's `tokenizer`."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = tokenizer if hasattr(tokenizer, "backend_tokenizer") else _with_backend(tokenizer)
     except Exception as error:  # The hub, the network and each tokenizer class fail in their own ways.
         message = f'the tokenizer of "{name}" cannot be loaded: {first_line(error)}.'
         raise SennitError("tokenizer-missing", message, fix) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # What transformers makes of a folder without one.
         raise SennitError("tokenizer-missing", f'"{name}" holds no tokenizer.', fix)
+    return tokenizer
+
+
+def _with_backend(plain: Any) -> Any:
+    """A tokenizer that transformers has in Python alone, as it has SigLIP's, from the checkpoint's tokenizer.json."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(plain.name_or_path)
+    if hasattr(plain, "remove_punctuation"):  # SigLIP was trained without any, and its file lets these three through.
+        backend, rest = tokenizer.backend_tokenizer, tokenizers.normalizers.Replace(tokenizers.Regex("[/<>]"), "")
+        backend.normalizer = tokenizers.normalizers.Sequence([rest, backend.normalizer])
     return tokenizer
 
 

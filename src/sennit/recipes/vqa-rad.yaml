@@ -1,12 +1,11 @@
 # Radiology questions, from frozen DINOv2 and MiniLM features. A few minutes on a laptop.
 # Data: VQA-RAD (Lau et al. 2018), as trainset.json, testset.json and images/ in github.com/Awenbocc/med-vqa.
 #   sennit train vqa-rad data.root=DIR
-task: vqa
+task: {type: vqa, label_smoothing: 0.1}
 data:
   train: trainset.json
-  val: 10%
   test: testset.json
-  group_by: [image_name, question]   # The test split asks new questions about training images, so val does too.
+  group_by: [image_name, question]   # For data.val=10%, which you need to tune anything. This trains on all rows.
   fields:
     image: {path: "images/{image_name}", fit: stretch}
     text: {column: question, max_length: 48}

@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import pydantic
 import torch
 import torch.nn.functional as F
 
@@ -23,6 +24,8 @@ class Vqa(Task):
     class Settings(ComponentSettings):
         loss: Literal["softmax", "bce"] = "softmax"
         """Both take the soft scores as targets. `bce` is MMF's; `softmax` learns in fewer steps."""
+        label_smoothing: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+        """Under `softmax`, the share of the target that is spread over all answers."""
         answer_type: str = "answer_type"
         """The column that accuracy is also given by, if the data has it."""
 
@@ -37,7 +40,9 @@ class Vqa(Task):
         logits, scores = output.float(), batch[self.answers.key("labels")]
         if self.settings.loss == "bce":
             return {"loss": F.binary_cross_entropy_with_logits(logits, scores, reduction="sum")}
-        return {"loss": F.cross_entropy(logits, scores / scores.sum(1, keepdim=True).clamp(min=1), reduction="sum")}
+        targets, smoothing = scores / scores.sum(1, keepdim=True).clamp(min=1), self.settings.label_smoothing
+        targets = targets.lerp(targets.mean(1, keepdim=True), smoothing)  # A row with no known answer stays all zero.
+        return {"loss": F.cross_entropy(logits, targets, reduction="sum")}
 
     def untrained_loss(self) -> float:
         return self.head.size * math.log(2) if self.settings.loss == "bce" else math.log(self.head.size)
