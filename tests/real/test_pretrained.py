@@ -44,4 +44,6 @@ def test_siglip_matches_transformers_on_coco(real):
 
 def test_the_vqa_rad_recipe(real):
     run = sennit.train("vqa-rad", f"data.root={real}/vqa_rad", "trainer.precision=fp32")
-    assert run.metrics["test"]["vqa_accuracy"] >= 0.68
+    found = sennit.evaluate(run.path)
+    assert (found["split"], found["rows"]) == ("test", 451)
+    assert found["metrics"]["vqa_accuracy"] == run.metrics["test"]["vqa_accuracy"] >= 0.68

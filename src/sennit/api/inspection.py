@@ -58,10 +58,11 @@ def show(
 
 
 def evaluate(
-    target: ConfigLike, *overrides: str, split: str = "val", reliance: bool = False, trust_code: bool = False
+    target: ConfigLike, *overrides: str, split: str | None = None, reliance: bool = False, trust_code: bool = False
 ) -> dict[str, Any]:
-    """Metrics of a run's best model, or of a config's model as it loads. Under torchrun, the ranks share the rows."""
+    """Metrics of a run's best model, or of a config's model as it loads: on val, or on test where there is no val."""
     experiment = open_experiment(target, [*overrides, "trainer.strategy=ddp"], trust_code)
+    split = split or next((each for each in ("val", "test") if each in experiment.splits), "val")
     with distributed.joined(experiment.compute.device, experiment.stated.trainer.timeout) as experiment.ranks:
         with listening(Report(), experiment.stated.accept):
             engine, result = _evaluated(experiment, split)

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,6 @@ Config = Annotated[str, typer.Argument(help="A YAML file, or the name of a recip
 RunPath = Annotated[Path, typer.Argument(help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Split = Annotated[Literal["train", "val", "test"], typer.Option(help="Which split.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the plugin code that the model needs.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from sennit.cli.app import AsJson, Config, Device, Overrides, Split, app, print_json, say
+from sennit.cli.app import AsJson, Config, Device, Overrides, app, print_json, say
 from sennit.errors import log, printable, quote
 from sennit.files import display
 
@@ -74,7 +74,7 @@ def check(
 def show(
     config: Config,
     overrides: Overrides = None,
-    split: Split = "train",
+    split: Annotated[Literal["train", "val", "test"], typer.Option(help="Which split.")] = "train",
     step: Annotated[int, typer.Option(min=1, help="The first is 1.")] = 1,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="The PNG file for its pictures.")] = None,
     as_json: AsJson = False,

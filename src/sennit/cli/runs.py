@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from sennit.cli.app import AsJson, Config, Device, Overrides, RunPath, Split, Trust, app, is_first_rank, print_json, say
+from sennit.cli.app import AsJson, Config, Device, Overrides, RunPath, Trust, app, is_first_rank, print_json, say
 from sennit.errors import ConfigError, log, plural, quote
 from sennit.files import display
 
@@ -31,7 +31,9 @@ def train(
 def evaluate(
     target: Annotated[str, typer.Argument(help="A run folder, or a config to take the model as it loads.")],
     overrides: Overrides = None,
-    split: Split = "val",
+    split: Annotated[
+        Literal["train", "val", "test"] | None, typer.Option(help="Unless stated, val, or test where there is no val.")
+    ] = None,
     reliance: Annotated[bool, typer.Option("--reliance", help="Also shuffle each field, and report the drop.")] = False,
     trust_code: Trust = False,
     as_json: AsJson = False,
@@ -47,7 +49,7 @@ def evaluate(
     rows = [(name, float(value), ranges.get(name)) for name, value in result["metrics"].items()]
     for name, own in result.get("reliance", {}).items():
         rows.append((f"drop with {name} shuffled", own["drop"], f"{own['low']:.3f} to {own['high']:.3f}"))
-    say(f"{split}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out")
+    say(f"{result['split']}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out")
     return say(table(["metric", "value", "95% interval"], rows))
 
 

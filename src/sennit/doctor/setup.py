@@ -60,7 +60,7 @@ def training(experiment: Experiment) -> Iterator[Finding]:
     if "val" not in experiment.splits:
         severity = "warning" if settings.trainer.patience or settings.trainer.monitor else "info"
         message = "there is no validation split, so the last model is kept, and overfitting will not show."
-        yield experiment.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data",))  # type: ignore[arg-type]
+        yield experiment.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data", "train"))  # type: ignore[arg-type]
     total, changing = (sum(each.nbytes for each in group) for group in (model.parameters(), trained.values()))
     yield from _disk(Path(settings.output), total + changing * (1 + 3 * (settings.trainer.keep + 1)))
 
