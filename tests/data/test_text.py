@@ -84,6 +84,7 @@ def test_sentences():
         "真的吗？",
         "是的",
     )
+    assert sentences.split("1. The plot. 2. I give it 3. Sad.") == ("1. The plot.", "2. I give it 3.", "Sad.")
 
 
 def pairs(models, data, **options):

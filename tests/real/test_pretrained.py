@@ -22,7 +22,8 @@ def test_distilbert_gets_the_sst2_score_of_its_model_card(real, layout):
 def test_bert_predicts_our_next_sentences(real):
     rows = write_rows("some.jsonl", list(read(real / "aclImdb/test"))[::25])
     found = sennit.evaluate("imdb-bert", "data.train=null", f"data.val={rows}")
-    assert found["metrics"]["nsp_accuracy"] > 0.62
+    # These 480 pairs have a standard error of 0.02 around the 0.63 of docs/results.md. Inverted labels would give 0.37.
+    assert found["metrics"]["nsp_accuracy"] > 0.57
     assert found["metrics"]["mlm_accuracy"] > 0.45
 
 

@@ -50,3 +50,7 @@ class Meter:
 
 def metrics_line(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+
+
+def speed_text(rate: float) -> str:
+    return f"{rate:{',.0f' if rate >= 10 else '.2g'}} samples/s"

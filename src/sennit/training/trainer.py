@@ -21,7 +21,7 @@ from sennit.training.checkpoints import Checkpoints
 from sennit.training.devices import failing_softly, is_out_of_memory
 from sennit.training.engine import Engine
 from sennit.training.evaluation import Evaluation, evaluate, with_fillers
-from sennit.training.meter import Meter, metrics_line
+from sennit.training.meter import Meter, metrics_line, speed_text
 from sennit.training.optimizer import ScheduleSettings
 from sennit.training.run_folder import RunFolder
 from sennit.training.settings import TrainerSettings
@@ -96,7 +96,7 @@ class Trainer:
                 is_last = state.step == self.total_steps
                 if is_last or state.step % settings.log_every == 0:
                     self._log(progress)
-                progress.advance(note=f"loss {row['loss']:.4f}  {step.size / self.meter.last_seconds:,.0f} samples/s")
+                progress.advance(note=f"loss {row['loss']:.4f}  {speed_text(step.size / self.meter.last_seconds)}")
                 is_due = state.step % settings.eval_every == 0 if settings.eval_every else step.ends_epoch
                 if evaluates := is_due or is_last:
                     self._evaluate()
@@ -206,7 +206,7 @@ class Trainer:
         self._record("train", means | {"lr": self.optimizer.param_groups[0]["lr"], **speed})
         if not console().is_terminal:
             line = f"step {self.state.step}/{self.total_steps}  loss {means['loss']:.4f}"
-            log.info("%s  %s samples/s  %s", line, f"{speed['samples_per_s']:,.0f}", progress.time_left())
+            log.info("%s  %s  %s", line, speed_text(speed["samples_per_s"]), progress.time_left())
         is_starved = meter.elapsed > _STARVED_AFTER_SECONDS and meter.waited > _STARVED_SHARE * meter.elapsed
         if is_starved and not self._has_warned_of_waiting:
             self._has_warned_of_waiting = True

@@ -8,31 +8,8 @@ _MARKUP = re.compile(r"</?(?:i|b|u|em|strong|span|a|font)\b[^<>]{0,300}>", re.IG
 _BREAKS = re.compile(r"(?:<(?:br|/?p|/?div|hr|/?li)\s*/?>\s*)+|\n\s*\n", re.IGNORECASE)
 _ENDS = re.compile(r"""[。！？]+[”’」』）"']*\s*|[!?]+(?=[\u4e00-\u9fff])|(?P<stop>[.!?…]+)["'”’)\]]*(?P<gap>\s+)""")
 _LAST_WORD = re.compile(r"[\w.]+$")
-_TITLES = frozenset(
-    [
-        "mr",
-        "mrs",
-        "ms",
-        "dr",
-        "prof",
-        "st",
-        "sr",
-        "jr",
-        "vs",
-        "mt",
-        "lt",
-        "col",
-        "gen",
-        "capt",
-        "sgt",
-        "rev",
-        "sen",
-        "cf",
-    ]
-)
-_BEFORE_NUMBERS = frozenset(
-    ["no", "vol", "fig", "p", "pp", "approx", "ca", "jan", "feb", "aug", "sep", "sept", "oct", "nov", "dec"]
-)
+_TITLES = re.compile("mrs?|ms|dr|prof|st|sr|jr|vs|mt|lt|col|gen|capt|sgt|rev|sen|cf", re.IGNORECASE)
+_BEFORE_NUMBERS = re.compile("no|vol|fig|pp?|approx|ca|jan|feb|aug|sept?|oct|nov|dec", re.IGNORECASE)
 
 
 @lru_cache(maxsize=256)
@@ -42,7 +19,8 @@ def split(text: str) -> tuple[str, ...]:
         paragraph = html.unescape(paragraph) if "&" in paragraph and ";" in paragraph else paragraph
         has_capitals, start = paragraph != paragraph.lower(), 0
         for end in _ENDS.finditer(paragraph):
-            if not end["stop"] or _is_an_end(paragraph, end, has_capitals):
+            numbers_an_item = end["stop"] == "." and re.fullmatch(r"\s*\d{1,2}", paragraph[start : end.start()])
+            if not numbers_an_item and (not end["stop"] or _is_an_end(paragraph, end, has_capitals)):
                 sentences.append(paragraph[start : end.end()])
                 start = end.end()
         sentences.append(paragraph[start:])
@@ -58,5 +36,5 @@ def _is_an_end(text: str, end: re.Match[str], has_capitals: bool) -> bool:
         return True
     is_initial = re.fullmatch(r"[A-HJ-Z]|([A-Za-z]\.)+[A-Za-z]", word[0])
     return not (
-        is_initial or word[0].lower() in _TITLES or (following.isdigit() and word[0].lower() in _BEFORE_NUMBERS)
+        is_initial or _TITLES.fullmatch(word[0]) or (following.isdigit() and _BEFORE_NUMBERS.fullmatch(word[0]))
     )
