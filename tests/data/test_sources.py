@@ -103,6 +103,13 @@ def test_caption_layouts_find_their_images(photos):
     ):
         assert [row["text"] for row in source] == ["a"]
         assert torch.equal(pixels(source), expected)
+    assert "stream" in refused("config-value", lambda: read("coco.json", stream=True)).fix
+
+
+def test_a_folder_of_classes_finds_its_images_as_a_stream_too():
+    for n, label in enumerate(["cat", "dog"]):
+        picture(f"pets/{label}/{n}.jpg", seed=n)
+    assert torch.equal(pixels(read("pets", stream=True)), pixels("pets"))
 
 
 def test_vqa_joins_by_id_and_reports_orphans():

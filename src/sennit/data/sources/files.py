@@ -117,4 +117,8 @@ class FileSource(Source):
         return Place(display(self.files[file]), line)
 
     def folder(self, row: int) -> str:
-        return storage.parent(self.files[0 if len(self.files) == 1 else self.table.origin(int(row))[0]])
+        return self.folder_of(self.files[0 if len(self.files) == 1 else self.table.origin(int(row))[0]])
+
+    def folder_of(self, file: str) -> str:
+        """Where the relative media paths of a file's rows start."""
+        return storage.parent(file)

@@ -119,7 +119,7 @@ class FolderSource(FileSource):
         folder, slash, _ = self._relative(file).partition("/")
         return folder if slash else None
 
-    def folder(self, row: int) -> str:
+    def folder_of(self, file: str) -> str:
         return self._root
 
     def parse(self, file: str) -> Iterator[Row | Finding]:

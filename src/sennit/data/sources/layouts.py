@@ -18,7 +18,7 @@ from sennit.data.sources.files import FileSource
 from sennit.data.sources.json_files import JsonLinesSource, walk
 from sennit.data.sources.json_walk import Item
 from sennit.data.sources.table import Row
-from sennit.errors import BadSample, Finding, Place, SennitError, quote
+from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, quote
 from sennit.files import display
 
 _ROWS_PROBED = 10
@@ -35,6 +35,12 @@ class Layout(FileSource):
     Settings: ClassVar[Any] = LayoutSettings
     image_columns: tuple[str, ...] = ("image",)
     usual_folders: tuple[str, ...] = ("images", ".", "../images")
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings)
+        if settings.stream:
+            message = f"{settings.type} annotations cannot be a stream, since their images are found through the index."
+            raise ConfigError("config-value", message, "remove `stream`.", Place(self.name))
 
     def image_names(self) -> list[str]:
         """Templates for an image's file name, where {column} is the one that names it."""

@@ -10,7 +10,6 @@ from sennit.data.sources import views
 from sennit.data.sources.base import SourceSettings
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.objects import HeldRows, as_record
-from sennit.data.storage import parent
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, announce
 from sennit.files import display
 
@@ -31,7 +30,7 @@ class Stream:
 
         def read() -> Iterator[Placed]:
             for file in source.files:
-                name, folder = display(file), parent(file)
+                name, folder = display(file), source.folder_of(file)
                 for row in source.rows(file):
                     if not isinstance(row, Finding):
                         yield row.record, Place(name, row.line), folder
