@@ -1,18 +1,19 @@
-# Finds a product's photo from its title: new projections on frozen DINOv2 and MiniLM.
+# Finds a product's photo from its title: SigLIP with its image tower frozen, and LoRA on its text tower.
 # Data: as for the recipe `fashion`.
 #   sennit train fashion-retrieval data.root=DIR
-task: contrastive
+task: {type: contrastive, loss: sigmoid}
 data:
   train: train.csv
   val: 10%
   test: val.csv
   fields:
-    image: {path: "images/{id}.jpg", size: [224, 168]}
-    text: {column: productDisplayName, max_length: 32}
+    image: {path: "images/{id}.jpg"}
+    text: {column: productDisplayName}
 model:
   type: dual_encoder
+  name: google/siglip-base-patch16-224
+  lora: {r: 8}
   encoders:
-    image: {name: facebook/dinov2-small, frozen: true, pooling: both}
-    text: {name: sentence-transformers/all-MiniLM-L6-v2, frozen: true}
-optimizer: {lr: 1e-3, weight_decay: 1}
-trainer: {epochs: 60, batch_size: 256}
+    image: {frozen: true}
+optimizer: {lr: 3e-4}
+trainer: {epochs: 1, batch_size: 64}
