@@ -35,10 +35,11 @@ data:
 model:
   type: concat
   hidden: 256
+  dropout: 0              # With it, a model this small often goes on confusing two of the colours.
   encoders:               # No `name`, so both are small and train from scratch.
     image: {{width: 64}}
     text: {{width: 64, layers: 1}}
-optimizer: {{lr: 1e-3}}
+optimizer: {{lr: 5e-4}}
 trainer: {{epochs: 6, batch_size: 32, log_every: 25}}
 """
 
