@@ -128,11 +128,12 @@ def test_a_recipe_trains_on_its_layout(recipe, models):
         recipe, "data.root=.", "trainer.steps=2", "trainer.batch_size=4", "trainer.precision=fp32", *overrides
     )
     assert run.summary["skipped"]["train"] == 0
-    assert run.metrics["val"]["loss"] > 0
+    scores = run.metrics["test" if recipe == "vqa-rad" else "val"]
+    assert scores["loss"] > 0
     shutil.copytree(run.path / "model", "moved")
     if recipe == "vqa-v2":
         write_results(Path("evalai.json"), sennit.load("moved").stream("v2_OpenEnded_mscoco_val2014_questions.json"))
         submitted = json.loads(Path("evalai.json").read_text())
         assert [(list(row), row["question_id"]) for row in submitted] == [(["question_id", "answer"], n) for n in N]
     else:
-        assert sennit.evaluate(run.path)["metrics"] == pytest.approx(run.metrics["val"], abs=1e-4)
+        assert sennit.evaluate(run.path)["metrics"] == pytest.approx(scores, abs=1e-4)
