@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 from sennit.errors import Place, SennitError
 
 PARTIAL = ".partial"
+_LARGEST_SUMMARY = 64 << 20
 
 
 @contextmanager
@@ -74,6 +76,23 @@ def write_lines(path: Path, rows: Iterable[Any]) -> None:
     """As JSON Lines."""
     with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+
+
+def is_run_folder(path: str | Path) -> bool:
+    """Whether sennit made this folder for a run. Other tools write a summary.json too, so its content decides."""
+    file = Path(path) / "summary.json"
+    try:
+        if not file.is_file() or file.stat().st_size > _LARGEST_SUMMARY:
+            return False
+        summary = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return (
+        isinstance(summary, dict)
+        and isinstance(summary.get("format"), int)
+        and isinstance(summary.get("status"), str)
+        and re.fullmatch(r"[0-9a-f]{12}", str(summary.get("id"))) is not None
+    )
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
