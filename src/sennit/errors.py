@@ -5,7 +5,7 @@ import importlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -14,6 +14,73 @@ from typing import Any, Literal, NamedTuple, Self
 log = logging.getLogger("sennit")
 
 Severity = Literal["error", "warning", "info"]
+
+_HIDDEN = "***"
+_CREDENTIALS = re.compile(
+    r"""(?: (?<=\w://) | (?<=http:/) | (?<=https:/) )  # A URL that was taken for a path has one slash.
+        (?: [^\s/?\#:"\[]{0,256} : (?!\d*[/?\#\s"]) [^\s@]{0,512} @ (?:[^\s/?\#"]{0,512} @)?  # A port is no password.
+          | [^\s/?\#"]{1,4096} @ )""",
+    re.VERBOSE,
+)
+# Any parameter may be the signature, so none is shown. Outside HTTP, a `?` without `=` is a wildcard or a question's.
+_QUERY = re.compile(
+    r"""( (?<=\S) \? (?=[\w.~%&\[\]-]{1,256}=) | https?://[^\s?"<>]{1,2048} \? (?=[\w%]) )
+        [^\s"<>]+? (?= (?::\d{1,9})? [.,:;')\]]{0,4} (?:[\s"<>]|$) )  # A line number and punctuation may follow.""",
+    re.VERBOSE,
+)
+_LONGEST_WORD, _LONGEST_LINE, _MOST_LINES = 300, 2000, 60
+"""Of a message. A long path is one word, and a list of twenty quoted columns one line."""
+_LONG_WORD = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD + 1},}}")
+_SEARCHED_FOR_SECRETS = 8192
+"""How much of a quoted text is redacted before it is cut, since a cut can hide the @ that marks a password."""
+
+
+def redacted(text: str) -> str:
+    """The text with the credentials and the query of each URL in it replaced by ***."""
+    if "@" in text:
+        text = _CREDENTIALS.sub(f"{_HIDDEN}@", text)
+    if "?" in text:
+        text = _QUERY.sub(rf"\1{_HIDDEN}", text)
+    return text
+
+
+def redacted_tree(value: Any) -> Any:
+    """A copy of nested mappings and lists in which every text is redacted."""
+    if isinstance(value, str):
+        return redacted(value)
+    if isinstance(value, Mapping):
+        return {redacted(key) if isinstance(key, str) else key: redacted_tree(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted_tree(item) for item in value]
+    return value
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (safe := redacted(message)) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
+log.addFilter(_redact_record)
+
+
+def shortened(text: str, limit: int) -> str:
+    """The text's start and end, in at most `limit` characters."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+
+
+def _fit_to_show(text: str) -> str:
+    """No secret, and no whole cell of a user's file, however the text was put together."""
+    text = redacted(text)
+    if len(text) <= _LONGEST_WORD:
+        return text
+    lines = _LONG_WORD.sub(lambda word: shortened(word[0], 120), text).split("\n")
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[: _MOST_LINES - 2], "…", lines[-1]]
+    return "\n".join(line if len(line) <= _LONGEST_LINE else shortened(line, 400) for line in lines)
 
 
 class Place(NamedTuple):
@@ -31,7 +98,10 @@ NOWHERE = Place()
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem, or `count` problems of one kind with the first as their example."""
+    """One problem, or `count` problems of one kind with the first as their example.
+
+    Its texts are redacted, and cut where they are longer than a message can be.
+    """
 
     code: str
     severity: Severity
@@ -40,6 +110,12 @@ class Finding:
     file: str | None = None
     line: int | None = None
     count: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", _fit_to_show(self.message))
+        object.__setattr__(self, "fix", _fit_to_show(self.fix))
+        if isinstance(self.file, str):
+            object.__setattr__(self, "file", shortened(redacted(self.file), _LONGEST_LINE))
 
     def __str__(self) -> str:
         place = f"{Place(self.file, self.line)}: " if self.file else ""
@@ -56,8 +132,9 @@ class SennitError(Exception):
     """Whether every rank raises it, so that one of them is enough to say it."""
 
     def __init__(self, code: str, message: str, fix: str = "", place: Place = NOWHERE) -> None:
-        super().__init__(code, message, fix, place)
-        self.findings = [Finding(code, "error", message, fix, *place)]
+        finding = Finding(code, "error", message, fix, *place)
+        super().__init__(code, finding.message, finding.fix, Place(finding.file, finding.line))
+        self.findings = [finding]
 
     @classmethod
     def of(cls, findings: Iterable[Finding]) -> Self:
@@ -135,9 +212,35 @@ def closest(word: str, options: Iterable[str]) -> str | None:
 
 
 def quote(value: Any, limit: int = 80) -> str:
-    """A user's value as a message shows it: on one line, and cut short."""
-    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+    """A user's value as a message shows it: as JSON on one line, redacted and cut short. Only its start is read."""
+    text = ""
+    for part in _json_parts(value):
+        text += part
+        if len(text) > limit:
+            return f"{text[: limit - 1]}…"
+    return text
+
+
+def _json_parts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield "{"
+        for number, (key, item) in enumerate(value.items()):
+            yield ", " if number else ""
+            yield from _json_parts(str(key))
+            yield ": "
+            yield from _json_parts(item)
+        yield "}"
+    elif isinstance(value, list | tuple):
+        yield "["
+        for number, item in enumerate(value):
+            yield ", " if number else ""
+            yield from _json_parts(item)
+        yield "]"
+    elif value is None or isinstance(value, int | float):
+        yield json.dumps(value)
+    else:
+        start = value[:_SEARCHED_FOR_SECRETS] if isinstance(value, str | bytes | bytearray) else value
+        yield json.dumps(redacted(str(start)), ensure_ascii=False)
 
 
 def listing(values: Iterable[Any], limit: int = 12) -> str:
@@ -152,9 +255,10 @@ def plural(count: int, noun: str) -> str:
 
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
-    return lines[0].rstrip(".") if lines else type(error).__name__
+    return shortened(redacted(lines[0]), 400).rstrip(".") if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that text from a user's file cannot steer the terminal."""
+    """Redact, and escape control characters so that text from a user's file cannot steer the terminal."""
+    text = redacted(text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
