@@ -12,8 +12,11 @@ from typing import IO, Any, TypeVar
 import xxhash
 
 from sennit.data import storage
+from sennit.data.embedded import embedded_bytes, embedded_kind, unwrapped
 from sennit.errors import BadSample, quote
 from sennit.files import display
+
+__all__ = ["Media", "embedded_kind"]
 
 T = TypeVar("T")
 
@@ -28,17 +31,19 @@ class Media:
 
     @classmethod
     def of(cls, value: Any, folder: str) -> "Media":
-        """From what a column holds. A relative path starts at `folder`."""
+        """From a path, a URL, bytes, base64 or a `data:` URI. A relative path starts at `folder`."""
         if isinstance(value, Mapping):  # As the datasets library stores media.
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str | PathLike):
             name = fspath(value).strip()
+            if isinstance(value, str) and (data := embedded_bytes(name)) is not None:
+                return cls(data=data)
             if name and "\0" not in name:
                 return cls(storage.join(folder, name))
         elif isinstance(value, Media):
             return value
         elif isinstance(value, bytes | bytearray | memoryview):
-            return cls(data=bytes(value))
+            return cls(data=unwrapped(bytes(value)))
         raise BadSample("media-missing", f"{quote(value)} names no file.", "give the row a file, or remove it.")
 
     def __str__(self) -> str:
