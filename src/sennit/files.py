@@ -1,12 +1,13 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
+import errno
 import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,26 @@ PARTIAL = ".partial"
 _LARGEST_SUMMARY = 64 << 20
 
 
+def scratch_for(target: Path) -> Path:
+    """A new name beside `target`, for something that is not whole yet."""
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def scratch_target(path: Path) -> str | None:
+    """The name that `scratch_for` made this one from. None for any other name, such as a user's `.notes.partial`."""
+    match = re.fullmatch(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL)}", path.name)
+    if match is None:
+        return None
+    return scratch_target(Path(match[1])) or match[1]
+
+
 @contextmanager
 def atomically(target: Path, folder: bool = False, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path beside `target` that takes its place once the block has ended well.
 
     A file replaces an earlier one. A folder must be new. `durable` waits for the disk, which caches need not do.
     """
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    scratch = scratch_for(target)
     try:
         with writing(target):
             (scratch if folder else target.parent).mkdir(parents=True, exist_ok=True)
@@ -63,8 +77,39 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def remove_files(folder: Path, files: Iterable[Path]) -> None:
+    """Remove these files, and the folders inside `folder` that they leave empty."""
+    for file in files:
+        file.unlink(missing_ok=True)
+        _remove_empty_parents(file, folder)
+
+
+def move_files(folder: Path, files: Iterable[Path], target: Path) -> None:
+    """Move these files of `folder`, in order, to the same places in `target`. All else stays where it is."""
+    for file in files:
+        moved = target / file.relative_to(folder)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            file.replace(moved)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            with atomically(moved) as scratch:  # One of the folders is a link to another disk.
+                shutil.copy2(file, scratch, follow_symlinks=False)
+            file.unlink()
+        _remove_empty_parents(file, folder)
+
+
+def _remove_empty_parents(file: Path, top: Path) -> None:
+    with suppress(OSError):
+        for inner in file.relative_to(top).parents[:-1]:
+            (top / inner).rmdir()
+
+
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    """Only its owner may read a `private` file."""
     with atomically(path) as scratch:
+        scratch.touch(0o600 if private else 0o666)
         scratch.write_text(text, encoding="utf-8")
 
 

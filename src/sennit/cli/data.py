@@ -84,7 +84,7 @@ def show(
     from sennit.data import cache
     from sennit.reporting.terminal import step_text
 
-    sheet = output or (None if as_json else cache.root() / "last-step.png")
+    sheet = output or (None if as_json else cache.last_sheet())
     shown = inspection.show(config, *overrides or (), split=split, step=step, sheet=sheet)
     print_json(shown) if as_json else say(
         step_text(shown), f"\nThe pictures are in {sheet}." if "sheet" in shown else ""
@@ -157,13 +157,13 @@ def list_components() -> None:
 
 @app.command(epilog="Example: sennit cache clear")
 def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list") -> None:
-    """List or clear the caches. They are always safe to clear."""
+    """List or clear the caches. Clearing is always safe, and removes only what sennit made."""
     from sennit.data import cache as store
-    from sennit.files import remove
     from sennit.reporting.terminal import table
 
-    for entry in store.entries() if action == "clear" else ():
-        remove(entry.path)
-    sizes = {kind: [entry.size for entry in store.entries() if entry.kind == kind] for kind in store.KINDS}
+    if action == "clear":
+        store.clear()
+    entries = store.entries()
+    sizes = {kind: [entry.size for entry in entries if entry.kind == kind] for kind in store.KINDS}
     say(f"{store.root()}, limited to {store.limit() / 1e9:g} GB")
     say(table(["kind", "entries", "MB"], [(kind, len(own), f"{sum(own) / 1e6:,.1f}") for kind, own in sizes.items()]))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -32,7 +33,7 @@ def fill_features(samples: Samples, workers: int, share: int = 0, shares: int = 
             done = field.store.path / f"{digest(about)}.done"
             if not (source.fingerprint and done.exists()):
                 _fill(field, _missing(samples, origin, field, share, shares), workers)
-                if done.parent.is_dir():
+                with suppress(OSError):  # The cache may be read-only, or have been cleared.
                     done.touch()
 
 

@@ -2,6 +2,7 @@
 
 Each writer appends to a file of its own, then names the new arrays in SQLite, so a kill leaves only unnamed bytes.
 Reads are views of a mapped file, checked against a hash: a damaged array is a miss, never a wrong value.
+If the cache is cleared meanwhile, a store starts again, empty.
 """
 
 import mmap
@@ -10,7 +11,7 @@ import sqlite3
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -19,11 +20,11 @@ import xxhash
 
 from sennit.data import cache
 from sennit.errors import Place, warn
-from sennit.files import remove
 
 _KEYS_IN_A_QUERY = 500
 _ROOM_STEP = 256 << 20
 _ALIGNMENT = 64
+_INDEX = "index.sqlite"
 
 
 class Store:
@@ -34,11 +35,15 @@ class Store:
     def _start(self) -> None:
         self._process = os.getpid()
         self._lock = threading.Lock()
+        self._writable = True
+        self._forget()
+
+    def _forget(self) -> None:
         self._index: sqlite3.Connection | None = None
+        self._index_file: int | None = None
         self._maps: dict[str, mmap.mmap] = {}
         self._segment = f"{uuid.uuid4().hex[:12]}.bin"
         self._room = 0
-        self._writable = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self.path}
@@ -65,28 +70,49 @@ class Store:
         """Store all or none. Without room, the work goes on uncached."""
         if not arrays or not self._writable:
             return
-        with self._lock:
-            try:
-                self._reserve(sum(array.nbytes for array in arrays.values()))
-                index, rows = self._connect(), []
-                with (self.path / self._segment).open("ab") as file:
-                    for key, array in arrays.items():
-                        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                        layout = " ".join(map(str, (array.dtype.str, *array.shape)))
-                        check = xxhash.xxh3_64_intdigest(data) >> 1
-                        rows.append((key, self._segment, file.tell(), len(data), layout, check))
-                        file.write(data)
-                        file.write(bytes(-len(data) % _ALIGNMENT))
-                with index:
-                    index.executemany("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?)", rows)
-            except (OSError, sqlite3.Error) as error:
-                self._writable = False
-                warn(
-                    "cache-full",
-                    f"takes no more ({error}). The results are the same, but the rest is computed each time.",
-                    "free some space, move SENNIT_CACHE, or raise SENNIT_CACHE_LIMIT.",
-                    Place(str(self.path)),
-                )
+        with self._held():
+            for attempt in range(1, cache.ATTEMPTS + 1):
+                try:
+                    self._append(arrays)
+                    return
+                except (OSError, sqlite3.Error) as error:
+                    if attempt < cache.ATTEMPTS and (isinstance(error, FileNotFoundError) or self._is_gone()):
+                        self._forget()
+                        continue
+                    self._writable = False
+                    warn(
+                        "cache-full",
+                        f"takes no more ({error}). The results are the same, but the rest is computed each time.",
+                        "free some space, move SENNIT_CACHE, or raise SENNIT_CACHE_LIMIT.",
+                        Place(str(self.path)),
+                    )
+                    return
+
+    def _append(self, arrays: Mapping[str, np.ndarray]) -> None:
+        index, rows = self._connect(), []
+        self._reserve(sum(array.nbytes for array in arrays.values()))
+        with (self.path / self._segment).open("ab") as file:
+            for key, array in arrays.items():
+                data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+                layout = " ".join(map(str, (array.dtype.str, *array.shape)))
+                check = xxhash.xxh3_64_intdigest(data) >> 1
+                rows.append((key, self._segment, file.tell(), len(data), layout, check))
+                file.write(data)
+                file.write(bytes(-len(data) % _ALIGNMENT))
+        with index:
+            index.executemany("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def _held(self) -> AbstractContextManager[Any]:
+        if self._process != os.getpid():
+            self._start()  # A connection must not cross a fork.
+        return self._lock
+
+    def _is_gone(self) -> bool:
+        """Whether the index on disk is not the one that is open."""
+        try:
+            return (self.path / _INDEX).stat().st_ino != self._index_file
+        except OSError:
+            return True
 
     def _reserve(self, size: int) -> None:
         if size > self._room:
@@ -97,10 +123,8 @@ class Store:
         self._room -= size
 
     def _look_up(self, keys: Sequence[str]) -> list[tuple[Any, ...]]:
-        if self._process != os.getpid():
-            self._start()  # A connection must not cross a fork.
         rows = []
-        with self._lock:
+        with self._held():
             try:
                 for start in range(0, len(keys), _KEYS_IN_A_QUERY):
                     some = keys[start : start + _KEYS_IN_A_QUERY]
@@ -109,15 +133,17 @@ class Store:
             except (OSError, sqlite3.OperationalError):
                 self._index = None
             except sqlite3.DatabaseError:
-                self._index = None
-                remove(self.path)
+                self._forget()
+                cache.discard(self.path)
         return rows
 
     def _connect(self) -> sqlite3.Connection:
+        if self._index is not None and self._is_gone():
+            self._forget()
         if self._index is None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            cache.touch(self.path)
-            index = sqlite3.connect(self.path / "index.sqlite", timeout=60, check_same_thread=False)
+            cache.claim(self.path)
+            index = sqlite3.connect(self.path / _INDEX, timeout=60, check_same_thread=False)
+            self._index_file = (self.path / _INDEX).stat().st_ino
             index.execute("PRAGMA synchronous = OFF")
             index.execute(
                 "CREATE TABLE IF NOT EXISTS arrays "
