@@ -70,12 +70,65 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(way):
     assert list(rows_of(SAVED[way])) == ROWS
 
 
-def test_gbk_is_recognised_and_an_unclear_encoding_names_the_setting():
-    source = rows_of("text,label\n这部电影很好看,好\n我不喜欢,差\n".encode("gbk"))
-    assert (source[0]["text"], source.findings[0].code) == ("这部电影很好看", "encoding-guessed")
-    russian = "text,label\nочень хороший фильм,да\n".encode("cp1251")
-    assert "encoding" in refused("encoding", lambda: len(rows_of(russian))).fix
-    assert rows_of(russian, encoding="cp1251")[0]["label"] == "да"
+LEGACY = [
+    ("gbk", "这部电影很好看", "我不喜欢"),
+    ("gbk", "這個商品非常好", "送貨太慢了"),
+    ("big5", "這個商品非常好", "送貨太慢了"),
+    ("euc_kr", "정말 좋은 상품입니다", "배송이 너무 느려요"),
+    ("euc_jp", "とても良い商品でした", "配送が遅かったです"),
+    ("cp932", "とても良い商品でした", "配送が遅かったです"),
+    ("cp1250", "Czerwone buty męskie", "Przesyłka szła długo"),
+    ("cp1251", "очень хороший фильм", "доставка была медленной"),
+    ("cp1252", "It’s a “nice” shirt", "£20 only"),
+    ("cp1253", "Πολύ καλό προϊόν", "Αργή παράδοση"),
+    ("cp1254", "Çok güzel bir ürün", "Kargo yavaş geldi"),
+    ("utf-16-le", "Очень хороший товар", "Доставка была медленной"),
+]
+
+
+@pytest.mark.parametrize("english_rows", [0, 500])
+@pytest.mark.parametrize(("encoding", "first", "second"), LEGACY)
+def test_legacy_encodings_are_read_also_among_english_rows(encoding, first, second, english_rows):
+    texts = [first, second, *["a plain review of the product"] * english_rows]
+    source = rows_of(("id,text\n" + "".join(f"{n},{text}\n" for n, text in enumerate(texts))).encode(encoding))
+    assert [row["text"] for row in source] == texts
+    assert [finding.code for finding in source.findings] == ["encoding-guessed"] * (encoding != "utf-16-le")
+
+
+def test_an_unclear_encoding_names_the_setting():
+    content = "id,label\n1,犬\n2,猫\n".encode("cp932")
+    assert "`encoding`" in refused("encoding", lambda: len(rows_of(content))).fix
+    assert rows_of(content, encoding="cp932")[0]["label"] == "犬"
+
+
+def test_a_stray_byte_in_plain_text_costs_only_its_row():
+    source = rows_of(b"id,text\n" + b"1,fine\n" * 300 + b"2,bro\x81ken\n")
+    assert (len(source), source.bad_rows, outcomes(source)[-1]) == (301, [300], ("encoding", 302))
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Question:,Answer:\nWhat is red,A colour\n", [{"Question:": "What is red", "Answer:": "A colour"}]),
+        ("text\nGood, and cheap\nBad, and late\n", [{"text": "Good, and cheap"}, {"text": "Bad, and late"}]),
+        ("Export\nid, text\n1, good\n2, bad\n", [{"id": "1", "text": "good"}, {"id": "2", "text": "bad"}]),
+    ],
+)
+def test_a_header_is_told_from_a_title(content, rows):
+    assert list(rows_of(content)) == rows
+
+
+def test_a_first_row_that_looks_like_data_is_named():
+    content = "a.jpg,cat\nb.jpg,dog\nc.jpg,cat\n"
+    assert [finding.code for finding in rows_of(content).findings] == ["header-doubtful"]
+    named = rows_of(content, columns=["image", "label"])
+    assert (len(named), named.findings) == (3, [])
+
+
+def test_sentences_with_commas_in_a_text_file_are_no_table():
+    lines = ["Great shoes, fast delivery.", "Too small, sent back.", "Not bad, not good."]
+    assert [row["text"] for row in rows_of("\n".join(lines), "new.txt")] == lines
+    assert rows_of("id, text\n1, good\n", "table.txt")[0] == {"id": "1", "text": "good"}
 
 
 def test_label_spellings_and_header_case_make_no_difference():

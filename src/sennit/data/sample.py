@@ -56,7 +56,8 @@ class Sample:
 
     def detached(self) -> "Sample":
         """A copy that holds its own record and no source, and so is cheap to send to another process."""
-        return replace(self, source=HeldRows([(self.record, self.place, self.folder)]), row=0, fields={})
+        held = HeldRows([(self.record, self.place, self.folder)], self.source.notation)
+        return replace(self, source=held, row=0, fields={})
 
     def seed_for(self, purpose: str) -> int:
         """Outside training it is the same in every epoch, so that evaluations can be compared."""

@@ -4,7 +4,7 @@ import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate, islice
 from typing import Any
@@ -124,7 +124,8 @@ class Samples:
         code, content = code_digest(type(each)), self.sources[origin].fingerprint
         settings = each.settings.model_dump(mode="json", exclude={"tokenizer", "processor", "transform"})
         tokenizer = getattr(each.settings, "tokenizer", None) and each.tokenizer.fingerprint  # type: ignore[attr-defined]
-        return code and content and digest(purpose, code, content, each.name, settings, tokenizer)
+        notation = asdict(self.sources[origin].notation)
+        return code and content and digest(purpose, code, content, each.name, settings, tokenizer, notation)
 
     def _watched(self, origin: int, title: str) -> Iterator[Sample]:
         with Progress(f"{title} {self.sources[origin].name}", len(self.sources[origin])) as progress:

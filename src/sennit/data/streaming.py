@@ -18,18 +18,18 @@ Sized = tuple[Sample, int]
 
 def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[Sized]:
     assert samples.stream
-    rows, count = samples.stream.placed(), 0
+    rows, count, notation = samples.stream.placed(), 0, samples.sources[0].notation
     before: list[Placed] = []
     fields = [each for each in samples.variants[0].values() if each.expands or with_sizes]
     expands = any(each.expands for each in fields)
     while block := list(islice(rows, _BLOCK)):
-        held = HeldRows(before + block)
+        held = HeldRows(before + block, notation)
         whole = [Sample(0, held, row) for row in range(len(before), len(held))]
         measured = [sizes for each in sorted(fields, key=lambda f: not f.expands) if (sizes := each.measure(whole))]
         for at, sample in enumerate(whole):
             for part, size in enumerate(measured[0][at] if expands else [sum(each[at][0] for each in measured)]):
                 # Without negatives to draw, a sample keeps only its own row, so the buffer bounds the memory.
-                source, row = (held, sample.row) if expands else (HeldRows([block[at]]), 0)
+                source, row = (held, sample.row) if expands else (HeldRows([block[at]], notation), 0)
                 yield Sample(count, source, row, part, samples.seed, epoch, samples.training), size
                 count += 1
         before = block if expands else []

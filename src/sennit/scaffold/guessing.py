@@ -12,7 +12,8 @@ from sennit.data.columns import Record, Template, advice, as_text, comparable, m
 from sennit.data.fields import conversations
 from sennit.data.media import Media
 from sennit.data.sources.base import Source
-from sennit.data.sources.folders import MEDIA, extension
+from sennit.data.sources.files import MEDIA
+from sennit.data.sources.listing import extension
 from sennit.doctor.rows import spread
 from sennit.errors import BadSample, ConfigError, listing, quote
 

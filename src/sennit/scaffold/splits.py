@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from sennit.config.settings import absolute, is_url
-from sennit.data.sources.folders import extension
+from sennit.data.sources.listing import extension
 from sennit.errors import ConfigError, listing
 
 _WORDS = {"train": r"train(ing|set)?", "val": r"(val(id(ation)?)?|dev|eval)(set)?", "test": r"test(ing|set)?"}

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from sennit.config.settings import as_list
+from sennit.data.cells import as_items
 from sennit.data.columns import as_text, comparable
 from sennit.data.fields import vqa_scoring
 from sennit.data.fields.base import Field, FieldSettings, Item
@@ -37,11 +37,15 @@ class AnswersField(Field):
         return self.settings.names
 
     def values(self, sample: Sample) -> list[str]:
-        given = [each for column in self.columns() for each in as_list(sample[column])]
+        given = [each for column in self.columns() for each in self._answers_in(sample[column])]
         answers = [text for each in given if (text := as_text(each.get("answer") if isinstance(each, dict) else each))]
         if not answers:
             raise BadSample("cell-empty", f"column {quote(self.columns()[0])} holds no answer.", "add one.")
         return answers
+
+    def _answers_in(self, cell: Any) -> list[Any]:
+        is_known = isinstance(cell, str) and self.is_fitted and cell in self._numbers
+        return [cell] if is_known else as_items(cell)
 
     def needs_survey(self) -> bool:
         return self.settings.names is None

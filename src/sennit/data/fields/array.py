@@ -1,12 +1,14 @@
 """Any numbers: a list in a cell, several columns, or a .npy file."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 
+from sennit.data.cells import readings
 from sennit.data.fields.base import Item, MediaField, MediaSettings
 from sennit.data.media import Media
 from sennit.data.pickles import load_npy
@@ -14,6 +16,7 @@ from sennit.data.sample import Sample
 from sennit.errors import BadSample, quote
 
 _SURVEYED = 2000
+_NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
 
 
 def require_finite(array: np.ndarray, what: str) -> None:
@@ -34,9 +37,12 @@ class ArrayField(MediaField):
     def _read(self, sample: Sample) -> np.ndarray:
         what = f"field {quote(self.name)}"
         values = self.values(sample) if self.settings.path else [sample[column] for column in self.columns()]
+        columns = [self.name] * len(values) if self.settings.path else self.columns()
         try:
             with np.errstate(over="ignore"):
-                parts = [np.asarray(_numbers(value, sample.folder)) for value in values]
+                parts = [
+                    np.asarray(_numbers(value, column, sample)) for value, column in zip(values, columns, strict=True)
+                ]
                 array = (parts[0] if len(parts) == 1 else np.stack(parts)).astype(np.float64)
                 require_finite(array.astype(np.float32), what)
                 whole = len(parts) == 1 and parts[0].dtype.kind in "iu"
@@ -76,11 +82,16 @@ class ArrayField(MediaField):
         return {self.name: array, **mask}
 
 
-def _numbers(value: Any, folder: str) -> Any:
-    if isinstance(value, str) and not value.strip().lower().endswith(".npy"):
-        text = value.strip()
-        if text.startswith("[") and "," in text:
-            return json.loads(text)
-        numbers = [float(word) for word in text.strip("[]").split()]
-        return numbers[0] if len(numbers) == 1 and not text.startswith("[") else numbers
-    return load_npy(Media.of(value, folder).read()) if isinstance(value, str | bytes | Media) else value
+def _numbers(value: Any, column: str, sample: Sample) -> Any:
+    if not isinstance(value, str) or value.strip().lower().endswith(".npy"):
+        return load_npy(Media.of(value, sample.folder).read()) if isinstance(value, str | bytes | Media) else value
+    text = value.strip()
+    if text.startswith("["):  # A program printed it, with decimal points.
+        return json.loads(text) if "," in text else [float(word) for word in text.strip("[]").split()]
+    words = re.findall(r"[^ \t\r\n]+", text)
+    # "1 234,5" and "12 €" are one number. "10 200" is two, unless the column writes decimal commas.
+    is_list = all(re.fullmatch(r"[-+.\deE]+", word) for word in words)
+    if len(words) > 1 and readings(text) and (not is_list or sample.source.has_decimal_commas(column)):
+        words = [text]
+    numbers = [float(word) if word.lower() in _NOT_FINITE else sample.source.number_in(word, column) for word in words]
+    return numbers[0] if len(numbers) == 1 else numbers

@@ -11,6 +11,7 @@ import torch
 from sennit.batch import Batch, Input
 from sennit.config.settings import ComponentSettings, OneOrMore, as_list
 from sennit.config.validation import validated
+from sennit.data.cells import parse_list
 from sennit.data.columns import Template
 from sennit.data.media import Media
 from sennit.data.sample import Sample
@@ -197,7 +198,8 @@ def _plain(value: Any) -> Any:
 
 
 def _one_or_many(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) and value else [value]
+    items = parse_list(value) if isinstance(value, str) and value.startswith(("['", '["')) else value
+    return list(items) if isinstance(items, list | tuple) and items else [value]
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -64,7 +64,8 @@ class TimedField(MediaField):
         return f"{_seconds(sample, self.settings.start, 0)}-{_seconds(sample, self.settings.end, 0)}"
 
     def identity(self, sample: Sample) -> str:
-        return self.media(sample).name()
+        name = self.media(sample).name()
+        return f"{name}:{self._times(sample)}" if self.settings.start or self.settings.end else name
 
     def version(self, sample: Sample) -> str | None:
         is_random = sample.training and (self.settings.seconds or getattr(self.settings, "augment", None))
@@ -72,9 +73,12 @@ class TimedField(MediaField):
 
 
 def _seconds(sample: Sample, column: str | None, otherwise: float) -> float:
-    text = as_text(sample[column]) if column else ""
-    try:
-        return sum(float(part) * 60**at for at, part in enumerate(reversed(text.split(":")))) if text else otherwise
+    if not column or not (text := as_text(sample[column])):
+        return otherwise
+    if ":" not in text:
+        return sample.source.number_in(sample[column], column)
+    try:  # A clock has no thousands, so the comma of a subtitle's 0:01:02,500 is a decimal mark.
+        return sum(float(part) * 60**at for at, part in enumerate(reversed(text.replace(",", ".").split(":"))))
     except ValueError:
         message = f"column {quote(column)} is {quote(text)}, which is no time."
         raise BadSample("cell-type", message, "write seconds as 12.5, or as 0:00:12.5.") from None

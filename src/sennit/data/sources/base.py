@@ -1,6 +1,10 @@
 """What every source is: records by number, each with its place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -8,10 +12,12 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from sennit.config.settings import ComponentSettings, OneOrMore, absolute, as_list, component
 from sennit.config.settings import Settings as BaseSettings
-from sennit.data.columns import Record
+from sennit.data.cells import DecimalMark, decimal_marks, parse_number
+from sennit.data.columns import Record, find
 from sennit.errors import BadSample, Finding, Place
 
 _ROWS_FOR_COLUMNS = 20
+_ROWS_FOR_DECIMAL_MARK = 2000
 
 
 def _paths(value: Any) -> Any:
@@ -58,6 +64,8 @@ class SourceSettings(ComponentSettings):
     """Field settings that hold for this source alone."""
     weight: Annotated[float, Field(gt=0)] | None = None
     """This source's share of a mix."""
+    decimal: DecimalMark | None = None
+    """The decimal mark of numbers that are written as text. Told from each column unless stated."""
     stream: bool = False
     """Read from front to back in each epoch, and make no index."""
     shuffle_buffer: Annotated[int, Field(ge=1)] = 10_000
@@ -66,6 +74,15 @@ class SourceSettings(ComponentSettings):
 
 class AnyFormat(SourceSettings, extra="allow"):
     """Keys of the format itself are checked once it is known."""
+
+
+@dataclass(frozen=True)
+class Notation:
+    """What is needed, beyond a cell itself, to know what it means."""
+
+    decimal: DecimalMark | None = None
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)
+    """By column, the names that its numbers stand for, as a `datasets` ClassLabel has them."""
 
 
 class Source:
@@ -113,6 +130,31 @@ class Source:
         for _, record in zip(range(_ROWS_FOR_COLUMNS), self.readable(), strict=False):
             names.update(dict.fromkeys(record[1]))
         return list(names)
+
+    @property
+    def notation(self) -> Notation:
+        return Notation(self.settings.decimal)
+
+    def number_in(self, value: Any, column: str) -> float:
+        """The number in a cell of `column`. Raises BadSample if there is none, or if it could be either of two."""
+        return parse_number(value, column, self.notation.decimal, lambda: self.decimal_marks(column))
+
+    def has_decimal_commas(self, column: str) -> bool:
+        return self.notation.decimal == "," or (not self.notation.decimal and "," in self.decimal_marks(column))
+
+    def decimal_marks(self, column: str) -> set[DecimalMark]:
+        """The marks that the first rows of a column prove to be in use."""
+        if column not in self._marks_by_column:
+            cells = []
+            for _, record in islice(self.readable(), _ROWS_FOR_DECIMAL_MARK):
+                with suppress(BadSample):
+                    cells.append(find(record, column))
+            self._marks_by_column[column] = decimal_marks(cells)
+        return self._marks_by_column[column]
+
+    @cached_property
+    def _marks_by_column(self) -> dict[str, set[DecimalMark]]:
+        return {}
 
     def readable(self) -> Iterator[tuple[int, Record]]:
         """Each row that can be read, with its number."""

@@ -1,8 +1,11 @@
 """Parquet, Arrow and Excel. Embedded images are copied into the index, where any row is one read away."""
 
+import json
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import IO, Any
 
 import pyarrow as pa
@@ -10,9 +13,10 @@ import pyarrow as pa
 from sennit.data import storage
 from sennit.data.columns import Record, match
 from sennit.data.sources import headers
-from sennit.data.sources.base import SourceSettings
+from sennit.data.sources.base import Notation, SourceSettings
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.table import Row
+from sennit.data.sources.hub import class_names
+from sennit.data.sources.table import Guess, Row
 from sennit.errors import Finding, Place, SennitError, first_line, listing, quote
 from sennit.files import display
 
@@ -37,6 +41,27 @@ class ArrowSource(FileSource):
             except pa.ArrowException as error:
                 raise _damaged(file, "Parquet or Arrow", error) from error
 
+    @cached_property
+    def notation(self) -> Notation:
+        """With the class names that `datasets` leaves in a file's schema."""
+        with storage.opened(self.files[0]) as binary:
+            try:
+                metadata = _schema(binary).metadata or {}
+            except pa.ArrowException as error:
+                raise _damaged(self.files[0], "Parquet or Arrow", error) from error
+        features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features")
+        return Notation(self.settings.decimal, class_names(features or {}))
+
+
+def _schema(binary: IO[bytes]) -> Any:
+    magic = binary.read(6)
+    binary.seek(0)
+    if magic.startswith(b"PAR1"):
+        from pyarrow.parquet import read_schema
+
+        return read_schema(binary)
+    return (pa.ipc.open_file if magic == b"ARROW1" else pa.ipc.open_stream)(binary).schema
+
 
 def _batches(binary: IO[bytes]) -> Iterator[Any]:
     magic = binary.read(6)
@@ -60,14 +85,8 @@ class ExcelSource(FileSource):
     def accepts(self, file: str) -> bool:
         return file.lower().endswith((".xlsx", ".xlsm"))
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        import openpyxl
-
-        with storage.opened(file) as binary:
-            try:
-                book = openpyxl.load_workbook(binary, read_only=True, data_only=True)
-            except (zipfile.BadZipFile, KeyError, ValueError) as error:
-                raise _damaged(file, "Excel", error) from error
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        with _workbook(file) as book:
             filled = [sheet.title for sheet in book.worksheets if any(any(cells) for _, cells in _rows(sheet))]
             name = match(self.settings.sheet, book.sheetnames) if self.settings.sheet else (filled or [None])[0]
             if name is None:
@@ -76,8 +95,28 @@ class ExcelSource(FileSource):
                 raise SennitError("sheet-missing", message, fix, Place(display(file)))
             if len(filled) > 1 and not self.settings.sheet:
                 message = f"has the sheets {listing(filled)}, and only {quote(name)} is read."
+                yield Guess("sheet", name)
                 yield Finding("sheet-chosen", "warning", message, "set the source's `sheet`.", display(file))
             yield from headers.records(_rows(book[name]), self.settings, display(file))
+
+
+@contextmanager
+def _workbook(file: str) -> Iterator[Any]:
+    import openpyxl
+
+    with storage.opened(file) as binary:
+        try:
+            book = openpyxl.load_workbook(binary, read_only=True, data_only=True)
+        except (zipfile.BadZipFile, KeyError, ValueError) as error:
+            raise _damaged(file, "Excel", error) from error
+        yield book
+
+
+def sheet_sizes(file: str) -> dict[str, int]:
+    """The number of filled rows in each sheet that has any."""
+    with _workbook(file) as book:
+        sizes = {sheet.title: sum(any(cells) for _, cells in _rows(sheet)) for sheet in book.worksheets}
+    return {name: size for name, size in sizes.items() if size}
 
 
 def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:

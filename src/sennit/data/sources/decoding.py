@@ -5,13 +5,15 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Annotated, Any
+from typing import IO, Annotated
 
+import chardet
 from pydantic import AfterValidator
 
 from sennit.config.settings import invalid
 from sennit.data import storage
 from sennit.data.sources.base import SourceSettings
+from sennit.data.sources.table import Guess
 from sennit.errors import BadSample, Finding, Place, SennitError, quote
 from sennit.files import display
 
@@ -19,13 +21,8 @@ MAX_LINE = 64_000_000
 """Characters in one line or one JSON row: a whole book has under 5 million."""
 _BLOCK = 1 << 20
 _BLOCKS_SEARCHED = 256
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_LEAST_CONFIDENCE = 0.05  # On small tables in legacy encodings, all of chardet's wrong answers are below this.
+_WORD = re.compile(rb"[\x30-\xff]+")  # No encoding uses a lower byte inside a character.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -43,28 +40,25 @@ class TextSettings(SourceSettings):
 
 
 def wide_encoding(head: bytes) -> str | None:
-    """The encoding, if the first bytes settle it."""
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    even, odd = head[:2000:2], head[1:2000:2]
-    if len(odd) > 1 and (even.count(0) > len(even) / 2) != (odd.count(0) > len(odd) / 2):
-        return "utf-16-be" if even.count(0) > odd.count(0) else "utf-16-le"
-    return None
+    """UTF-16 or UTF-32, if the first bytes are in one. Text in any other encoding has no zero bytes."""
+    if b"\0" not in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return None
+    encoding, _ = _detect(head)
+    return encoding if encoding and encoding.startswith(("utf-16", "utf-32")) else None
 
 
 @contextmanager
-def open_text(file: str, encoding: str | None) -> Iterator[tuple[IO[str], list[Finding]]]:
-    """The text with its line ends as they are, and a finding if the encoding had to be guessed."""
+def open_text(file: str, encoding: str | None) -> Iterator[tuple[IO[str], list[Finding | Guess]]]:
+    """The text with its line ends as they are, and what was guessed if the encoding is not UTF-8."""
     with storage.opened(file) as binary:
-        findings: list[Finding] = []
+        noticed: list[Finding | Guess] = []
         if encoding is None:
-            encoding, findings = _guess(binary, display(file))
+            encoding, noticed = _guess(binary, display(file))
             binary.seek(0)
-        elif codecs.lookup(encoding).name == "utf-8":
+        if codecs.lookup(encoding).name == "utf-8":
             encoding = "utf-8-sig"
         try:
-            yield io.TextIOWrapper(binary, encoding, errors="surrogateescape", newline=""), findings
+            yield io.TextIOWrapper(binary, encoding, errors="surrogateescape", newline=""), noticed
         except UnicodeError as error:
             fix = "set the source's `encoding`, or save the file as UTF-8."
             raise SennitError("encoding", f"is not {encoding} text: {error}.", fix, Place(display(file))) from error
@@ -94,45 +88,39 @@ def undecoded(line: str) -> BadSample | None:
     )
 
 
-def _guess(binary: IO[bytes], name: str) -> tuple[str, list[Finding]]:
+def _guess(binary: IO[bytes], name: str) -> tuple[str, list[Finding | Guess]]:
     block = binary.read(_BLOCK)
     if wide := wide_encoding(block):
-        return wide, []
+        return wide, [Guess("encoding", wide)]
     for _ in range(_BLOCKS_SEARCHED):
         if not block or not block.isascii():
             break
         block = binary.read(_BLOCK)
-    if block.isascii():
-        return "utf-8", []
     block += binary.readline(_BLOCK)
-    as_utf8 = block.decode(errors="surrogateescape")
-    errors = len(_UNDECODED.findall(as_utf8))
-    if errors <= (len(as_utf8) - len(as_utf8.encode("ascii", "ignore"))) / 2:
-        return "utf-8", []
-    encoding = _legacy(block)
-    example = next(line for line in block.splitlines() if not line.isascii())
-    start = max(0, re.search(rb"[\x80-\xff]", example).start() - 15)  # type: ignore[union-attr]
-    fix = "set the source's `encoding` (such as cp1251, shift_jis or big5), or save the file as UTF-8."
-    if encoding is None:
-        raise SennitError("encoding", "is not UTF-8, and its encoding cannot be told.", fix, Place(name))
-    message = f"is not UTF-8, and is read as {encoding}: {quote(example[start:].decode(encoding, 'replace'), 50)}."
-    return encoding, [Finding("encoding-guessed", "warning", message, f"if that looks wrong, {fix}", name)]
+    if _is_mostly_utf8(block):
+        return "utf-8", [Guess("encoding", None)]
+    # Only the words that are not ASCII: among English ones, chardet takes Korean for Windows-1252 and is sure of it.
+    words = b" ".join(dict.fromkeys(word for word in _WORD.findall(block) if not word.isascii()))
+    encoding, confidence = _detect(words)
+    fix = "set the source's `encoding` (such as cp1252, cp1251, shift_jis or big5), or save the file as UTF-8."
+    if encoding and words.decode(encoding, "replace") == words.decode("cp1252", "replace"):
+        encoding = "cp1252"  # A lone "é" or a curly quote gives little confidence, and is the same in its neighbours.
+    elif not encoding or confidence < _LEAST_CONFIDENCE:
+        lines = block.splitlines()
+        if 100 * sum(not line.isascii() for line in lines) <= len(lines):
+            return "utf-8", [Guess("encoding", None)]  # Stray bytes, each of which costs its row.
+        raise SennitError("encoding", "is not UTF-8, and too little of it shows its encoding.", fix, Place(name))
+    message = f"is not UTF-8, and is read as {encoding}: {quote(words[:200].decode(encoding, 'ignore'), 50)}."
+    guessed = Finding("encoding-guessed", "warning", message, f"if that looks wrong, {fix}", name)
+    return encoding, [Guess("encoding", encoding), guessed]
 
 
-def _legacy(block: bytes) -> str | None:
-    """Chinese comes in pairs of high bytes. In Western text they stand alone among ASCII letters."""
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
-    if sum(run for run in runs if run % 2 == 0) > 0.8 * sum(runs) and (text := _decoded(block, "gb18030")):
-        wide = "".join(character for character in text if not character.isascii())
-        if len(wide.encode("gb2312", "ignore")) > 1.6 * len(wide):
-            return "gb18030"
-    if sum(run for run in runs if run <= 2) > 0.8 * sum(runs) and _decoded(block, "cp1252"):
-        return "cp1252"
-    return None
+def _is_mostly_utf8(block: bytes) -> bool:
+    text = block.decode(errors="surrogateescape")
+    not_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return 2 * len(_UNDECODED.findall(text)) <= not_ascii
 
 
-def _decoded(block: bytes, encoding: str) -> Any:
-    try:
-        return block.decode(encoding)
-    except UnicodeError:
-        return None
+def _detect(data: bytes) -> tuple[str | None, float]:
+    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False)
+    return found["encoding"], found["confidence"]

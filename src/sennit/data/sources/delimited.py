@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from sennit.data.sources import decoding, headers
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.table import Row
+from sennit.data.sources.table import Guess, Row
 from sennit.errors import BadSample, Finding, quote
 from sennit.files import display
 
@@ -35,7 +35,7 @@ class DelimitedSource(FileSource):
     def accepts(self, file: str) -> bool:
         return bool(re.search(r"\.(csv|tsv|tab)(\.gz)?$", file, re.IGNORECASE))
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
         csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_LINE))
         with decoding.open_text(file, self.settings.encoding) as (text, findings):
             lines = decoding.lines(text, file)
@@ -44,7 +44,11 @@ class DelimitedSource(FileSource):
             if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0][1])):  # Excel's way to name it.
                 delimiter, head = delimiter or declared[1], head[1:]
             sample = [line for _, line in head]
-            delimiter = delimiter or sniff(sample, "\t" if self.settings.type == "tsv" else ",")[0]
+            if not delimiter:
+                usual = "\t" if self.settings.type == "tsv" else ","
+                delimiter = sniff(sample, usual)[0]
+                delimiter = "\t" if _is_one_column(sample, delimiter) else delimiter
+                yield Guess("delimiter", None if delimiter == usual else delimiter)
             splitter = _Splitter(chain(head, lines), delimiter, sample, self.settings.quotes, display(file))
             yield from headers.records(splitter.rows(), self.settings, display(file))
             yield from (*findings, *splitter.findings)
@@ -59,6 +63,22 @@ def sniff(lines: list[str], preferred: str = ",") -> tuple[str, int, float]:
         if width > 1 and (share > best[2] or (tie_won and best[0] != "\t")):
             best = (delimiter, width, share)
     return best if best[2] >= 0.5 or preferred not in "".join(lines[:1]) else (preferred, *best[1:])
+
+
+def is_prose(lines: list[str], delimiter: str) -> bool:
+    """Whether the delimiter is punctuation: a space follows each, and the first line is not a list of single words."""
+    text = "".join(lines)
+    is_spaced = 0 < text.count(delimiter) <= 1.1 * text.count(f"{delimiter} ")
+    are_names = all(re.fullmatch(r'"[^"]*"|\S*[^\s.!?]', cell.strip()) for cell in lines[0].split(delimiter))
+    return delimiter in ",;" and is_spaced and not (are_names and delimiter in lines[0])
+
+
+def _is_one_column(lines: list[str], delimiter: str) -> bool:
+    """One name above sentences with commas in them, rather than a title above a table."""
+    filled = [line for line in lines if line.strip()]
+    unquoted = [line for line in filled[1:] if delimiter in line and not line.startswith('"')]
+    is_name = bool(filled) and delimiter not in filled[0] and len(filled[0].split()) <= 2
+    return is_name and bool(unquoted) and is_prose(unquoted, delimiter)
 
 
 def _usual_width(lines: list[str], delimiter: str) -> tuple[int, float]:

@@ -6,14 +6,14 @@ from collections import Counter
 
 from sennit.data import storage
 from sennit.data.sources.decoding import wide_encoding
-from sennit.data.sources.delimited import sniff
-from sennit.data.sources.folders import MEDIA, extension
+from sennit.data.sources.delimited import is_prose, sniff
+from sennit.data.sources.files import MEDIA, TABLES
 from sennit.data.sources.hub import is_saved
+from sennit.data.sources.listing import extension, walk
 from sennit.errors import Place, SennitError
 from sennit.files import display
 
 _HEAD = 1 << 18
-_TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "pq", "arrow", "feather", "xlsx", "tar", "tgz")
 _MAGIC = {
     b"PAR1": "parquet",
     b"ARROW1": "arrow",
@@ -40,12 +40,12 @@ def detect(paths: list[str]) -> str:
             return "folder" if extension(path) in MEDIA or many_texts else _of_file(path)
         if is_saved(path):
             return "datasets"
-        files = storage.walk(path)
+        files = walk(path).paths
         kinds = Counter(extension(file) for file in files)
-        tables = [file for file in files if extension(file) in _TABLES]
+        tables = [file for file in files if extension(file) in TABLES]
         if len(tables) <= sum(count for kind, count in kinds.items() if kind in MEDIA or kind == "txt"):
             return "folder"
-        usual = max(_TABLES, key=lambda kind: (kinds[kind] and kind in ("tar", "tgz"), kinds[kind]))
+        usual = max(TABLES, key=lambda kind: (kinds[kind] and kind in ("tar", "tgz"), kinds[kind]))
         return _of_file(next(file for file in tables if extension(file) == usual))
     except FileNotFoundError as error:
         raise storage.missing(path) from error
@@ -87,7 +87,8 @@ def _of_text(text: str, suffix: str) -> str:
         return "csv" if suffix == "csv" else "tsv"
     delimiter, width, share = sniff(lines)
     short_names = all(len(cell.split()) <= 3 for cell in lines[0].split(delimiter))
-    return "csv" if width > 1 and share > 0.9 and (short_names or delimiter == "\t") else "text"
+    is_table = delimiter == "\t" or (short_names and len(lines) > 1 and not is_prose(lines, delimiter))
+    return "csv" if width > 1 and share > 0.9 and is_table else "text"
 
 
 def _of_json(text: str, lines: list[str], suffix: str) -> str:

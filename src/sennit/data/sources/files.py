@@ -1,5 +1,6 @@
 """Sources that parse files. They do so once: after that, rows come from the mapped index."""
 
+import re
 import uuid
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,14 +9,26 @@ from typing import Any
 from sennit.config.settings import as_list
 from sennit.data import cache, storage
 from sennit.data.columns import Record
-from sennit.data.sources import table
+from sennit.data.sources import listing, table
 from sennit.data.sources.base import Source, SourceSettings
-from sennit.data.sources.table import Row, Table
+from sennit.data.sources.table import Guess, Row, Table
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError
 from sennit.files import display
 from sennit.hashing import code_digest, digest
 from sennit.progress import Progress
 
+MEDIA = {
+    **dict.fromkeys(["jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"], "image"),
+    **dict.fromkeys(["mp4", "m4v", "mov", "avi", "mkv", "webm", "mpg", "mpeg"], "video"),
+    **dict.fromkeys(["wav", "mp3", "flac", "ogg", "opus", "m4a"], "audio"),
+}
+TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "pq", "arrow", "feather", "xlsx", "tar", "tgz")
+_NAMED_BY_ROWS = (*MEDIA, "npy", "h5", "hdf5", "mdb", "heic", "heif")
+_PAPERWORK = re.compile(
+    r"[/\\]((readme|licen[cs]e|copying|notice|citation|changelog|dataset_infos?|\w+sums|_success)\b[^/\\]*"
+    r"|[^/\\]*(\.(md|rst|pdf|html|ya?ml|toml|py|sh|ipynb|log|md5|sha\d+|crc|idx)|_stats\.json))$",
+    re.IGNORECASE,
+)
 _PROGRESS_EVERY = 4096
 
 
@@ -30,13 +43,23 @@ class FileSource(Source):
         super().__init__(settings)
         if not settings.path:
             raise ConfigError("config-required", f"the {settings.type} source has no path.", "add `path: FILE`.")
-        self.paths = [found for pattern in as_list(settings.path) for found in storage.expand(pattern)]
+        named = listing.expand(as_list(settings.path))
+        self.paths = named.paths
+        self._folders = {path: listing.walk(path) for path in self.paths if storage.is_folder(path)}
         self.files = self.find_files()
+        passed_over = [finding for folder in self._folders.values() for finding in folder.findings]
+        self.file_findings = [*named.findings, *passed_over, *self._unread()]
+        """What was offered and is not read."""
         if not self.files:
             fix = "check the path, and the source's `type`."
-            raise SennitError("source-empty", f"holds no {settings.type} files.", fix, Place(self.name))
+            empty = Finding("source-empty", "error", f"holds no {settings.type} files.", fix, self.name)
+            raise SennitError.of([empty, *self.file_findings])
 
-    def parse(self, file: str) -> Iterator[Row | Record | Finding]:
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process opens the index itself, and so makes it again if the cache has been cleared."""
+        return {name: value for name, value in vars(self).items() if name not in ("table", "_folders")}
+
+    def parse(self, file: str) -> Iterator[Row | Record | Finding | Guess]:
         """Yield a record for each row, or a Row to give its line or mark it bad. A Finding is shown to the user."""
         raise NotImplementedError
 
@@ -48,16 +71,40 @@ class FileSource(Source):
         """Other files that the records depend on."""
         return []
 
+    def offered(self, path: str) -> list[str]:
+        """The files in one of `paths`."""
+        return self._folders[path].paths if path in self._folders else [path]
+
     def find_files(self) -> list[str]:
-        files: list[str] = []
-        for path in self.paths:
-            files += filter(self.accepts, storage.walk(path)) if storage.is_folder(path) else [path]
-        return files
+        return [file for path in self.paths for file in self.offered(path) if file == path or self.accepts(file)]
+
+    def is_aside(self, file: str) -> bool:
+        """Whether a file that is not read is plainly no data, as a readme is."""
+        return bool(_PAPERWORK.search(file))
+
+    def unread_findings(self, files: list[str]) -> list[Finding]:
+        """What to say of files that may be data, and are not read."""
+        files = [file for file in files if listing.extension(file) not in _NAMED_BY_ROWS]
+        fix = "if it holds rows, list it as a source of its own. If not, name the files to read with a glob."
+        return listing.unread(files, "warning", f"this source reads {self.settings.type} files", fix)
+
+    def _unread(self) -> list[Finding]:
+        read = {*self.files, *self.also_reads()}
+        left = [file for path in self.paths for file in self.offered(path) if file not in read]
+        aside = [file for file in left if self.is_aside(file)]
+        others = [file for file in left if not self.is_aside(file)]
+        return [
+            *self.unread_findings(others),
+            *listing.unread(aside, "info", "it does not look like data", code="files-aside"),
+        ]
 
     def rows(self, file: str) -> Iterator[Row | Finding]:
+        return (row for row in self._parsed(file) if not isinstance(row, Guess))
+
+    def _parsed(self, file: str) -> Iterator[Row | Finding | Guess]:
         try:
             for count, row in enumerate(self.parse(file), 1):
-                yield row if isinstance(row, Row | Finding) else Row(row, count)
+                yield row if isinstance(row, Row | Finding | Guess) else Row(row, count)
         except FileNotFoundError as error:
             raise storage.missing(error.filename or str(error)) from error
         except OSError as error:
@@ -65,20 +112,23 @@ class FileSource(Source):
 
     @cached_property
     def table(self) -> Table:
+        return Table(cache.folder("index", self._index_key, lambda folder: table.write(folder, self._numbered_rows())))
+
+    @cached_property
+    def _index_key(self) -> str:
         try:
             stamps = [(file, storage.stamp(file)) for file in (*self.files, *self.also_reads())]
         except FileNotFoundError as error:
             raise storage.missing(str(error)) from error
         own = self.settings.model_dump(exclude=set(SourceSettings.model_fields))
         code = code_digest(type(self)) or uuid.uuid4().hex
-        key = digest(code, own, self.paths, stamps)
-        return Table(cache.folder("index", key, lambda folder: table.write(folder, self._numbered_rows())))
+        return digest(code, own, self.paths, stamps)
 
-    def _numbered_rows(self) -> Iterator[tuple[int, Row | Finding]]:
+    def _numbered_rows(self) -> Iterator[tuple[int, Row | Finding | Guess]]:
         count = 0
         with Progress(f"Indexing {self.name}") as progress:
             for number, file in enumerate(self.files):
-                for row in self.rows(file):
+                for row in self._parsed(file):
                     count += 1
                     if count % _PROGRESS_EVERY == 0:
                         progress.advance(_PROGRESS_EVERY)
@@ -99,7 +149,14 @@ class FileSource(Source):
 
     @property
     def findings(self) -> list[Finding]:  # type: ignore[override]
-        return self.table.findings
+        return [*self.file_findings, *self.table.findings]
+
+    def guessed_settings(self) -> dict[str, Any]:
+        """The settings that were told from the content, where all files agree on an answer that is not the usual."""
+        answers: dict[str, list[Any]] = {}
+        for setting, value in self.table.guesses:
+            answers.setdefault(setting, []).append(value)
+        return {setting: values[0] for setting, values in answers.items() if len(values) == 1 and values[0]}
 
     @property
     def bad_rows(self) -> list[int]:  # type: ignore[override]

@@ -4,34 +4,36 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice, takewhile
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import BeforeValidator
+
+from sennit.config.settings import as_list
 from sennit.data import storage
-from sennit.data.sources import decoding
-from sennit.data.sources.files import FileSource
-from sennit.data.sources.table import Row
-from sennit.errors import BadSample, Finding, Place
+from sennit.data.sources import decoding, listing
+from sennit.data.sources.files import MEDIA, TABLES, FileSource
+from sennit.data.sources.listing import extension
+from sennit.data.sources.table import Guess, Row
+from sennit.errors import BadSample, Finding, Place, SennitError, plural
 from sennit.files import display
 
-MEDIA = {
-    **dict.fromkeys(["jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"], "image"),
-    **dict.fromkeys(["mp4", "m4v", "mov", "avi", "mkv", "webm", "mpg", "mpeg"], "video"),
-    **dict.fromkeys(["wav", "mp3", "flac", "ogg", "opus", "m4a"], "audio"),
-}
 _TEXT = ("txt", "text", "md", "caption")
 _SNIFFED_LINES = 1000
+_FEW_PARAGRAPHS = 4
+_SHORT_PARAGRAPH, _LONG_PARAGRAPH = 5, 100
 
 
-def extension(file: str) -> str:
-    return file.lower().removesuffix(".gz").rpartition(".")[2]
-
-
-def _whole_text(file: str, encoding: str | None) -> tuple[str | BadSample, list[Finding]]:
-    with decoding.open_text(file, encoding) as (stream, findings):
-        text = stream.read(decoding.MAX_LINE + 1)
+def _whole_text(file: str, encoding: str | None) -> tuple[str | BadSample, list[Finding | Guess]]:
+    try:
+        with decoding.open_text(file, encoding) as (stream, noticed):
+            text = stream.read(decoding.MAX_LINE + 1)
+    except SennitError as error:
+        if error.findings[0].code != "encoding":
+            raise
+        return BadSample.of(error.findings), []
     if len(text) > decoding.MAX_LINE:
         raise decoding.too_long(Place(display(file)))
-    return decoding.undecoded(text) or text.replace("\r\n", "\n").strip(), findings
+    return decoding.undecoded(text) or text.replace("\r\n", "\n").strip(), noticed
 
 
 class TextSource(FileSource):
@@ -44,15 +46,17 @@ class TextSource(FileSource):
     def accepts(self, file: str) -> bool:
         return extension(file) in _TEXT
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
         if self.settings.document == "file":
             text, findings = _whole_text(file, self.settings.encoding)
             yield from findings
             yield Row(text if isinstance(text, BadSample) else {"text": text})
             return
-        by_paragraph = self.settings.document == "paragraph" or (
-            self.settings.document == "auto" and self._has_paragraphs(file)
-        )
+        by_paragraph = self.settings.document == "paragraph"
+        if self.settings.document == "auto":
+            by_paragraph, doubts = self._has_paragraphs(file)
+            yield Guess("document", "paragraph" if by_paragraph else None)
+            yield from doubts
         with decoding.open_text(file, self.settings.encoding) as (stream, findings):
             yield from findings
             held: list[str] = []
@@ -69,12 +73,22 @@ class TextSource(FileSource):
             if held:
                 yield _document(held, first)
 
-    def _has_paragraphs(self, file: str) -> bool:
+    def _has_paragraphs(self, file: str) -> tuple[bool, list[Finding]]:
         with decoding.open_text(file, self.settings.encoding) as (stream, _):
             filled = "".join(
                 "x" if line.strip() else " " for _, line in islice(decoding.lines(stream, file), _SNIFFED_LINES)
             )
-        return len(filled.split()) > 1
+        groups, lines = len(filled.split()), filled.count("x")
+        if groups < 2 or lines <= _SHORT_PARAGRAPH * groups:
+            return groups > 1, []
+        are_borders = groups > _FEW_PARAGRAPHS
+        if are_borders and lines <= _LONG_PARAGRAPH * groups:
+            return True, []
+        reading = "each group" if are_borders else "each line"
+        message = f"blank lines part its first {plural(lines, 'line')} into {groups} groups, and {reading} is read"
+        fix = "set the source's `document` to line or paragraph."
+        doubt = Finding("documents-unclear", "warning", f"{message} as a document.", fix, display(file))
+        return are_borders, [doubt]
 
 
 def _document(lines: list[str], line: int) -> Row:
@@ -88,11 +102,17 @@ class FolderSource(FileSource):
     A text file named as a media file is that file's `text`.
     """
 
-    Settings = decoding.TextSettings
+    class Settings(decoding.TextSettings):
+        image_extensions: Annotated[list[str], BeforeValidator(as_list)] = []
+        """Extensions to read as images beside the usual ones, such as heic."""
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return MEDIA | {suffix.lower().lstrip("."): "image" for suffix in self.settings.image_extensions}
 
     def find_files(self) -> list[str]:
-        found = [file for path in self.paths for file in (storage.walk(path) if storage.is_folder(path) else [path])]
-        media = [file for file in found if extension(file) in MEDIA]
+        found = [file for path in self.paths for file in self.offered(path)]
+        media = [file for file in found if extension(file) in self._kinds]
         texts = [file for file in found if extension(file) in _TEXT]
         stems = {file.rpartition(".")[0] for file in media}
         self._captions = {stem: file for file in texts if (stem := file.rpartition(".")[0]) in stems}
@@ -105,6 +125,25 @@ class FolderSource(FileSource):
 
     def also_reads(self) -> list[str]:
         return [*self._captions.values(), *self._stray]
+
+    def is_aside(self, file: str) -> bool:
+        if super().is_aside(file) or (self._label(file) == "unsup" and extension(file) in _TEXT):
+            return True
+        is_beside_classes = self.files and self._label(self.files[0]) and not self._label(file)
+        return bool(is_beside_classes) and extension(file) not in (*self._kinds, *TABLES)
+
+    def unread_findings(self, files: list[str]) -> list[Finding]:
+        tables = [file for file in files if extension(file) in TABLES]
+        others = [file for file in files if extension(file) not in TABLES]
+        kind = self._kinds.get(extension(self.files[0]), "text") if self.files else "media or text"
+        suffix = next((extension(file) for file in others if extension(file) not in (*self._kinds, *_TEXT, "")), "")
+        fix = f"if these are images, set the source's `image_extensions: [{suffix}]`. If not, " * bool(suffix)
+        fix += "move them away, or name the files to read with a glob."
+        table_fix = "if it holds the labels or the captions, give that file as the source."
+        return [
+            *listing.unread(others, "warning", f"the rows here are the {kind} files", fix),
+            *listing.unread(tables, "warning", f"the rows here are the {kind} files", table_fix, "table-unread"),
+        ]
 
     @cached_property
     def _root(self) -> str:
@@ -122,8 +161,8 @@ class FolderSource(FileSource):
     def folder_of(self, file: str) -> str:
         return self._root
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        name, kind = self._relative(file), MEDIA.get(extension(file))
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        name, kind = self._relative(file), self._kinds.get(extension(file))
         record = {kind or "file": name} | ({"label": label} if (label := self._label(file)) else {})
         if text_file := self._captions.get(file.rpartition(".")[0]) if kind else file:
             text, findings = _whole_text(text_file, self.settings.encoding)

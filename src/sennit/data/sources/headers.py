@@ -9,7 +9,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from sennit.config.settings import Settings
-from sennit.data.sources.table import Row
+from sennit.data.sources.files import MEDIA
+from sennit.data.sources.listing import extension
+from sennit.data.sources.table import Guess, Row
 from sennit.errors import BadSample, Finding, Place, SennitError, listing, plural, quote
 
 Cells = tuple[int, list[Any] | BadSample]
@@ -26,16 +28,16 @@ class HeaderSettings(Settings):
     """Names for the columns of a file without a header."""
 
 
-def records(rows: Iterable[Cells], settings: HeaderSettings, file: str) -> Iterator[Row | Finding]:
+def records(rows: Iterable[Cells], settings: HeaderSettings, file: str) -> Iterator[Row | Finding | Guess]:
     rows = (row for row in rows if isinstance(row[1], BadSample) or _has_content(row[1]))
     head = list(islice(rows, _LOOKAHEAD + (settings.header or 0)))
     if not head:
         return
     at = _header_index(head, settings, file)
     header = [str(cell) for cell in head[at][1]] if at >= 0 else []  # type: ignore[union-attr]
-    if at > 0 and not settings.header:
-        message = f"is taken as the header, and the {plural(at, 'row')} above it as a title."
-        yield Finding("title-rows", "info", message, "if that is wrong, set the source's `header`.", file, head[at][0])
+    if not settings.header and not settings.columns:
+        yield Guess("header", head[at][0] if at else None)
+        yield from _doubts(head, at, file)
     names = settings.columns or [" ".join(cell.replace("\ufeff", "").split()) for cell in header]
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     allowed = len(names)
@@ -59,6 +61,32 @@ def records(rows: Iterable[Cells], settings: HeaderSettings, file: str) -> Itera
                 yield Finding("row-short", "warning", message, "check it for a lost cell or a line break.", file, line)
             pairs = enumerate(zip(names, cells, strict=False))
             yield Row({name: cell for index, (name, cell) in pairs if index < width or _has_content([cell])}, line)
+
+
+def _doubts(head: list[Cells], at: int, file: str) -> Iterator[Finding]:
+    """What to say of a header that was found rather than stated."""
+    rows = [[] if isinstance(cells, BadSample) else cells for _, cells in head]
+    line, header = head[at][0], rows[at]
+    if at:
+        message = f"is taken as the header, and the {plural(at, 'row')} above it as a title."
+        is_doubtful = any(len(cells) >= len(header) and all(map(str.strip, map(str, cells))) for cells in rows[:at])
+        fix = "if that is wrong, set the source's `header`."
+        yield Finding("title-rows", "warning" if is_doubtful else "info", message, fix, file, line)
+    below = [cells for cells in rows[at + 1 :] if cells != header]
+    is_numbered = header == [str(position) for position in range(len(header))]  # As pandas names nameless columns.
+    if not is_numbered and _are_values(header, below):
+        message = f"is taken as the header, but looks like a row of data: {quote(header)}."
+        fix = f"name the columns with the source's `columns`, or set `header: {line}` if these are their names."
+        yield Finding("header-doubtful", "warning", message, fix, file, line)
+
+
+def _are_values(cells: list[Any], below: list[list[Any]]) -> bool:
+    """Whether a cell is a media file's name, or comes again and again in its column."""
+    for position, cell in enumerate(cells):
+        repeats = sum(other[position : position + 1] == [cell] for other in below)
+        if extension(str(cell).strip()) in MEDIA or (_has_content([cell]) and repeats > 1):
+            return True
+    return False
 
 
 def _has_content(cells: Sequence[Any]) -> bool:
@@ -94,6 +122,8 @@ def _header_index(head: list[Cells], settings: HeaderSettings, file: str) -> int
 
 def _are_names(cells: list[Any]) -> bool:
     names = [str(cell).strip() for cell in cells if _has_content([cell])]
+    if len(names) > 1 and all(name.endswith(":") for name in names):
+        return True  # In a title, as in "Made on:", a value follows the colon.
     return not any(re.fullmatch(r"[-+]?[\d.,:/ -]+|.*:|#.* .*", name) for name in names)
 
 

@@ -1,11 +1,13 @@
 """Hugging Face `datasets`: a hub id, a folder that `save_to_disk` wrote, or an object."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sennit.config.settings import NameOrFolder
 from sennit.data.columns import Record
-from sennit.data.sources.base import Source, SourceSettings
+from sennit.data.sources.base import Notation, Source, SourceSettings
 from sennit.errors import Place, SennitError, first_line, listing, require
 
 
@@ -57,8 +59,23 @@ class DatasetsSource(Source):
     def name(self) -> str:
         return self.settings.path or "Dataset"
 
+    @cached_property
+    def notation(self) -> Notation:
+        features = self.dataset.features
+        return Notation(self.settings.decimal, class_names(features.to_dict() if features else {}))
+
     def columns(self) -> list[str]:
         return list(self.dataset.column_names) if self.threadsafe else super().columns()
+
+
+def class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The names of each ClassLabel column, or list of them, from features as `datasets` serialises them."""
+    found = {}
+    for column, feature in features.items():
+        inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(inner, Mapping) and inner.get("_type") == "ClassLabel" and inner.get("names"):
+            found[column] = [str(name) for name in inner["names"]]
+    return found
 
 
 def is_saved(path: str) -> bool:

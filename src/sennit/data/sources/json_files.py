@@ -10,7 +10,7 @@ from sennit.data.columns import find
 from sennit.data.sources import decoding
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.json_walk import Item, Walker, too_deep
-from sennit.data.sources.table import Row
+from sennit.data.sources.table import Guess, Row
 from sennit.errors import BadSample, Finding, Place, SennitError, listing, quote
 from sennit.files import display
 
@@ -29,7 +29,25 @@ def as_row(value: Any, line: int, text: str) -> Row:
     return Row(BadSample("row-type", f"the row is {quote(value)}, not an object.", fix), line)
 
 
-def walk(file: str, encoding: str | None, findings: list[Finding]) -> Iterator[Item]:
+def repeated_keys(text: str, value: Any, place: Place) -> Iterator[Finding]:
+    """A finding if an object in a row's JSON sets a key twice, since only the last value is kept."""
+    if not isinstance(value, dict) or text.count('":') <= len(value) or too_deep(text):
+        return
+    repeated: list[str] = []
+
+    def watch(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        last = dict(pairs)
+        if len(last) < len(pairs):
+            repeated.extend(key for key, item in pairs if item != last[key])
+        return last
+
+    json.loads(text, object_pairs_hook=watch)
+    if repeated:
+        message = f"the row sets {quote(repeated[0])} more than once, and only the last value is read."
+        yield Finding("key-repeated", "warning", message, "keep one, or write the values as a list.", *place)
+
+
+def walk(file: str, encoding: str | None, findings: list[Finding | Guess]) -> Iterator[Item]:
     """A document's items. What is noticed on the way is added to `findings`."""
     with decoding.open_text(file, encoding) as (text, noticed):
         findings += [found for found in noticed if found not in findings]
@@ -42,15 +60,19 @@ class JsonLinesSource(FileSource):
     def accepts(self, file: str) -> bool:
         return bool(re.search(r"\.(jsonl?|ndjson)(\.gz)?$", file, re.IGNORECASE))
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        name = display(file)
         with decoding.open_text(file, self.settings.encoding) as (text, findings):
             yield from findings
             for number, line in decoding.lines(text, file):
                 if line := line.strip(" \t\r\n\ufeff\x1a").removesuffix(","):
                     try:
-                        yield as_row(_decode(line), number, line)
+                        value = _decode(line)
                     except (ValueError, RecursionError) as error:
                         yield Row(too_deep(line) or _syntax(error, line), number)
+                    else:
+                        yield as_row(value, number, line)
+                        yield from repeated_keys(line, value, Place(name, number))
 
 
 def _syntax(error: Exception, line: str) -> BadSample:
@@ -70,12 +92,19 @@ class JsonSource(FileSource):
     def accepts(self, file: str) -> bool:
         return bool(re.search(r"\.json(\.gz)?$", file, re.IGNORECASE))
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        findings: list[Finding] = []
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        findings: list[Finding | Guess] = []
         key = self.settings.key or self._find_key(file)
         top, _, inner = (key or "").partition(".")
-        count = 0
+        count, name, ids = 0, display(file), set()
         for item in walk(file, self.settings.encoding, findings):
+            if key is None or item.key == top:
+                yield from repeated_keys(item.text, item.value, Place(name, item.line))
+            if key is None and item.key is not None:
+                if item.key in ids:
+                    message = f"the key {quote(item.key)} stands here again. Each is read as a row."
+                    yield Finding("key-repeated", "warning", message, "give each row its own key.", name, item.line)
+                ids.add(item.key)
             if key is None:  # A list, or an object that holds each row under its id.
                 row = item.value if item.key is None else {"key": item.key, **item.value}
                 yield as_row(row, item.line, item.text if item.key is None else "")

@@ -17,8 +17,8 @@ from sennit.data.sources import decoding
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.json_files import JsonLinesSource, walk
 from sennit.data.sources.json_walk import Item
-from sennit.data.sources.table import Row
-from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, quote
+from sennit.data.sources.table import Guess, Row
+from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, plural, quote
 from sennit.files import display
 
 _ROWS_PROBED = 10
@@ -55,7 +55,8 @@ class Layout(FileSource):
 
     @cached_property
     def _template(self) -> str:
-        splits = re.findall(r"(?:train|val|test)\d{4}|train|dev|test1?", PurePath(self.files[0]).name)
+        name = PurePath(self.files[0]).name.replace("test-dev", "test")  # Its images are among those of test.
+        splits = re.findall(r"(?:train|val|test)\d{4}|train|dev|test1?", name)
         nearby = [f"{up}{inside}{split}" for split in splits for up in ("", "../") for inside in ("", "images/")]
         folders = [self.settings.images] if self.settings.images else [*self.usual_folders, *nearby]
         templates = [f"{folder}/{name}".removeprefix("./") for folder in folders for name in self.image_names()]
@@ -69,7 +70,7 @@ class Layout(FileSource):
                 return template
         return templates[0]
 
-    def items(self, file: str, key: str, findings: list[Finding]) -> Iterator[Item]:
+    def items(self, file: str, key: str, findings: list[Finding | Guess]) -> Iterator[Item]:
         found = False
         for item in walk(file, self.settings.encoding, findings):
             if item.key == key and item.listed:
@@ -92,20 +93,36 @@ def _orphan(what: str, line: int) -> Row:
     return Row(BadSample("join-orphan", f"{what}.", "add it, or remove this row."), line)
 
 
+def _repeated(item: Item, key: str, outcome: str, file: str) -> Finding:
+    message = f"{quote(item.key)} has the {key} {quote(item.value[key])} again, and {outcome}."
+    return Finding("key-repeated", "warning", message, f"give each its own {key}.", display(file), item.line)
+
+
 class CocoSource(Layout):
     """A row for each caption."""
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        findings: list[Finding] = []
-        images = (item.value for item in self.items(file, "images", findings) if not _lacking(item, "id", "file_name"))
-        names = {as_text(image["id"]): image["file_name"] for image in images}
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        findings: list[Finding | Guess] = []
+        names: dict[str, str] = {}
+        for item in self.items(file, "images", findings):
+            if not _lacking(item, "id", "file_name"):
+                image_id, name = as_text(item.value["id"]), item.value["file_name"]
+                if names.get(image_id, name) != name:
+                    yield _repeated(item, "id", f"its captions go to {quote(name)} alone", file)
+                names[image_id] = name
+        uncaptioned = dict(names)
         for item in self.items(file, "annotations", findings):
             if bad := _lacking(item, "image_id", "caption"):
                 yield bad
             elif (name := names.get(as_text(item.value["image_id"]))) is None:
                 yield _orphan(f'"images" has no id {quote(item.value["image_id"])}', item.line)
             else:
+                uncaptioned.pop(as_text(item.value["image_id"]), None)
                 yield Row({"image": name, "text": item.value["caption"], **item.value}, item.line)
+        if uncaptioned:
+            first = quote(next(iter(uncaptioned.values())))
+            message = f"lists {plural(len(uncaptioned), 'image')} with no caption and so no row, such as {first}."
+            yield Finding("images-uncaptioned", "info", message, "", display(file))
         yield from findings
 
 
@@ -114,8 +131,8 @@ class KarpathySource(Layout):
 
     usual_folders = (*Layout.usual_folders, "..", "flickr30k-images", "Flicker8k_Dataset")
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        findings: list[Finding] = []
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        findings: list[Finding | Guess] = []
         for item in self.items(file, "images", findings):
             if bad := _lacking(item, "filename", "sentences"):
                 yield bad
@@ -140,8 +157,8 @@ class FlickrSource(Layout):
     def also_reads(self) -> list[str]:
         return [self.settings.names] if self.settings.names else []
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        wanted = None
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        wanted, captioned = None, set()
         if self.settings.names:
             with decoding.open_text(self.settings.names, None) as (text, _):
                 wanted = {line.strip() for line in text}
@@ -150,10 +167,14 @@ class FlickrSource(Layout):
             for number, line in decoding.lines(text, file):
                 if parts := re.fullmatch(r"(.+?)#\d+\t(.*)", line.strip("\r\n")):
                     if wanted is None or parts[1] in wanted:
+                        captioned.add(parts[1])
                         yield Row(decoding.undecoded(line) or {"image": parts[1], "text": parts[2]}, number)
                 elif line.strip():
                     fix = "write it as name.jpg#0, a tab, and the caption."
                     yield Row(BadSample("row-type", f"the line is {quote(line.strip())}.", fix), number)
+        if wanted and len(self.files) == 1 and (absent := sorted(wanted - captioned - {""})):
+            message, fix = f"{quote(absent[0])} has no caption in {display(file)}.", "add one, or remove the name."
+            yield Finding("join-orphan", "warning", message, fix, display(self.settings.names), None, len(absent))
 
 
 class VqaSource(Layout):
@@ -181,20 +202,27 @@ class VqaSource(Layout):
         prefixes = [f"COCO_{split}_" for split in splits or ("val2014", "train2014", "test2015")]
         return [*(f"{prefix}{{column:012d}}.jpg" for prefix in (*prefixes, "")), "{column}.jpg"]
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        findings: list[Finding] = []
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
+        findings: list[Finding | Guess] = []
         partner, notes = self._annotations(file), {}
         for item in self.items(partner, "annotations", findings) if partner else ():
             if not _lacking(item, "question_id", "answers"):
+                if as_text(item.value["question_id"]) in notes:
+                    yield _repeated(item, "question_id", "only the last answers are read", partner or file)
                 answers = [each.get("answer") if isinstance(each, dict) else each for each in item.value["answers"]]
                 # Held as text: 440,000 dicts of lists would take 400 MB.
                 notes[as_text(item.value["question_id"])] = (item.line, json.dumps(item.value | {"answers": answers}))
+        asked: set[str] = set()
         for item in self.items(file, "questions", findings):
             if bad := _lacking(item, "question_id", "image_id", "question"):
                 yield bad
                 continue
             record = {"image": item.value["image_id"], "text": item.value["question"], **item.value}
-            note = notes.pop(as_text(record["question_id"]), None)
+            question_id = as_text(record["question_id"])
+            if question_id in asked:
+                yield _repeated(item, "question_id", "answers cannot be matched to both", file)
+            asked.add(question_id)
+            note = notes.pop(question_id, None)
             if partner and not note:
                 yield _orphan(f"{display(partner)} has no answers to question {record['question_id']}", item.line)
             else:
@@ -221,9 +249,9 @@ class Nlvr2Source(Layout):
     def columns(self) -> list[str]:
         return ["image", *super().columns()]
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
+    def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
         for row in JsonLinesSource.parse(self, file):  # type: ignore[arg-type]
-            if isinstance(row, Finding) or isinstance(row.record, BadSample):
+            if not isinstance(row, Row) or isinstance(row.record, BadSample):
                 yield row
             elif bad := _lacking(Item("the file", row.record, row.line or 0, "", True), "identifier", "sentence"):
                 yield bad

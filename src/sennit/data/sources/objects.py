@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sennit.data.columns import Record
-from sennit.data.sources.base import Source, SourceSettings
+from sennit.data.sources.base import Notation, Source, SourceSettings
 from sennit.errors import BadSample, Place
 
 _PLAIN = SourceSettings()
@@ -43,8 +43,12 @@ class HeldRows(Source):
 
     threadsafe = True
 
-    def __init__(self, rows: list[tuple[Any, Place, str]]) -> None:
-        self.settings, self.rows = _PLAIN, rows
+    def __init__(self, rows: list[tuple[Any, Place, str]], notation: Notation | None = None) -> None:
+        self.settings, self.rows, self._notation = _PLAIN, rows, notation or Notation()
+
+    @property
+    def notation(self) -> Notation:
+        return self._notation
 
     def __len__(self) -> int:
         return len(self.rows)

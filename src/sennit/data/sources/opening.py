@@ -7,15 +7,16 @@ from typing import Any
 from sennit import registry
 from sennit.config.settings import as_list, component
 from sennit.config.validation import validated
-from sennit.data import storage
-from sennit.data.sources import views
+from sennit.data.sources import listing, views
 from sennit.data.sources.base import AnyFormat, Source, SourceSettings, source_settings
 from sennit.data.sources.detect import detect
 from sennit.data.sources.files import FileSource
+from sennit.data.sources.filters import filtered
 from sennit.data.sources.hub import DatasetsSource
+from sennit.data.sources.joins import Joined
 from sennit.data.sources.objects import ObjectSource
 from sennit.data.sources.streams import Stream
-from sennit.errors import ConfigError, quote
+from sennit.errors import ConfigError, Place, SennitError, quote
 
 
 def read(data: Any, **settings: Any) -> Any:
@@ -54,7 +55,11 @@ def _open(settings: Any) -> Source | Stream:
     if isinstance(settings, AnyFormat):
         if not settings.path:
             raise ConfigError("config-required", "a source has neither `path` nor `type`.", "add `path: FILE`.")
-        kind = detect([found for pattern in as_list(settings.path) for found in storage.expand(pattern)])
+        paths = listing.expand(as_list(settings.path)).paths
+        if not paths:
+            message = "matches only files that sennit wrote."
+            raise SennitError("source-empty", message, "correct the pattern.", Place(as_list(settings.path)[0]))
+        kind = detect(paths)
         stated = {key: getattr(settings, key) for key in settings.model_fields_set}
         settings = validated(lambda node: component("source", node), stated | {"type": kind}, (f"the {kind} source",))
     return _with_views(registry.lookup("source", settings.type)(settings))
@@ -65,12 +70,12 @@ def _with_views(source: Source) -> Source | Stream:
     if isinstance(source, FileSource) and (settings.stream or source.must_stream):
         return Stream.of_files(source)
     if isinstance(source, DatasetsSource) and not hasattr(source.dataset, "__len__"):
-        return Stream.of(source.dataset, settings)
+        return Stream.of(source.dataset, settings, source.notation)
     for join in settings.join:
         other = _open(join.source)
         if isinstance(other, Stream):
             raise ConfigError("config-value", f"{other.name} is a stream, so it cannot be joined.", "unzip it.")
-        source = views.Joined(source, other, join)
+        source = Joined(source, other, join)
     if settings.explode:
         source = views.Exploded(source, settings.explode)
-    return views.filtered(source, settings.where) if settings.where else source
+    return filtered(source, settings.where) if settings.where else source

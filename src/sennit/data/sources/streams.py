@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sennit.data.columns import Record
-from sennit.data.sources import views
-from sennit.data.sources.base import SourceSettings
+from sennit.data.sources import filters, views
+from sennit.data.sources.base import Notation, SourceSettings
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.objects import HeldRows, as_record
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, announce
@@ -17,8 +17,12 @@ Placed = tuple[Any, Place, str]
 
 
 class Stream:
-    def __init__(self, read: Callable[[], Iterator[Placed]], name: str, settings: Any = None) -> None:
+    def __init__(
+        self, read: Callable[[], Iterator[Placed]], name: str, settings: Any = None, notation: Notation | None = None
+    ) -> None:
         self.name, self.settings = name, settings or SourceSettings()
+        self.notation = notation or Notation(self.settings.decimal)
+        self._uncompared: set[str] = set()
         if self.settings.join:
             raise ConfigError("config-value", "a stream cannot be joined.", "drop `stream` or `join`.", Place(name))
         self._read = read
@@ -27,6 +31,8 @@ class Stream:
     @classmethod
     def of_files(cls, source: FileSource) -> "Stream":
         announced: set[Finding] = set()
+        for finding in source.file_findings:
+            announce(finding)
 
         def read() -> Iterator[Placed]:
             for file in source.files:
@@ -38,10 +44,12 @@ class Stream:
                         announced.add(row)
                         announce(row)
 
-        return cls(read, source.name, source.settings)
+        return cls(read, source.name, source.settings, source.notation)
 
     @classmethod
-    def of(cls, rows: Iterable[Any] | Callable[[], Iterable[Any]], settings: Any = None) -> "Stream":
+    def of(
+        cls, rows: Iterable[Any] | Callable[[], Iterable[Any]], settings: Any = None, notation: Notation | None = None
+    ) -> "Stream":
         name, is_used = getattr(rows, "__name__", type(rows).__name__), False
 
         def read() -> Iterator[Placed]:
@@ -53,14 +61,14 @@ class Stream:
             for number, item in enumerate(rows if isinstance(rows, Iterable) else rows(), 1):
                 yield item, Place(name, number), folder
 
-        return cls(read, name, settings)
+        return cls(read, name, settings, notation)
 
     def head(self, count: int) -> HeldRows:
         """The first rows. They are kept for the next pass, since a generator gives them only once."""
         held, rest = self._begun or ([], self._rows())
         held += islice(rest, max(0, count - len(held)))
         self._begun = (held, rest)
-        return HeldRows(held[:count])
+        return HeldRows(held[:count], self.notation)
 
     def placed(self) -> Iterator[Placed]:
         (held, rest), self._begun = self._begun or ([], self._rows()), None
@@ -71,11 +79,22 @@ class Stream:
         return (as_record(item) for item, _, _ in self.placed())
 
     def _rows(self) -> Iterator[Placed]:
-        keep, column = views.condition(self.settings.where), self.settings.explode
+        condition, column = filters.Condition(self.settings.where), self.settings.explode
+        reader = HeldRows([], self.notation)
+
+        def keep(record: Record, place: Place) -> bool:
+            try:
+                return condition.passes(record, reader)
+            except BadSample as bad:
+                if bad.findings[0].code not in self._uncompared:
+                    self._uncompared.add(bad.findings[0].code)
+                    announce(filters.uncompared(bad, place))
+                return False
+
         for item, place, folder in self._read():
             try:
                 records = views.exploded(as_record(item), column) if column else [as_record(item)]
             except BadSample as bad:
                 yield bad, place, folder
             else:
-                yield from ((record, place, folder) for record in records if keep(record))
+                yield from ((record, place, folder) for record in records if keep(record, place))

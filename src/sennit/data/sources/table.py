@@ -39,10 +39,18 @@ class Row(NamedTuple):
     """The record as JSON, if the parser has that already."""
 
 
-def write(folder: Path, rows: Iterable[tuple[int, Row | Finding]]) -> None:
+class Guess(NamedTuple):
+    """A parser's answer to a setting that was not stated. None stands for the usual one, such as UTF-8."""
+
+    setting: str
+    value: str | int | None
+
+
+def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> None:
     """Store rows, each with the number of its file."""
     columns: dict[str, None] = {}
     findings: list[Finding] = []
+    guesses: dict[Guess, None] = {}
     content, starts, file_starts = xxhash.xxh3_128(), [0], []
     chunk: list[tuple[bytes, int, int, int]] = []
     bad_rows: list[int] = []
@@ -55,6 +63,9 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding]]) -> None:
             chunk.clear()
 
         for file, row in rows:
+            if isinstance(row, Guess):
+                guesses[row] = None
+                continue
             if isinstance(row, Finding):
                 findings = grouped([*findings, row])
                 continue
@@ -81,7 +92,8 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding]]) -> None:
             flush()
     np.save(folder / "file_starts.npy", np.array(file_starts, np.int64))
     about = {"starts": starts, "columns": list(columns), "content": content.hexdigest(), "bad_rows": bad_rows}
-    (folder / "about.json").write_text(json.dumps(about | {"findings": [asdict(found) for found in findings]}))
+    noticed = {"findings": [asdict(found) for found in findings], "guesses": list(guesses)}
+    (folder / "about.json").write_text(json.dumps(about | noticed))
 
 
 def _encode(record: Record) -> bytes:
@@ -120,12 +132,10 @@ class Table:
         self.content: str = about["content"]
         self.bad_rows: list[int] = about["bad_rows"]
         self.findings = [Finding(**found) for found in about["findings"]]
+        self.guesses = [Guess(*guess) for guess in about["guesses"]]
         self.file_starts = np.load(folder / "file_starts.npy")
         self._mapped = pa.memory_map(str(folder / "rows.arrow")).read_buffer()
         self._chunks: dict[int, _Chunk] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.folder,)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -1,21 +1,20 @@
-"""Sources made of other sources: `where`, `explode`, `join` and a share for validation.
+"""Sources made of other sources: the base of `where` and `join`, `explode`, and a share for validation.
 
 Each is an array of row numbers, made once and mapped. No record is copied.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from sennit.config.settings import as_list, share_of
+from sennit.config.settings import share_of
 from sennit.data import cache
-from sennit.data.columns import Record, advice, as_text, comparable, find, has_column, match
-from sennit.data.sources.base import Join, Source
-from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, listing, plural, quote
+from sennit.data.cells import DecimalMark, as_items
+from sennit.data.columns import Record, advice, find, has_column, match
+from sennit.data.sources.base import Notation, Source
+from sennit.errors import BadSample, Place, SennitError, plural, quote
 from sennit.hashing import code_digest, digest, number
-
-_NO_KEY = 0
 
 
 def require_columns(source: Source, columns: list[str], user: str) -> None:
@@ -63,8 +62,17 @@ class View(Source):
     def columns(self) -> list[str]:
         return self.source.columns()
 
+    @property
+    def notation(self) -> Notation:
+        return self.source.notation
 
-def _each(source: Source, read: Callable[[Record], Any], otherwise: Any) -> Iterator[Any]:
+    def decimal_marks(self, column: str) -> set[DecimalMark]:
+        """Those of the whole source, so that a cell means the same in each of its parts."""
+        return self.source.decimal_marks(column) or super().decimal_marks(column)
+
+
+def each_record(source: Source, read: Callable[[Record], Any], otherwise: Any) -> Iterator[Any]:
+    """What `read` makes of each row, or `otherwise` for a bad one."""
     for row in range(len(source)):
         try:
             yield read(source[row])
@@ -72,59 +80,12 @@ def _each(source: Source, read: Callable[[Record], Any], otherwise: Any) -> Iter
             yield otherwise
 
 
-def condition(where: Mapping[str, Any]) -> Callable[[Record], bool]:
-    tests = [(column, _test(column, wanted)) for column, wanted in where.items()]
-
-    def value(record: Record, column: str) -> Any:
-        try:
-            return record[column] if column in record else find(record, column)
-        except BadSample:
-            return None
-
-    return lambda record: all(test(value(record, column)) for column, test in tests)
-
-
-def _test(column: str, wanted: Any) -> Callable[[Any], bool]:
-    if not isinstance(wanted, Mapping):
-        allowed = {comparable(value) for value in as_list(wanted) or [None]}
-        return lambda value: comparable(value) in allowed
-    try:
-        low, high = float(wanted.get("min", "-inf")), float(wanted.get("max", "inf"))
-        if not wanted or set(wanted) - {"not", "min", "max"}:
-            raise ValueError
-    except (ValueError, TypeError):
-        fix = "write a value, a list of values, {not: ...}, or numbers as {min: ..., max: ...}."
-        raise ConfigError("config-value", f"where.{column} is {quote(wanted)}.", fix) from None
-    excluded = _test(column, wanted["not"]) if "not" in wanted else lambda _: False
-
-    def within(value: Any) -> bool:
-        try:
-            return low <= float(value) <= high
-        except (ValueError, TypeError):
-            return False
-
-    return lambda value: not excluded(value) and (set(wanted) == {"not"} or within(value))
-
-
-def filtered(source: Source, where: Mapping[str, Any]) -> Source:
-    require_columns(source, list(where), "`where`")
-    keep = condition(where)
-    # A row that cannot be read stays, so that it is counted.
-    view = View(source, ["where", where], lambda: np.flatnonzero(np.fromiter(_each(source, keep, True), bool)))
-    if len(source) and not len(view):
-        column = next(iter(where))
-        seen = dict.fromkeys(_each(source, lambda record: as_text(find(record, column)), ""))
-        fix = f"correct it. Column {quote(column)} holds {listing(seen)}."
-        raise SennitError("source-empty", f"no row passes `where: {quote(where)}`.", fix, Place(source.name))
-    return view
-
-
 def exploded(record: Record, column: str) -> list[Record]:
-    items = find(record, column)
-    if items is None or (isinstance(items, list | tuple) and not items):
+    items = as_items(find(record, column))
+    if not items:
         raise BadSample("cell-empty", f"the list {quote(column)} is empty.", "add an item, or remove the row.")
     name = match(column, record) or column
-    return [{**record, name: item} for item in as_list(items)]
+    return [{**record, name: item} for item in items]
 
 
 class Exploded(View):
@@ -133,8 +94,8 @@ class Exploded(View):
         self.column = column
 
         def pairs() -> np.ndarray:
-            counts = np.fromiter(_each(source, lambda record: len(exploded(record, column)), 1), np.int64)
-            return np.stack([np.repeat(np.arange(len(counts)), counts), _counting_up(counts)], axis=1)
+            counts = np.fromiter(each_record(source, lambda record: len(exploded(record, column)), 1), np.int64)
+            return np.stack([np.repeat(np.arange(len(counts)), counts), counting_up(counts)], axis=1)
 
         super().__init__(source, ["explode", column], pairs)
 
@@ -142,62 +103,9 @@ class Exploded(View):
         return exploded(super().__getitem__(row), self.column)[self.rows[row, 1]]
 
 
-def _counting_up(counts: np.ndarray) -> np.ndarray:
+def counting_up(counts: np.ndarray) -> np.ndarray:
     """[2, 3] -> [0, 1, 0, 1, 2]"""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
-def _keys(source: Source, columns: list[str]) -> np.ndarray:
-    def key(record: Record) -> int:
-        values = [as_text(record[column] if column in record else find(record, column)) for column in columns]
-        return number(*values) if all(values) else _NO_KEY
-
-    return np.fromiter(_each(source, key, _NO_KEY), np.uint64)
-
-
-class Joined(View):
-    """A row for each match. A row without a match is a bad row, and a column in both files keeps its own value."""
-
-    def __init__(self, source: Source, other: Source, join: Join) -> None:
-        self.other, self.on, to = other, as_list(join.on), as_list(join.to or join.on)
-        require_columns(source, self.on, "`join`")
-        require_columns(other, to, "`join`")
-
-        def pairs() -> np.ndarray:
-            own, theirs = _keys(source, self.on), _keys(other, to)
-            order = np.argsort(theirs, kind="stable")
-            first, end = (np.searchsorted(theirs[order], own, side=side) for side in ("left", "right"))
-            found = np.where(own == _NO_KEY, 0, end - first)
-            counts = np.maximum(found, 1)
-            at = np.where(np.repeat(found, counts) > 0, np.repeat(first, counts) + _counting_up(counts), len(order))
-            return np.stack([np.repeat(np.arange(len(own)), counts), np.append(order, -1)[at]], axis=1)
-
-        super().__init__(source, other.fingerprint and ["join", other.fingerprint, self.on, to], pairs)
-        self.threadsafe = source.threadsafe and other.threadsafe
-        self.findings = [*self.findings, *other.findings, *self._orphans()]
-
-    def _orphans(self) -> Iterator[Finding]:
-        def count() -> list[list[int]]:
-            alone = np.flatnonzero(self.rows[:, 1] < 0), np.setdiff1d(np.arange(len(self.other)), self.rows[:, 1])
-            return [[len(rows), *rows[:1].tolist()] for rows in alone]
-
-        sides = (self, self.other), (self.other, self)
-        counts = cache.value(self.fingerprint and digest(self.fingerprint, "orphans"), count)
-        for (side, partner), (total, *first) in zip(sides, counts, strict=True):
-            if total:
-                message = f"the row has no partner in {partner.name} by {listing(self.on)}."
-                fix = "check that both files spell their keys alike."
-                yield Finding("join-orphan", "warning", message, fix, *side.place(first[0]), total)
-
-    def __getitem__(self, row: int) -> Record:
-        record, partner = super().__getitem__(row), int(self.rows[row, 1])
-        if partner < 0:
-            key = listing(find(record, column) for column in self.on)
-            raise BadSample("join-orphan", f"{self.other.name} has no row for {key}.", "add it, or remove this row.")
-        return {**self.other[partner], **record}
-
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys([*self.source.columns(), *self.other.columns()]))
 
 
 def split_off(source: Source, amount: int | str, group_of: Callable[[int], str], about: Any) -> tuple[Source, Source]:

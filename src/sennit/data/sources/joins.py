@@ -1,0 +1,108 @@
+"""`join`: the columns of another source, by key."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+
+import numpy as np
+
+from sennit.config.settings import as_list
+from sennit.data import cache
+from sennit.data.columns import Record, as_text, comparable, find
+from sennit.data.sources.base import Join, Notation, Source
+from sennit.data.sources.views import View, counting_up, each_record, require_columns
+from sennit.errors import BadSample, Finding, Severity, listing, plural, quote
+from sennit.hashing import code_digest, digest, number
+
+_NO_KEY = 0
+_ROWS_COMPARED = 100_000
+
+
+def _keys(source: Source, columns: list[str]) -> np.ndarray:
+    def key(record: Record) -> int:
+        values = [as_text(record[column] if column in record else find(record, column)) for column in columns]
+        return number(*values) if all(values) else _NO_KEY
+
+    return np.fromiter(each_record(source, key, _NO_KEY), np.uint64)
+
+
+class Joined(View):
+    """A row for each match. A row without a match is a bad row, and a column in both files keeps its own value."""
+
+    def __init__(self, source: Source, other: Source, join: Join) -> None:
+        self.other, self.on, to = other, as_list(join.on), as_list(join.to or join.on)
+        require_columns(source, self.on, "`join`")
+        require_columns(other, to, "`join`")
+
+        def pairs() -> np.ndarray:
+            own, theirs = _keys(source, self.on), _keys(other, to)
+            order = np.argsort(theirs, kind="stable")
+            first, end = (np.searchsorted(theirs[order], own, side=side) for side in ("left", "right"))
+            found = np.where(own == _NO_KEY, 0, end - first)
+            counts = np.maximum(found, 1)
+            at = np.where(np.repeat(found, counts) > 0, np.repeat(first, counts) + counting_up(counts), len(order))
+            return np.stack([np.repeat(np.arange(len(own)), counts), np.append(order, -1)[at]], axis=1)
+
+        super().__init__(source, other.fingerprint and ["join", other.fingerprint, self.on, to], pairs)
+        self.threadsafe = source.threadsafe and other.threadsafe
+        self._to = to
+        key = self.fingerprint and digest(self.fingerprint, self.name, other.name, code_digest(Joined), "findings")
+        noticed = cache.value(key, lambda: list(map(asdict, (*self._orphans(), *self._repeats(), *self._clashes()))))
+        self.findings = [*self.findings, *other.findings, *(Finding(**finding) for finding in noticed)]
+
+    def _orphans(self) -> Iterator[Finding]:
+        alone = np.flatnonzero(self.rows[:, 1] < 0), np.setdiff1d(np.arange(len(self.other)), self.rows[:, 1])
+        for side, partner, rows in (self, self.other, alone[0]), (self.other, self, alone[1]):
+            if len(rows):
+                message = f"the row has no partner in {partner.name} by {listing(self.on)}."
+                fix = "check that both files spell their keys alike."
+                yield Finding("join-orphan", "warning", message, fix, *side.place(int(rows[0])), len(rows))
+
+    def _repeats(self) -> Iterator[Finding]:
+        pairs = self.rows[self.rows[:, 1] >= 0]
+        partners, uses = np.bincount(pairs[:, 0]), np.bincount(pairs[:, 1])
+        multiplied = pairs[partners[pairs[:, 0]] > 1]
+        if not len(multiplied):
+            return
+        crossed = multiplied[uses[multiplied[:, 1]] > 1]
+        row, partner = (crossed if len(crossed) else multiplied)[1].tolist()
+        key = listing(find(self.source[row], column) for column in self.on)
+        where = f"in this file and in {self.name}, so each row gets every other's partner" if len(crossed) else "here"
+        growth = f"The join makes {plural(len(self), 'row')} of {len(self.source):,}."
+        # Most rows have several partners where that is meant, as with five captions for each image.
+        is_meant = not len(crossed) and 2 * (partners > 1).sum() > (partners > 0).sum()
+        severity: Severity = "info" if is_meant else "warning"
+        fix = "if each row should have one partner, remove the repeats, or add a column to `on`."
+        message = f"the key {key} stands more than once {where}. {growth}"
+        yield Finding("join-repeated", severity, message, fix, *self.other.place(partner))
+
+    def _clashes(self) -> Iterator[Finding]:
+        shared = [name for name in self.other.columns() if name in self.source.columns() and name not in self._to]
+        for row, partner in self.rows[:_ROWS_COMPARED].tolist() if shared else ():
+            with suppress(BadSample):
+                kept, passed_over = self.source[row], self.other[partner] if partner >= 0 else {}
+                for name in [name for name in shared if name in kept and name in passed_over]:
+                    if comparable(kept[name]) != comparable(passed_over[name]):
+                        shared.remove(name)
+                        yield self._clash(name, row, quote(kept[name], 40), quote(passed_over[name], 40))
+
+    def _clash(self, column: str, row: int, kept: str, passed_over: str) -> Finding:
+        message = f"column {quote(column)} is {kept} here and {passed_over} in {self.other.name}, which is not read."
+        fix = "rename the column in one of the files, or remove it."
+        severity: Severity = "info" if comparable(column) == "id" else "warning"  # Each file numbers its own rows.
+        return Finding("join-clash", severity, message, fix, *self.source.place(row))
+
+    @property
+    def notation(self) -> Notation:
+        first, second = self.source.notation, self.other.notation
+        return Notation(first.decimal or second.decimal, {**second.class_names, **first.class_names})
+
+    def __getitem__(self, row: int) -> Record:
+        record, partner = super().__getitem__(row), int(self.rows[row, 1])
+        if partner < 0:
+            key = listing(find(record, column) for column in self.on)
+            raise BadSample("join-orphan", f"{self.other.name} has no row for {key}.", "add it, or remove this row.")
+        return {**self.other[partner], **record}
+
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*self.source.columns(), *self.other.columns()]))
