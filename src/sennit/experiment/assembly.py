@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,13 +22,14 @@ from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.data.sources.views import require_columns, split_off
 from sennit.errors import ConfigError, Finding, SennitError, announce, closest, grouped, listing, note
-from sennit.experiment import frozen, saved
+from sennit.experiment import frozen, inheriting, model_checks, saved, starting
 from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
 from sennit.models import Blueprint, Model
 from sennit.models.pretrained import Pretrained
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import Task
 from sennit.training.devices import Compute
+from sennit.training.run_folder import RunFolder
 
 _MEDIA = ("image", "video", "audio", "regions")
 _WHERE_FROM = ("column", "path", "file", "ids", "cache", "prompt", "response", "images", "start", "end", "allow_empty")
@@ -48,6 +48,8 @@ class Experiment:
         self.stated, self.tree, self.trained, self.ranks = settings, tree or {}, trained, ranks
         self.model_class: type[Model] = registry.lookup("model", settings.model.type)
         self.compute = Compute.choose(settings.trainer.device, settings.trainer.precision)
+        self.resumes = False
+        """Whether the run in `output` goes on. Set it before the model is built."""
         self._samples: dict[str, Samples] = {}
         self._sources: dict[str, list[Any]] = {}
 
@@ -207,9 +209,11 @@ class Experiment:
             return self.trained.model(head, packed, self.compute)
         is_sharded = settings.trainer.strategy == "fsdp" and self.ranks.size > 1
         hollow = is_sharded and not self.ranks.is_first
-        blueprint = Blueprint(
-            self.inputs, head, Pretrained(None, settings.model.dropout), packed, self.compute.dtype, hollow
-        )
+        run = RunFolder(settings.output)
+        # A rank that loads no checkpoint cannot see what it lacks, and reads the first rank's record.
+        recorded = starting.recorded_new_weights(run) if self.resumes or hollow else None
+        pretrained = Pretrained(None, settings.model.dropout, trains_new=not self.resumes or recorded is not None)
+        blueprint = Blueprint(self.inputs, head, pretrained, packed, self.compute.dtype, hollow)
         with self.at("model"), torch.random.fork_rng([]):
             if self.model_class.heads and head.kind not in self.model_class.heads:
                 fits = {"embeddings": "dual_encoder", "logits": "concat"}.get(head.kind, "hf")
@@ -218,8 +222,13 @@ class Experiment:
             torch.default_generator.manual_seed(settings.seed)
             model = self.model_class(settings.model, blueprint)
             model.settle()
-            if settings.model.init_from:
-                saved.start_from(model, Path(settings.model.init_from))
+            model.unfreeze((recorded or ()) if self.resumes or hollow else model.new_weights)
+            if self.resumes:
+                starting.restore_frozen(model, run, self.fields)
+            elif settings.model.init_from:
+                inheriting.start_from(model, settings.model.init_from, self.fields)
+        if self.ranks.is_first:
+            model_checks.report(model, settings.data.layout, self.placed, may_refuse=not self.resumes)
         return model
 
     def batching(self, split: str) -> Batching:

@@ -27,13 +27,13 @@ from sennit.data.fields.base import Field
 from sennit.errors import Place, SennitError, first_line, listing
 from sennit.files import atomically, display, read_versioned, write_json
 from sennit.models import Blueprint, Model
-from sennit.models.pretrained import Pretrained, report_loading
+from sennit.models.pretrained import Pretrained
 from sennit.tasks import Task
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 
 FORMAT = 1
-WEIGHTS, _FROZEN, _ABOUT = "model.safetensors", "frozen.safetensors", "model.json"
+WEIGHTS, FROZEN, ABOUT = "model.safetensors", "frozen.safetensors", "model.json"
 _INSIDE = "$inside"
 
 
@@ -47,25 +47,25 @@ def build_field(name: str, settings: Any) -> Field:
 
 def save_model(folder: Path, engine: Engine, task: Task, plugins: list[str], step: int) -> None:
     """All ranks must call it. A kill at any moment leaves the earlier model or this one."""
-    is_new = engine.ranks.on_first(lambda: not (folder / _ABOUT).exists())
+    is_new = engine.ranks.on_first(lambda: not (folder / ABOUT).exists())
     trained, fixed = engine.whole_weights(trained=True), engine.whole_weights(trained=False) if is_new else {}
 
     def write() -> None:
         if not is_new:
             with atomically(folder / WEIGHTS) as scratch:
-                _write_weights(trained, scratch, step)
+                write_weights(trained, scratch, step)
             return
         with atomically(folder, folder=True) as scratch:
-            _write_weights(trained, scratch / WEIGHTS, step)
+            write_weights(trained, scratch / WEIGHTS, step)
             if fixed:
-                _write_weights(fixed, scratch / _FROZEN, 0)
+                write_weights(fixed, scratch / FROZEN, 0)
             engine.model.blueprint.pretrained.save(scratch)
-            write_json(scratch / _ABOUT, _describe(scratch, engine, task, plugins))
+            write_json(scratch / ABOUT, _describe(scratch, engine, task, plugins))
 
     engine.ranks.on_first(write)
 
 
-def _write_weights(tensors: dict[str, torch.Tensor], path: Path, step: int) -> None:
+def write_weights(tensors: dict[str, torch.Tensor], path: Path, step: int) -> None:
     try:
         save_file(tensors, path, {"step": str(step)})
     except SafetensorError as error:
@@ -100,13 +100,14 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
         "fields": fields,
         "inputs": {name: asdict(given) for name, given in model.inputs.items()},
         "precision": engine.compute.precision,
+        "trains_new_weights": model.blueprint.pretrained.trains_new,
     }
 
 
 def model_folder(path: str | Path) -> Path:
     """From a run folder or a model folder."""
     for folder in (Path(path), Path(path) / "model"):
-        if (folder / _ABOUT).is_file():
+        if (folder / ABOUT).is_file():
             return folder.absolute()
     is_run = (Path(path) / "summary.json").is_file()
     fix = "train it until its first evaluation." if is_run else "give a run folder, or the model/ folder of one."
@@ -123,7 +124,7 @@ def require_trust(code: list[str], trusted: bool, place: Path) -> None:
 class SavedModel:
     def __init__(self, path: str | Path, trust_code: bool = False) -> None:
         self.folder = model_folder(path)
-        self.about = self._with_paths(read_versioned(self.folder / _ABOUT, FORMAT))
+        self.about = self._with_paths(read_versioned(self.folder / ABOUT, FORMAT))
         self._fields = self.about["fields"]
         transforms = [each["transform"] for each in self._fields.values() if each.get("transform")]
         # Any function of a module that is already imported could be named, so a transform always needs trust.
@@ -157,10 +158,13 @@ class SavedModel:
 
     def model(self, head: Head, packed: bool, compute: Compute) -> Model:
         inputs = {name: Input(**_with_tuples(given)) for name, given in self.about["inputs"].items()}
-        blueprint = Blueprint(inputs, head, Pretrained(self.folder), packed, compute.dtype)
+        pretrained = Pretrained(self.folder, trains_new=self.about.get("trains_new_weights", False))
+        blueprint = Blueprint(inputs, head, pretrained, packed, compute.dtype)
         with torch.random.fork_rng([]):
             model: Model = registry.lookup("model", self.model_settings.type)(self.model_settings, blueprint)
-        stored, own = read_weights(self.folder), _own_weights(model)
+        trained = read_weights(self.folder, only_trained=True)
+        model.unfreeze(trained.keys())
+        stored, own = trained | _read_frozen(self.folder), all_weights(model)
         if unfit := [
             name
             for name in stored | own
@@ -181,7 +185,7 @@ def _with_tuples(node: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in node.items()}
 
 
-def _own_weights(model: Model) -> dict[str, torch.Tensor]:
+def all_weights(model: Model) -> dict[str, torch.Tensor]:
     engine = Engine(model, Compute(torch.device("cpu"), "fp32"))
     return engine.weights(trained=True) | engine.weights(trained=False)
 
@@ -195,47 +199,14 @@ def _reading(path: Path) -> Iterator[None]:
         raise SennitError("file-damaged", f"cannot be read: {first_line(error)}.", fix, Place(display(path))) from error
 
 
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    with _reading(path):
+        return load_file(path)
+
+
+def _read_frozen(folder: Path) -> dict[str, torch.Tensor]:
+    return read_tensors(folder / FROZEN) if (folder / FROZEN).exists() else {}
+
+
 def read_weights(folder: Path, only_trained: bool = False) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
-    for name in (WEIGHTS,) if only_trained or not (folder / _FROZEN).exists() else (WEIGHTS, _FROZEN):
-        with _reading(folder / name):
-            tensors |= load_file(folder / name)
-    return tensors
-
-
-@torch.no_grad()
-def start_from(model: Model, run: Path) -> None:
-    """Take the weights of an earlier run that match by name and shape. A head for other labels is left new."""
-    folder = model_folder(run)
-    stored, own = read_weights(folder), _own_weights(model)
-    fields = read_versioned(folder / _ABOUT, FORMAT)["fields"].values()
-    labels = [label for field in fields for label in field.get("names") or ()]
-    if [label.rpartition(": ")[2] for label in labels] != [label.rpartition(": ")[2] for label in model.head.labels]:
-        heads = [
-            name for name, module in model.named_modules() if getattr(module, "out_features", None) == model.head.size
-        ]
-        stored = {
-            k: v for k, v in stored.items() if not (k.rpartition(".")[0] in heads and k not in model.pretrained_names)
-        }
-    # The same BERT stands under other prefixes in other architectures.
-    by_tail = {_tail(name): name for name in stored}
-    pairs = {name: name if name in stored else by_tail.get(_tail(name), "") for name in own}
-    pairs = {name: source for name, source in pairs.items() if source and stored[source].shape == own[name].shape}
-    if not pairs:
-        message = "has no weights that fit this model, so it would start from random ones."
-        raise SennitError("weights-missing", message, "use the same model and encoders.", Place(display(run)))
-    for name, source in pairs.items():
-        if not own[name].is_meta:
-            own[name].copy_(stored[source])
-    report_loading(
-        display(run), len(pairs), [name for name in own if name not in pairs], sorted(stored.keys() - pairs.values())
-    )
-
-
-def _tail(name: str) -> str:
-    name = name.replace(".base_layer.", ".")
-    for lead in ("model.bert.", "model.roberta.", "model.distilbert.", "encoders.text.body.", "model."):
-        if name.startswith(lead):
-            name = name.removeprefix(lead)
-            break
-    return name.replace("encoder.layer.", "layers.").replace("transformer.layer.", "layers.")
+    return read_tensors(folder / WEIGHTS) | ({} if only_trained else _read_frozen(folder))

@@ -1,6 +1,6 @@
 """What every model is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ from sennit.config.settings import ComponentSettings, LocalPath
 from sennit.errors import ConfigError, listing
 from sennit.models.dropout import replace_dropouts
 from sennit.models.encoders import Encoder, EncoderSettings, build_encoder
+from sennit.models.ignored import Ignored
 from sennit.models.preprocessing import expected_by
 from sennit.models.pretrained import Pretrained
 from sennit.models.trunk import Trunk
@@ -118,6 +119,35 @@ class Model(nn.Module):
     _still_norms: tuple[nn.Module, ...] = ()
     pretrained_names: frozenset[str] = frozenset()
     """The parameters that came from a checkpoint."""
+    new_weights: tuple[str, ...] = ()
+    """The parameters that LoRA froze though no checkpoint holds them. `unfreeze` must be called for them."""
+
+    def unfreeze(self, names: Collection[str]) -> None:
+        for name, parameter in self.named_parameters():
+            if name in names and not parameter.requires_grad:
+                parameter.data = parameter.data.float()
+                parameter.requires_grad_(True)
+
+    def ignored_settings(self) -> Iterator[Ignored]:
+        """The settings that are not at their defaults, and have no effect on this model. Called after `settle`."""
+        for module in self.modules():
+            if isinstance(module, Encoder):
+                yield from module.ignored_settings()
+        if self.settings.train_batch_norm and not self._has_unfrozen_batch_norm():
+            yield Ignored(("train_batch_norm",), "has no effect: no part that trains has a BatchNorm", "remove it.")
+
+    def _has_unfrozen_batch_norm(self) -> bool:
+        norms = {module for module in self.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)}
+        frozen = [module for module in self.modules() if isinstance(module, Encoder) and module.settings.frozen]
+        return bool(norms - {module for encoder in frozen for module in encoder.modules()})
+
+    def padded_parts(self) -> list[str]:
+        """Why each text model in it runs padded, after packing was tried."""
+        reasons = [trunk.why_padded for trunk in self.trunks() if trunk.why_padded]
+        for module in self.modules():
+            if isinstance(module, Encoder) and module.given.modality == "text" and not module.trunk:
+                reasons.append(f"{module.settings.name} runs padded, since it is a tower of a CLIP or SigLIP")
+        return reasons
 
     def settle(self) -> None:
         """Called once it is built and has its weights."""

@@ -1,5 +1,6 @@
 """What VisualBERT, ViLBERT and MMBT share: a BERT taken apart, and pictures as tokens of its width."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -9,8 +10,9 @@ from sennit.batch import Batch
 from sennit.errors import ConfigError, SennitError
 from sennit.models.base import Blueprint, Model, ModelSettings
 from sennit.models.encoders import Tokens
-from sennit.models.encoders.text import fit_to_tokenizer, text_arguments, text_model
-from sennit.models.lora import add_lora
+from sennit.models.encoders.text import fit_to_tokenizer, rows_to_train, text_arguments, text_model, text_settings_read
+from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
+from sennit.models.lora import add_lora, train_rows
 from sennit.models.packing import Packing
 from sennit.models.trunk import position_offset, use_packed_attention
 
@@ -75,20 +77,29 @@ class BertFusion(Model):
         ):
             message = f'{self.settings.type} is built on a BERT, and "{own.name}" is a {config.model_type}.'
             raise SennitError("model-unfit", message, "name a BERT, RoBERTa or DistilBERT, or use `concat` or `mbt`.")
-        fit_to_tokenizer(bert, given, own.name or "the text encoder", pretrained)
+        new_ids = fit_to_tokenizer(bert, given, own.name or "the text encoder", pretrained)
+        new_rows = rows_to_train(new_ids, given, pretrained)
         if config.model_type == "visual_bert":
             visual = {name: part for name, part in bert.embeddings.named_children() if name.startswith("visual")}
             bert = _as_bert(bert)
             pretrained.adopt(bert.parameters() if own.pretrained else ())
         use_packed_attention(bert.config)
         self.config, self.position_offset = bert.config, position_offset(bert)
-        if own.lora:
-            add_lora(bert, own.lora)
+        self.adapted = (add_lora(bert, own.lora, trainable_token_indices=new_rows or None),) if own.lora else ()
         if own.frozen:
             bert.requires_grad_(False)
+        if own.frozen and new_rows:
+            train_rows(bert, new_rows)
         self.embeddings = bert.embeddings
         self.layers = (bert.transformer if config.model_type == "distilbert" else bert.encoder).layer
         return visual
+
+    def ignored_settings(self) -> Iterator[Ignored]:
+        yield from super().ignored_settings()
+        key, settings = ("encoders", self.text_field), self.encoder_settings(self.settings, self.text_field)
+        yield from ignored_by_encoder(key, settings, text_settings_read(settings))
+        for adapted in self.adapted:
+            yield from ignored_by_lora((*key, "lora"), settings.lora, adapted)
 
     def embed_text(self, batch: Batch) -> Tokens:
         """Word, position and segment embeddings, before the norm that text may share with the picture."""

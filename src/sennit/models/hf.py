@@ -1,6 +1,7 @@
 """Any transformers model, with the head that the task needs."""
 
 import re
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,13 +11,14 @@ from torch import nn
 
 from sennit.batch import IGNORE, Batch
 from sennit.config.settings import NameOrFolder, Options
-from sennit.errors import ConfigError, SennitError, listing, warn
+from sennit.errors import ConfigError, SennitError, listing, quote, warn
 from sennit.models.base import Blueprint, Model, ModelSettings, repeated_layers
 from sennit.models.encoders.text import fit_to_tokenizer, text_arguments
-from sennit.models.lora import LoraSettings, add_lora
+from sennit.models.ignored import Ignored, changed_keys, ignored_by_lora
+from sennit.models.lora import LoraSettings, add_lora, plain_name
 from sennit.models.packing import Packing
 from sennit.models.preprocessing import expected_by
-from sennit.models.pretrained import read_json
+from sennit.models.pretrained import has_dropout_setting, read_json
 from sennit.models.trunk import Reshape, Trunk, is_causal
 
 _CLASSIFIERS = {
@@ -26,12 +28,27 @@ _CLASSIFIERS = {
     ("image", "text"): "AutoModelForVisualQuestionAnswering",
 }
 
+_ABOUT_WEIGHTS = ("name", "frozen", "pretrained", "lora", "pooling")
+"""The keys of an encoder that ask for another model than the whole checkpoint."""
+
 
 def _own_labels(config: dict[str, Any]) -> list[str]:
     """The labels of a checkpoint's trained head."""
     has_head = any(re.search("Classification|QuestionAnswering", name) for name in config.get("architectures") or ())
     names = [name for _, name in sorted((int(at), name) for at, name in (config.get("id2label") or {}).items())]
     return names if has_head and names[:1] != ["LABEL_0"] and len(set(names)) == len(names) else []
+
+
+def _update(config: Any, changes: dict[str, Any], key: str) -> None:
+    """A mapping for a part, such as `text_config`, changes that part's keys."""
+    if unknown := [name for name in changes if not hasattr(config, name)]:
+        message = f"{key} sets {listing(unknown)}, which a {config.model_type} config does not have."
+        raise ConfigError("config-unknown-key", message, "see its config.json for the names.")
+    for name, value in changes.items():
+        if name in config.sub_configs and isinstance(value, dict):
+            _update(getattr(config, name), value, f"{key}.{name}")
+        else:
+            setattr(config, name, value)
 
 
 class Hf(Model):
@@ -65,6 +82,9 @@ class Hf(Model):
     def __init__(self, settings: Any, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         pretrained, name = blueprint.pretrained, settings.name
+        if self.head.kind != "logits" and len(self.inputs) > 1:
+            message = f"a language model reads one field, and has {listing(self.inputs)}."
+            raise ConfigError("model-fields", message, "remove the others. A `chat` field reads its own `images`.")
         config = self._config()
         self.is_multimodal = self.head.kind == "next_tokens" and hasattr(config, "vision_config")
         self.text = next((given for given in self.inputs.values() if given.modality == "text"), None)
@@ -85,14 +105,55 @@ class Hf(Model):
         for key, parameter in self.model.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and "mask_token" not in key)
         self.adapted = (self._add_lora(new_ids),) if settings.lora else None
+        if settings.lora:
+            self.new_weights = tuple(self._frozen_among(pretrained.lacking.get(name, [])))
+
+    def _frozen_among(self, keys: list[str]) -> Iterator[str]:
+        for name, parameter in self.model.named_parameters():
+            is_read = ".original_module." not in name and "mask_token" not in name
+            if plain_name(name) in keys and is_read and not parameter.requires_grad:
+                yield f"model.{name}"
+
+    def ignored_settings(self) -> Iterator[Ignored]:
+        yield from super().ignored_settings()
+        yield from self._ignored_encoders()
+        settings, config = self.settings, self.model.config
+        for adapted in self.adapted or ():
+            yield from ignored_by_lora(("lora",), settings.lora, adapted)
+        has_dropout = has_dropout_setting(config) or any(isinstance(part, nn.Dropout) for part in self.modules())
+        if settings.dropout and not has_dropout:
+            yield Ignored(("dropout",), f"has no effect: a {config.model_type} has no dropout", "remove it.")
+        for key, value in settings.config.items():
+            actual = getattr(config, key)
+            if key == "id2label":
+                value = {int(at): label for at, label in value.items()}
+            if settings.dropout not in (None, value) and re.search("dropout|pdrop", key):
+                yield Ignored(("config", key), "is overridden by model.dropout", "remove one of the two.")
+            elif key not in config.sub_configs and str(actual).removeprefix("torch.") != str(value):
+                cause = f"has no effect: the task, the tokenizer and the trainer make it {quote(actual)}"
+                yield Ignored(("config", key), cause, "remove it.")
+
+    def _ignored_encoders(self) -> Iterator[Ignored]:
+        encoders = self.settings.encoders
+        fix = "remove model.encoders (model.encoders=null), and use model.name, model.pretrained and model.lora."
+        if encoders and (unlisted := [name for name in self.inputs if name not in encoders]):
+            cause = f"leaves out {listing(unlisted)}, and an `hf` model reads every field"
+            yield Ignored(("encoders",), cause, "remove model.encoders, and any field that is not wanted.", True)
+        for name, encoder in encoders.items():
+            for key in changed_keys(encoder) if encoder else ():
+                is_met = getattr(encoder, key) == getattr(self.settings, key, None)
+                cause = "has no effect: an `hf` model is one checkpoint, without separate encoders"
+                yield Ignored(("encoders", name, key), cause, fix, key in _ABOUT_WEIGHTS and not is_met)
+
+    def padded_parts(self) -> list[str]:
+        if self.text and not self.trunk:
+            return [f"{self.settings.name} runs padded, since only a text encoder or a decoder can be packed"]
+        return super().padded_parts()
 
     def _config(self) -> Any:
         settings, pretrained = self.settings, self.blueprint.pretrained
         config = pretrained.config(settings.name, "model")
-        if unknown := [key for key in settings.config if not hasattr(config, key)]:
-            message = f"model.config sets {listing(unknown)}, which a {config.model_type} config does not have."
-            raise ConfigError("config-unknown-key", message, "see its config.json for the names.")
-        config.update(settings.config)
+        _update(config, settings.config, "model.config")
         if self.head.kind == "logits":
             own, labels = _own_labels(config.to_dict()), list(self.head.labels)
             if settings.pretrained and own and own != labels and len(own) == len(labels):
@@ -146,7 +207,8 @@ class Hf(Model):
         # A vision tower runs only for batches with images, so ranks could not gather its layers together.
         return list(repeated_layers(self.trunk.body if self.is_multimodal and self.trunk else self.model))
 
-    def _arguments(self, batch: Batch) -> dict[str, Any]:
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        """What its transformers model is called with."""
         if self.is_multimodal and self.text:
             own = {key.removeprefix(self.text.prefix): value for key, value in batch.items()}
             return {key: value for key, value in own.items() if key != "labels"}
@@ -158,7 +220,7 @@ class Hf(Model):
         return arguments
 
     def forward(self, batch: Batch) -> Any:
-        arguments = self._arguments(batch)
+        arguments = self.arguments(batch)
         if not self.trunk or not self.text:
             return self.model(**arguments).logits
         mask, chosen = batch.host(self.text.keys[1]), self._labelled(batch)
@@ -192,7 +254,7 @@ class Hf(Model):
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:
         """The new tokens for a batch that is padded on the left."""
         assert self.trunk and self.text
-        arguments = self._arguments(batch)
+        arguments = self.arguments(batch)
         with self.trunk.as_written():
             output = self.model.generate(**arguments, use_cache=True, pad_token_id=self.text.pad_id, **options)
         return output[:, arguments["input_ids"].shape[1] :]

@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import re
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,6 +10,8 @@ from pydantic import Field
 
 from sennit.config.settings import Settings
 from sennit.errors import ConfigError, first_line
+
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.|$)")
 
 
 class LoraSettings(Settings):
@@ -47,6 +50,21 @@ def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: 
         if type(module) is Linear:
             module.forward = partial(_adapted, module)
     return adapted
+
+
+def train_rows(model: Any, ids: list[int]) -> None:
+    """Freeze a transformers model, but for these rows of its embedding table."""
+    from peft import TrainableTokensConfig, inject_adapter_in_model
+
+    table = model.get_input_embeddings()
+    names = [name for name, module in model.named_modules() if module is table]
+    model.requires_grad_(False)
+    inject_adapter_in_model(TrainableTokensConfig(token_indices=ids, target_modules=names), model)
+
+
+def plain_name(name: str) -> str:
+    """What a weight or module is called without peft's wrappers."""
+    return _WRAPPERS.sub("", name)
 
 
 def _adapted(layer: Any, values: torch.Tensor) -> torch.Tensor:

@@ -70,12 +70,16 @@ def _quiet() -> Iterator[None]:
 class Pretrained:
     """With `saved`, parts are built from the configs in a model folder, and nothing is downloaded."""
 
-    def __init__(self, saved: Path | None = None, dropout: float | None = None) -> None:
+    def __init__(self, saved: Path | None = None, dropout: float | None = None, trains_new: bool = True) -> None:
+        self.trains_new = trains_new
+        """Whether frozen parts train what their checkpoints lack. False for runs that began without that."""
+        self.lacking: dict[str, list[str]] = {}
+        """By checkpoint, the weights that it does not hold, which start from random values."""
         self._dropout = dropout
         self._saved: dict[str, Any] | None = json.loads((saved / "parts.json").read_text()) if saved else None
         self._parts: dict[str, Any] = {}
         self._weights: dict[int, nn.Parameter] = {}
-        self._shared: dict[str, Any] = {}
+        self._shared: dict[tuple[str, bool], Any] = {}
 
     @property
     def is_saved(self) -> bool:
@@ -135,7 +139,7 @@ class Pretrained:
 
         config = config or self.config(name, part)
         is_dual = auto == "AutoModel" and all(hasattr(config, key) for key in _DUAL)
-        model = self._shared.get(name) if is_dual else None
+        model = self._shared.get((name, weights)) if is_dual else None
         if model is None:
             builder, dtype = getattr(transformers, auto), dtype or torch.float32
             try:
@@ -150,7 +154,7 @@ class Pretrained:
                 message = f"{quote(name, 300)} cannot be built as {auto}: {first_line(error)[:200]}."
                 raise SennitError("model-unfit", message, "choose a model that suits the task.") from error
         if is_dual:
-            self._shared[name] = model
+            self._shared[name, weights] = model
         self._parts[part] = model.config
         return model
 
@@ -177,6 +181,7 @@ class Pretrained:
             message = f"{quote(name, 300)} lacks {listing(lacking, 3)}, so the model would start from random weights."
             raise SennitError("weights-missing", message + others, "check that its config.json is that of its weights.")
         self.adopt(parameter for key, parameter in model.named_parameters() if key not in new)
+        self.lacking[name] = new
         report_loading(name, len(model.state_dict()) - len(new), new, unused)
         return model
 
@@ -200,6 +205,11 @@ class Pretrained:
         arguments = listed.get("arguments", listed.get("model_args", {}))
         self._parts[part] = {"architecture": listed.get("architecture", source), "arguments": arguments}
         return model
+
+
+def has_dropout_setting(config: Any) -> bool:
+    parts = [config, *(getattr(config, key, None) for key in config.sub_configs)]
+    return any(_DROPOUT_KEY.search(key) for part in parts if part is not None for key in vars(part))
 
 
 def report_loading(name: str, loaded: int, new: list[str], unused: list[str]) -> None:

@@ -71,6 +71,8 @@ class Trunk:
     def __init__(self, body: Any, name: str, max_length: int | None, whole: Any = None) -> None:
         """`whole` is the model to try it through, where the body is only its language part."""
         self.body, self.packed = body, False
+        self.why_padded: str | None = None
+        """What stood in the way, once packing has been tried."""
         self._name, self._max_length, self._whole = name, max_length, body if whole is None else whole
         self._usual_attention = body.config._attn_implementation
         self._call: _Call | None = None
@@ -156,7 +158,8 @@ class Trunk:
             reason = self._obstacle(self._max_length or 0, self._whole)
         self.set_packed(reason is None)
         if reason:
-            note("runs-padded", f"{self._name} runs padded, since {reason}. The results are the same, only slower.")
+            self.why_padded = f"{self._name} runs padded, since {reason}"
+            note("runs-padded", f"{self.why_padded}. The results are the same, only slower.")
 
     def _obstacle(self, max_length: int, model: Any) -> str | None:
         windows = [getattr(self.body.config, key, None) for key in _WINDOW_KEYS]

@@ -11,7 +11,7 @@ from sennit.batch import IGNORE, Batch, Head
 from sennit.data.fields.base import Field
 from sennit.data.fields.sentence_pairs import SentencePairsField
 from sennit.tasks.base import Row, Task, mean
-from sennit.tasks.token_loss import hits_by_row, perplexity, token_loss
+from sennit.tasks.token_loss import hits_by_row, perplexity, report_targets, token_loss
 
 _GUESSES = 5
 
@@ -22,6 +22,7 @@ class Mlm(Task):
     def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         (self.text,) = self.fields_of(SentencePairsField, "text: {type: sentence_pairs}").values()
+        report_targets(settings.type, fields)
         self.has_pairs = self.text.settings.next_sentence
         self.head = Head("sentence_pairs" if self.has_pairs else "masked_tokens")
 

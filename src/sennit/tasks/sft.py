@@ -11,8 +11,9 @@ from sennit.batch import IGNORE, Batch, Head
 from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
 from sennit.data.fields.chat import ChatField
+from sennit.errors import warn
 from sennit.tasks.base import Row, Task, mean
-from sennit.tasks.token_loss import hits_by_row, perplexity, token_loss
+from sennit.tasks.token_loss import hits_by_row, perplexity, report_targets, token_loss
 
 
 class Sft(Task):
@@ -36,6 +37,21 @@ class Sft(Task):
     def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         (self.chat,) = self.fields_of(ChatField, "chat: {column: messages}").values()
+        report_targets(settings.type, fields)
+        self._reported: set[str] = set()
+        self.generation_options()
+
+    def generation_options(self, **options: Any) -> dict[str, Any]:
+        """Its settings with these changes, as transformers' `generate` takes them."""
+        chosen = self.settings.model_dump(exclude={"type"}) | options
+        if chosen["temperature"]:
+            return {"do_sample": True} | chosen
+        for key in ("top_p", "top_k"):
+            if chosen[key] not in (None, self.Settings.model_fields[key].default) and key not in self._reported:
+                self._reported.add(key)
+                message = f"task.{key} has no effect: at temperature 0 the likeliest token is taken."
+                warn("setting-unused", message, "set task.temperature above 0, or remove it.")
+        return {"do_sample": False} | chosen | dict.fromkeys(["temperature", "top_p", "top_k"])
 
     def _next_tokens(self, batch: Batch) -> torch.Tensor:
         return batch.host(self.chat.key("labels"))[:, 1:]
@@ -57,12 +73,9 @@ class Sft(Task):
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """`stopped` is false where `max_new_tokens` ended the answer."""
-        chosen = self.settings.model_dump(exclude={"type"}) | options
-        if not chosen["temperature"]:
-            chosen |= dict.fromkeys(["temperature", "top_p", "top_k"])
         stops = self.chat.stop_ids
         results = []
-        for ids in model.generate(batch, do_sample=bool(chosen["temperature"]), eos_token_id=stops, **chosen).tolist():
+        for ids in model.generate(batch, eos_token_id=stops, **self.generation_options(**options)).tolist():
             end = next((at for at, token in enumerate(ids) if token in stops), None)
             results.append(
                 {"response": self.chat.tokenizer.whole.decode(ids[:end]).strip(), "stopped": end is not None}

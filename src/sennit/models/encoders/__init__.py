@@ -29,5 +29,5 @@ def build_encoder(
         raise ConfigError("config-value", message, "remove the name, to train the built-in encoder.")
     encoder = kind(field, settings, given, pretrained, grid and (settings.grid or grid))
     if settings.frozen:
-        encoder.requires_grad_(False)
+        encoder.freeze()
     return encoder

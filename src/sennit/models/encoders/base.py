@@ -1,5 +1,6 @@
 """What every encoder is."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import nn
 
 from sennit.batch import Batch, Input
 from sennit.config.settings import NameOrFolder, Settings, invalid
+from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
 from sennit.models.lora import LoraSettings
 from sennit.models.pretrained import Pretrained
 
@@ -61,12 +63,14 @@ class Encoder(nn.Module):
     """Calling it on a batch gives [batch, width], or Tokens if it was built with a grid."""
 
     width: int
+    adapted: tuple[Any, ...] = ()
+    """peft's wrapper, if it has LoRA. In a tuple, so that it is no part of this module."""
 
     def __init__(
         self, field: str, settings: EncoderSettings, given: Input, pretrained: Pretrained, grid: int | None
     ) -> None:
         super().__init__()
-        self.settings, self.given, self.grid = settings, given, grid
+        self.field, self.settings, self.given, self.grid = field, settings, given, grid
         self.build(field, pretrained)
 
     def build(self, field: str, pretrained: Pretrained) -> None:
@@ -79,9 +83,31 @@ class Encoder(nn.Module):
         """Add what follows from the shape alone, and so is not cached."""
         return tokens
 
+    def freeze(self) -> None:
+        self.requires_grad_(False)
+
+    def settings_read(self) -> set[str]:
+        """The keys of its settings that have an effect on it."""
+        return {"width", "frozen"}
+
+    def poolings(self) -> list[str]:
+        """The values of `pooling` that it can carry out."""
+        return ["auto", "mean"]
+
+    def ignored_settings(self) -> Iterator[Ignored]:
+        key, pooling = ("encoders", self.field), self.settings.pooling
+        read = self.settings_read() | (set() if self.grid else {"pooling"})
+        yield from ignored_by_encoder(key, self.settings, read)
+        if not self.grid and pooling != "auto" and pooling not in (possible := self.poolings()):
+            cause = f'is "{pooling}", and this {self.given.modality} encoder has no such token to take'
+            yield Ignored((*key, "pooling"), cause, f"set it to {' or '.join(possible)}.", changes_model=True)
+        for adapted in self.adapted:
+            yield from ignored_by_lora((*key, "lora"), self.settings.lora, adapted)
+
     @property
     def is_cacheable(self) -> bool:
-        return self.settings.frozen and self.settings.name is not None
+        is_fixed = not any(parameter.requires_grad for parameter in self.parameters())
+        return self.settings.frozen and self.settings.name is not None and is_fixed
 
     def forward(self, batch: Batch) -> Any:
         key = self.given.encoded_key

@@ -38,6 +38,9 @@ class RegionEncoder(Encoder):
     def build(self, field: str, pretrained: Pretrained) -> None:
         self.width = (self.given.width or 0) * (1 if self.grid else self.given.count)
 
+    def settings_read(self) -> set[str]:
+        return set()
+
     def encode(self, batch: Batch) -> Any:
         features, boxes, mask, *which = self.given.keys
         tokens = Tokens(batch[features], batch.host(mask).bool(), batch[boxes], batch[which[0]] if which else None)

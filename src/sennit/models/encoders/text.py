@@ -7,7 +7,7 @@ import torch
 from sennit.batch import Batch, Input
 from sennit.errors import ConfigError, note
 from sennit.models.encoders.base import Encoder, EncoderSettings, Tokens
-from sennit.models.lora import add_lora
+from sennit.models.lora import add_lora, train_rows
 from sennit.models.packing import Packing
 from sennit.models.pretrained import Pretrained
 from sennit.models.trunk import Trunk, is_causal, position_offset
@@ -61,6 +61,15 @@ def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained
     return pretrained.as_first_built(f"new ids of {given.keys[0]}", new_ids)
 
 
+def rows_to_train(new_ids: list[int], given: Input, pretrained: Pretrained) -> list[int]:
+    """The rows of a frozen embedding table that must train all the same. Padding is masked, so its row need not."""
+    return [token for token in new_ids if token != given.pad_id] if pretrained.trains_new else []
+
+
+def text_settings_read(settings: EncoderSettings) -> set[str]:
+    return {"frozen", "lora"} if settings.name else {"frozen", "width", "layers"}
+
+
 def text_arguments(batch: Batch, given: Input, config: Any) -> dict[str, torch.Tensor]:
     arguments = {key.removeprefix(given.prefix): batch[key] for key in given.keys}
     if (getattr(config, "type_vocab_size", 0) or 0) < 2:
@@ -87,6 +96,10 @@ class TextEncoder(Encoder):
         if self._is_tower and self.grid and hasattr(self.body, "head"):
             self.body.head.requires_grad_(False)
         new_ids = []
+        rows = self.body.config.vocab_size if self._is_tower else None
+        if rows and any(token >= rows for token in self.given.added_ids):
+            message = f'field "{field}" adds tokens, and the text tower of {name} has no rows for them.'
+            raise ConfigError("config-value", message, "remove the field's `add_tokens`, or use another text encoder.")
         if not self._is_tower:
             new_ids = fit_to_tokenizer(model, self.given, name, pretrained)
             if getattr(model, "pooler", None) is not None:
@@ -95,18 +108,35 @@ class TextEncoder(Encoder):
             self.trunk = Trunk(self.body, name, self.given.max_length)
         if self.settings.lora:
             self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=new_ids or None),)
+        self._rows_to_train = rows_to_train(new_ids, self.given, pretrained)
         self._pooling = self.settings.pooling
         if self._pooling == "auto" and not self._is_tower:
             self._pooling = "last" if is_causal(self.body) else "mean"
 
+    def freeze(self) -> None:
+        super().freeze()
+        if self._rows_to_train:
+            train_rows(self.body, self._rows_to_train)
+
+    def settings_read(self) -> set[str]:
+        return text_settings_read(self.settings)
+
+    def poolings(self) -> list[str]:
+        return ["auto", "cls", "mean", "last", "both"]
+
+    def arguments(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """What its transformers model is called with."""
+        arguments = text_arguments(batch, self.given, self.body.config)
+        return {"input_ids": arguments["input_ids"]} if self._reads_padding else arguments
+
     def encode(self, batch: Batch) -> Any:
-        arguments, mask = text_arguments(batch, self.given, self.body.config), batch.host(self.given.keys[1]).bool()
+        arguments, mask = self.arguments(batch), batch.host(self.given.keys[1]).bool()
         device = arguments["input_ids"].device
         if self.trunk:
             with self.trunk.running(mask, device):
                 output = self.body(**arguments)
         else:
-            output = self.body(**({"input_ids": arguments["input_ids"]} if self._reads_padding else arguments))
+            output = self.body(**arguments)
         tokens = Tokens(output.last_hidden_state, mask)
         if self.grid:
             return tokens

@@ -14,6 +14,8 @@ from sennit.models.encoders.base import Encoder, Tokens
 from sennit.models.lora import add_lora
 from sennit.models.pretrained import Pretrained
 
+_SIZE_TRIED = (224, 224)
+
 
 def _small_cnn(width: int) -> nn.Module:
     """GroupNorm, since BatchNorm would make a sample's output depend on the micro-batch that it is in."""
@@ -30,13 +32,13 @@ class VisionEncoder(Encoder):
 
     def build(self, field: str, pretrained: Pretrained) -> None:
         settings, self.projection = self.settings, None
-        self._options: dict[str, bool] = {}
+        self.options: dict[str, bool] = {}
         self._library = settings.name and ("timm" if pretrained.is_timm(settings.name, field) else "transformers")
         if not settings.name:
             self.body, width = _small_cnn(settings.width), settings.width
         elif self._library == "timm":
             self.body = pretrained.timm(settings.name, field, self.given.image_size, settings.pretrained)
-            width = self.body.num_features if self.grid else self.body.head_hidden_size
+            width = self.body.num_features if self.grid or settings.pooling != "auto" else self.body.head_hidden_size
         else:
             width = self._open(settings.name, field, pretrained)
         if settings.lora:
@@ -55,7 +57,7 @@ class VisionEncoder(Encoder):
             raise SennitError("model-unfit", f'model.encoders.{field} is "{name}", which is no image encoder.', fix)
         config, size = self.body.config, self.given.image_size
         if "interpolate_pos_encoding" in accepted and size != (getattr(config, "image_size", None),) * 2:
-            self._options = {"interpolate_pos_encoding": True}
+            self.options = {"interpolate_pos_encoding": True}
         self._own_pooling = self._is_tower or config.model_type.startswith(("siglip", "clip", "convnext"))
         pools_otherwise = bool(self.grid) or self.settings.pooling != "auto"
         for key, parameter in self.body.named_parameters():
@@ -66,6 +68,19 @@ class VisionEncoder(Encoder):
         if self.projection:
             return self.projection.out_features
         return getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
+
+    def settings_read(self) -> set[str]:
+        return {"frozen", "lora" if self.settings.name else "width"} | ({"grid"} if self.grid else set())
+
+    @torch.no_grad()
+    def poolings(self) -> list[str]:
+        """Only its output shows whether a model has a class token."""
+        was_training, size = self.body.training, self.given.image_size or _SIZE_TRIED
+        self.body.eval()
+        hidden, _ = self._hidden(torch.zeros(1, 3, *size))
+        self.body.train(was_training)
+        has_class_token = hidden.ndim == 3 and hidden.shape[1] > self._as_map(hidden, *size)[0, 0].numel()
+        return ["auto", "mean", "cls", "both"] if has_class_token else ["auto", "mean"]
 
     def encode(self, batch: Batch) -> Any:
         pixels = batch[self.given.keys[0]]
@@ -86,19 +101,25 @@ class VisionEncoder(Encoder):
         pooled, features = self._run(pixels[is_new])
         return pooled[is_new.cumsum(0) - 1], features[is_new.cumsum(0) - 1]
 
-    def _run(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """[pictures, width], and [pictures, width, down, across]."""
-        pooling, own = self.settings.pooling, None
+    def _hidden(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The last layer's tokens or map, and the model's own pooling of them if it has one."""
+        own = None
         if self._library == "timm":
             hidden = self.body.forward_features(pixels)
             own = None if self.grid else self.body.forward_head(hidden, pre_logits=True)
             if hidden.ndim == 4 and hidden.shape[1] != self.body.num_features:
                 hidden = hidden.permute(0, 3, 1, 2)
         elif self._library:
-            output = self.body(pixel_values=pixels, **self._options)
+            output = self.body(pixel_values=pixels, **self.options)
             hidden, own = output.last_hidden_state, output.pooler_output if self._own_pooling else None
         else:
             hidden = self.body(pixels)
+        return hidden, own
+
+    def _run(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """[pictures, width], and [pictures, width, down, across]."""
+        pooling = self.settings.pooling
+        hidden, own = self._hidden(pixels)
         features = hidden if hidden.ndim == 4 else self._as_map(hidden, *pixels.shape[-2:])
         if pooling == "auto" and own is not None:
             return own.flatten(1), features

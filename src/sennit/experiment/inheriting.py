@@ -1,0 +1,172 @@
+"""`model.init_from`: an earlier run's weights go into a new model, and those that find no place are named.
+
+An adapter goes on as an adapter where the new model has one of at least its rank, which is exact in any precision and
+leaves the base as its checkpoint has it. Any other is merged into its layer.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.data.fields.base import Field
+from sennit.data.fields.tokens import TokenField
+from sennit.errors import Finding, Place, SennitError, announce, listing, plural, warn
+from sennit.experiment.saved import all_weights
+from sennit.experiment.stored_weights import ADDED_ROWS, Adapter, StoredWeights, text_field_of
+from sennit.files import display
+from sennit.models import Model
+from sennit.models.lora import plain_name
+from sennit.models.pretrained import report_loading
+
+_BY_TOKEN = re.compile(
+    r"\.(word_embeddings|embed_tokens|tok_embeddings|token_embedding|embed_in|embed_out|wte|shared"
+    r"|lm_head|predictions|decoder|vocab_projector)\.(weight|bias)$"
+)
+"""The weights that have a row for each token."""
+_BODY = re.compile(r"^(model\.(bert|roberta|distilbert|electra|mpnet|model|transformer)|encoders\.text\.body|model)\.")
+
+
+@torch.no_grad()
+def start_from(model: Model, run: str, fields: Mapping[str, Field], with_adapters: bool = True) -> None:
+    """Weights match by name and shape, and a token's rows by the token. A head for other labels is left new."""
+    transfer = _Transfer(model, StoredWeights(run), fields)
+    transfer.copy_weights()
+    if not transfer.filled:
+        message = "has no weights that fit this model, so it would start from random ones."
+        raise SennitError("weights-missing", message, "use the same model and encoders.", Place(display(run)))
+    if with_adapters:
+        transfer.copy_adapters()
+    transfer.report(display(run))
+
+
+class _Transfer:
+    def __init__(self, model: Model, stored: StoredWeights, fields: Mapping[str, Field]) -> None:
+        self.model, self.stored = model, stored
+        self.text_fields = {name: field for name, field in fields.items() if isinstance(field, TokenField)}
+        self.weights = all_weights(model)
+        self.filled: dict[str, str] = {}
+        """The stored name of each weight of the model that was given a value."""
+        self.placed_adapters: set[str] = set()
+        self.lost_tokens: set[str] = set()
+        self.has_same_labels = _bare(stored.labels) == _bare(list(model.head.labels))
+
+    def copy_weights(self) -> None:
+        tensors = self.stored.tensors
+        # The same BERT stands under other prefixes in other architectures.
+        by_tail = {_tail(name): name for name in tensors}
+        for name, weight in self.weights.items():
+            plain = plain_name(name)
+            source = plain if plain in tensors else by_tail.get(_tail(plain))
+            if source is None or self._is_head_for_other_labels(name):
+                continue
+            rows = self._token_rows(plain, source, weight)
+            if rows is None and tensors[source].shape != weight.shape:
+                continue
+            self.filled[name] = source
+            if weight.is_meta:
+                continue
+            if rows is None:
+                weight.copy_(tensors[source])
+            else:
+                weight[list(rows)] = tensors[source][list(rows.values())].to(weight.dtype)
+        self._refresh_added_rows()
+
+    def _is_head_for_other_labels(self, name: str) -> bool:
+        if self.has_same_labels or name in self.model.pretrained_names:
+            return False
+        return getattr(self._layer(name), "out_features", None) == self.model.head.size
+
+    def _layer(self, name: str) -> nn.Module:
+        return self.model.get_submodule(name.rpartition(".")[0])
+
+    def _token_rows(self, name: str, source: str, weight: torch.Tensor) -> dict[int, int] | None:
+        """The stored row for each row of a table. None if it is no table, or can be copied whole."""
+        tensor = self.stored.tensors[source]
+        field, stored_field = text_field_of(name, list(self.text_fields)), self.stored.text_field(source)
+        if not (_BY_TOKEN.search(name) and field and stored_field and tensor.shape[1:] == weight.shape[1:]):
+            return None
+        before, now = self.stored.vocabulary(stored_field), self.text_fields[field].tokenizer.whole.get_vocab()
+        if not before or max(before.values()) >= len(tensor) or max(now.values()) >= len(weight):
+            return None
+        if before == now and len(tensor) == len(weight):
+            return None
+        self.lost_tokens |= before.keys() - now.keys()
+        return {row: before[token] for token, row in now.items() if token in before}
+
+    def _refresh_added_rows(self) -> None:
+        """peft trains a copy of the added tokens' rows, which it took before the table was filled."""
+        for name, rows in self.weights.items():
+            if name.endswith(ADDED_ROWS):
+                layer: Any = self.model.get_submodule(name.removesuffix(ADDED_ROWS))
+                rows.copy_(layer.base_layer.weight[layer.token_indices["default"]])
+
+    def copy_adapters(self) -> None:
+        uses = [id(weight) for _, weight in self.model.named_parameters(remove_duplicate=False)]
+        for name, source in self.filled.items():
+            adapter, weight = self.stored.adapters.get(source), self.weights[name]
+            if adapter is None:
+                continue
+            if self._continue_adapter(name, adapter):
+                self.placed_adapters.add(source)
+            # Merging into a tied weight would change the layer that shares it.
+            elif uses.count(id(weight)) == 1 and self.stored.tensors[source].shape == weight.shape:
+                layer = self._layer(name)
+                change = adapter.change(isinstance(layer, nn.Embedding) or hasattr(layer, "nf"), weight.shape)
+                weight.copy_(weight.float() + change.to(weight.device))
+                self.placed_adapters.add(source)
+
+    def _continue_adapter(self, name: str, adapter: Adapter) -> bool:
+        """Any further ranks keep their start, at which they add nothing."""
+        if not name.endswith(".base_layer.weight"):
+            return False
+        layer: Any = self.model.get_submodule(name.removesuffix(".base_layer.weight"))
+        rank = len(adapter.down)
+        if getattr(layer, "r", {}).get("default", 0) < rank:
+            return False
+        if layer.lora_embedding_A:
+            down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+        else:
+            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        if down[:rank].shape != adapter.down.shape:
+            return False
+        down[:rank].copy_(adapter.down)
+        up[:, :rank].copy_(adapter.up / layer.scaling["default"])
+        return True
+
+    def report(self, run: str) -> None:
+        new = [name for name in self.weights if name not in self.filled and not re.search(r"\.default\b", name)]
+        report_loading(run, len(self.filled), new, [])
+        unplaced = sorted(self.stored.tensors.keys() - self.filled.values())
+        adapters = sorted(self.stored.adapters.keys() - self.placed_adapters)
+        if names := [f"the adapter of {name}" for name in adapters if name not in unplaced] + unplaced:
+            # A model of another type, or for other labels, is expected to leave the old head behind.
+            is_alike = self.has_same_labels and self.stored.about["model"]["type"] == self.model.settings.type
+            is_expected = not adapters and not (is_alike and self.model.head.size) and self._keeps_every_layer(unplaced)
+            layers = dict.fromkeys(re.sub(r"\.(weight|bias)$", "", name) for name in names)
+            message = f"this model has no place for {plural(len(names), 'stored weight')}: {listing(layers, 8)}."
+            fix = "" if is_expected else "to keep them, use the model settings of that run."
+            announce(Finding("weights-unused", "info" if is_expected else "warning", message, fix, run))
+        if self.lost_tokens:
+            tokens = listing(sorted(self.lost_tokens), 5)
+            message = f"has rows for {plural(len(self.lost_tokens), 'token')} that this tokenizer lacks: {tokens}."
+            warn(
+                "weights-unused",
+                message,
+                "give the text field the `add_tokens` or `tokenizer` of that run.",
+                Place(run),
+            )
+
+    def _keeps_every_layer(self, unplaced: list[str]) -> bool:
+        """False if a transformer layer is left over, as when the new model is shallower or of another width."""
+        return not any(re.search(r"\b(layers?|h|blocks)\.\d", name) for name in unplaced)
+
+
+def _bare(labels: list[str]) -> list[str]:
+    return [label.rpartition(": ")[2] for label in labels]
+
+
+def _tail(name: str) -> str:
+    return _BODY.sub("", name).replace("encoder.layer.", "layers.").replace("transformer.layer.", "layers.")

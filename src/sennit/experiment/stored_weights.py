@@ -1,0 +1,89 @@
+"""A model folder's weights under the names that they have without peft, read without running any of its code."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from sennit.data.tokenizer import Tokenizer
+from sennit.experiment import saved
+from sennit.files import read_versioned
+from sennit.models.lora import plain_name
+
+ADDED_ROWS = ".trainable_tokens_delta.default"
+_DOWN = re.compile(r"(.+)\.lora_(A\.default\.weight|embedding_A\.default)")
+
+
+class Adapter(NamedTuple):
+    """One layer's LoRA."""
+
+    down: torch.Tensor
+    up: torch.Tensor
+    """With the adapter's scale multiplied in."""
+
+    def change(self, is_transposed: bool, shape: torch.Size) -> torch.Tensor:
+        """What it adds to its layer's weight. Embeddings and GPT-2's layers hold theirs as [inputs, outputs]."""
+        product = self.up.flatten(1) @ self.down.flatten(1)
+        return product.T if is_transposed else product.reshape(shape)
+
+
+class StoredWeights:
+    """`tensors` has trained heads and token rows in their places. `adapters` are by the weight that they change."""
+
+    def __init__(self, run: str | Path) -> None:
+        self.folder = saved.model_folder(run)
+        self.about = read_versioned(self.folder / saved.ABOUT, saved.FORMAT)
+        stored = saved.read_weights(self.folder)
+        self.adapters = self._take_adapters(stored)
+        self.tensors = {plain_name(name): tensor for name, tensor in stored.items() if ".original_module." not in name}
+        for name in [name for name in self.tensors if name.endswith(ADDED_ROWS)]:
+            table, rows = name.replace(ADDED_ROWS, ".weight"), self.tensors.pop(name)
+            ids = torch.tensor(self._added_ids(name, len(rows)))
+            self.tensors[table] = self.tensors[table].float().index_copy(0, ids, rows.float())
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for field in self.about["fields"].values() for label in field.get("names") or ()]
+
+    def text_field(self, weight: str) -> str | None:
+        return text_field_of(weight, [name for name, given in self.about["inputs"].items() if given["vocab_size"]])
+
+    def vocabulary(self, field: str) -> dict[str, int] | None:
+        """None for a field of the user's own that keeps no tokenizer."""
+        stored = self.about["fields"][field].get("tokenizer")
+        if not isinstance(stored, dict):
+            return None
+        (folder,) = stored.values()
+        return Tokenizer(self.folder / folder).whole.get_vocab()
+
+    def _added_ids(self, weight: str, count: int) -> list[int]:
+        given = self.about["inputs"][self.text_field(weight)]
+        parts = json.loads((self.folder / "parts.json").read_text())
+        ids: list[int] = parts[f"new ids of {given['keys'][0]}"]["value"]
+        return ids if len(ids) == count else [token for token in ids if token != given["pad_id"]]
+
+    def _take_adapters(self, stored: dict[str, torch.Tensor]) -> dict[str, Adapter]:
+        adapters = {}
+        for name in list(stored):
+            match = _DOWN.fullmatch(name)
+            if match and (lora := self._lora_of(name)):
+                down, up = stored.pop(name), stored.pop(f"{match[1]}.lora_{match[2].replace('A', 'B')}")
+                scale = (lora["alpha"] or 2 * lora["r"]) / lora["r"]
+                adapters[plain_name(f"{match[1]}.weight")] = Adapter(down.float(), up.float() * scale)
+        return adapters
+
+    def _lora_of(self, weight: str) -> Any:
+        """An encoder's own settings, else the model's, else those of the BERT that a fusion model took apart."""
+        settings = self.about["model"]
+        by_field = {name: encoder["lora"] for name, encoder in settings["encoders"].items() if encoder}
+        holder = next((part for part in weight.split(".")[:2] if part in by_field), None)
+        return by_field.get(holder) or settings.get("lora") or by_field.get(self.text_field(weight))
+
+
+def text_field_of(weight: str, fields: list[str]) -> str | None:
+    """The text field that a weight serves: the only one, or the one whose encoder holds it."""
+    if len(fields) == 1:
+        return fields[0]
+    return next((part for part in weight.split(".") if part in fields), None)

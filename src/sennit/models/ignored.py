@@ -1,0 +1,54 @@
+"""Settings that a model was given and does not act on: those that were changed, less those that it reads."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from sennit.config.settings import Settings
+from sennit.errors import listing
+
+_MEANT_FOR = {
+    "width": "a built-in encoder of text, pictures, sound or arrays",
+    "layers": "the built-in text encoder",
+    "grid": "pictures in a model that fuses tokens",
+    "pooling": "a model that takes one vector from each field",
+    "frozen": "an encoder that has weights",
+}
+
+
+class Ignored(NamedTuple):
+    key: tuple[str, ...]
+    """Beneath `model`."""
+    cause: str
+    """Goes on from the key, as in "has no effect: ..."."""
+    fix: str
+    changes_model: bool = False
+    """Whether going on would train another model than was asked for."""
+
+
+def changed_keys(settings: Settings) -> list[str]:
+    """By value, since a run's config.yaml states every default."""
+    return [key for key, field in type(settings).model_fields.items() if getattr(settings, key) != field.default]
+
+
+def ignored_by_encoder(key: tuple[str, ...], settings: Settings, read: Collection[str]) -> Iterator[Ignored]:
+    """Every encoder acts on `name` or refuses it, and one without a name is not pretrained."""
+    for name in changed_keys(settings):
+        if name not in (*read, "name", "pretrained"):
+            cause = f"has no effect here: it is for {_MEANT_FOR.get(name, 'another kind of encoder')}"
+            yield Ignored((*key, name), cause, "remove it.")
+
+
+def ignored_by_lora(key: tuple[str, ...], settings: Any, adapted: Any) -> Iterator[Ignored]:
+    """peft objects only if none of the targets is found."""
+    layers = adapted.base_model.targeted_module_names
+    unmatched = []
+    for target in settings.targets or ():
+        if not any(f".{layer}".endswith(f".{target}") for layer in layers):
+            unmatched.append(target)
+    if unmatched:
+        names = {name.rpartition(".")[2] for name, module in adapted.named_modules() if hasattr(module, "in_features")}
+        fix = f"remove or correct it. The linear layers are {listing(sorted(names - {'base_layer', 'default'}))}."
+        yield Ignored((*key, "targets"), f"lists {listing(unmatched)}, which names no layer", fix, changes_model=True)
+    if settings.targets == []:
+        cause, fix = "is empty, and every linear layer would be adapted", "list some layers, or remove it."
+        yield Ignored((*key, "targets"), cause, fix, changes_model=True)
