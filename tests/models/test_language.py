@@ -43,7 +43,7 @@ CASES += [("sft", name) for name in ("llama", "qwen2", "gpt2")] + [
 ]
 
 
-@pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.parametrize("layout", ["auto", "padded"])
 @pytest.mark.parametrize(("task", "name"), CASES)
 def test_loss_and_gradients_equal_those_of_transformers(models, task, name, layout, caplog):
     caplog.set_level("INFO", "sennit")
@@ -52,8 +52,8 @@ def test_loss_and_gradients_equal_those_of_transformers(models, task, name, layo
     )
     built = experiment(configured(task, getattr(models, name), data__layout=layout, **changes))
     own = built.model.model
-    assert built.model.runs_packed == (layout == "packed" and name != "mpnet")
-    assert ("runs-padded" in caplog.text) == (layout == "packed" and name == "mpnet")
+    assert built.model.runs_packed == (layout == "auto" and name != "mpnet")
+    assert ("runs-padded" in caplog.text) == (layout == "auto" and name == "mpnet")
     own.save_pretrained("plain")
     oracle, batch = (
         type(own)

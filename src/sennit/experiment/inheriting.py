@@ -39,7 +39,7 @@ def start_from(model: Model, run: str, fields: Mapping[str, Field], with_adapter
         raise SennitError("weights-missing", message, "use the same model and encoders.", Place(display(run)))
     if with_adapters:
         transfer.copy_adapters()
-    transfer.report(display(run))
+        transfer.report(display(run))
 
 
 class _Transfer:
