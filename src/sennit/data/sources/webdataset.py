@@ -1,9 +1,11 @@
 """WebDataset shards. The index holds where each member lies, so shards shuffle and resume like any other source."""
 
 import json
+import re
 import tarfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -15,11 +17,13 @@ from sennit.data.sources.files import FileSource
 from sennit.data.sources.folders import MEDIA
 from sennit.data.sources.json_walk import too_deep
 from sennit.data.sources.table import Row
-from sennit.errors import BadSample, Finding, Place, SennitError, first_line, listing, quote
+from sennit.data.sources.tar_links import Links, is_link, links_of_zipped
+from sennit.errors import BadSample, Finding, Place, SennitError, first_line, listing, plural, quote
 from sennit.files import display
 
 _NAMES = {"txt": "text", "text": "text", "caption": "text", "cls": "label", **MEDIA}
 _PARSED = ("txt", "text", "caption", "cls", "json")
+_CLUTTER = re.compile(r"\._.*|\.DS_Store|\.gitkeep")
 _RUN = 32
 """Neighbours that stay close in the shuffled order, so that reads are mostly in sequence."""
 _OPEN_SAMPLES = 1000
@@ -45,7 +49,8 @@ class WebDatasetSource(FileSource):
     def parse(self, file: str) -> Iterator[Row | Finding]:
         kinds: Counter[frozenset[str]] = Counter()
         firsts: dict[frozenset[str], tuple[int, str]] = {}
-        for number, (key, members) in enumerate(self._samples(file), 1):
+        shard = _Shard(file)
+        for number, (key, members) in enumerate(shard.samples(), 1):
             kind = frozenset(_NAMES.get(name, name) for name in members)
             kinds[kind] += 1
             firsts.setdefault(kind, (number, key))
@@ -55,42 +60,85 @@ class WebDatasetSource(FileSource):
             if lacking := sorted(usual - kind):
                 number, key = firsts[kind]
                 message = f"sample {quote(key)} has no {listing(lacking)}, as the others do."
-                yield Finding("sample-incomplete", "warning", message, "pack it again.", display(file), number, count)
+                fix = "pack it again, with each sample's members next to each other."
+                yield Finding("sample-incomplete", "warning", message, fix, display(file), number, count)
+        if unread := shard.unread():
+            message = f"holds {plural(len(unread), 'member')} that no sample reads: {listing(unread, 5)}."
+            fix = "name a sample's files KEY.EXTENSION, as in 0001.jpg, or leave them out of the shard."
+            yield Finding("members-unread", "warning", message, fix, display(file))
 
-    def _samples(self, file: str) -> Iterator[tuple[str, dict[str, Any]]]:
+
+class _Shard:
+    """One pass over a tar file, which accounts for each of its members."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self._is_zipped = False
+        self._links: Links | None = None
+        self._unnamed: dict[int, str] = {}
+        """Members that are not called KEY.EXTENSION, by their offset."""
+        self._linked_to: set[int] = set()
+
+    def unread(self) -> list[str]:
+        return [name for offset, name in self._unnamed.items() if offset not in self._linked_to]
+
+    def samples(self) -> Iterator[tuple[str, dict[str, Any]]]:
         samples: dict[str, dict[str, Any]] = {}
-        with storage.opened(file, unzip=False) as binary:
-            zipped = storage.is_gzip(binary)
-            try:
-                with tarfile.open(fileobj=binary, mode="r|gz" if zipped else "r:") as archive:
-                    for member in archive:
-                        folder, slash, base = member.name.removeprefix("./").rpartition("/")
-                        stem, _, suffix = base.partition(".")
-                        if not member.isfile() or not stem or not suffix:
-                            continue
-                        _refuse_unsafe(member, zipped or suffix.lower() in _PARSED, file)
-                        value: Any = Media(file, member.offset_data, member.size)
-                        if zipped or suffix.lower() in _PARSED:
-                            value = archive.extractfile(member).read()  # type: ignore[union-attr]
-                        members = samples.setdefault(folder + slash + stem, {})
-                        members[suffix.lower()] = _repeated(member.name) if suffix.lower() in members else value
-                        if zipped and len(samples) > _OPEN_SAMPLES:
-                            oldest = next(iter(samples))
-                            yield oldest, samples.pop(oldest)
-                    if not zipped and (binary.seek(archive.offset), binary.read(512))[1] != bytes(512):
-                        raise tarfile.ReadError("it ends without its closing block")
-            except tarfile.TarError as error:
-                message, fix = f"is not a whole tar file: {first_line(error)}.", "copy or download it again."
-                raise SennitError("file-damaged", message, fix, Place(display(file))) from error
+        seen: set[tuple[str, str]] = set()
+        for key, suffix, value in self._members():
+            samples.setdefault(key, {})[suffix] = _repeated(f"{key}.{suffix}") if (key, suffix) in seen else value
+            seen.add((key, suffix))
+            if self._is_zipped and len(samples) > _OPEN_SAMPLES:
+                oldest = next(iter(samples))
+                yield oldest, samples.pop(oldest)
         yield from samples.items()
 
+    def _members(self) -> Iterator[tuple[str, str, Any]]:
+        with storage.opened(self.file, unzip=False) as binary, ExitStack() as stack:
+            self._is_zipped = storage.is_gzip(binary)
+            try:
+                archive = stack.enter_context(tarfile.open(fileobj=binary, mode="r|gz" if self._is_zipped else "r:"))
+                for member in archive:
+                    folder, slash, base = member.name.removeprefix("./").rpartition("/")
+                    stem, _, suffix = base.partition(".")
+                    if stem and suffix and (member.isfile() or is_link(member)):
+                        yield folder + slash + stem, suffix.lower(), self._value(archive, member, suffix.lower(), stack)
+                    elif not member.isdir() and not _CLUTTER.fullmatch(base):
+                        self._unnamed[member.offset] = member.name
+                if not self._is_zipped and (binary.seek(archive.offset), binary.read(512))[1] != bytes(512):
+                    raise tarfile.ReadError("it ends without its closing block")
+            except tarfile.TarError as error:
+                message, fix = f"is not a whole tar file: {first_line(error)}.", "copy or download it again."
+                raise SennitError("file-damaged", message, fix, Place(display(self.file))) from error
 
-def _refuse_unsafe(member: tarfile.TarInfo, is_read: bool, file: str) -> None:
+    def _value(
+        self, archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, stack: ExitStack
+    ) -> Media | bytes | BadSample:
+        _refuse_outside(member, self.file)
+        if is_link(member):
+            if self._links is None:
+                self._links = stack.enter_context(links_of_zipped(self.file)) if self._is_zipped else Links(archive)
+            target = self._links.target(member)
+            if target is None:
+                return _broken_link(member)
+            archive, member = self._links.archive, target
+            self._linked_to.add(target.offset)
+        if not (self._is_zipped or suffix in _PARSED or member.issparse()):
+            return Media(self.file, member.offset_data, member.size)
+        if member.size > 16 * decoding.MAX_LINE:
+            raise decoding.too_long(Place(display(self.file)))
+        return archive.extractfile(member).read()  # type: ignore[union-attr]
+
+
+def _refuse_outside(member: tarfile.TarInfo, file: str) -> None:
     if member.name.startswith("/") or ".." in member.name.split("/"):
         message = f"the member {quote(member.name)} points outside the archive."
         raise SennitError("tar-unsafe", message, "pack it again with relative names.", Place(display(file)))
-    if is_read and member.size > 16 * decoding.MAX_LINE:
-        raise decoding.too_long(Place(display(file)))
+
+
+def _broken_link(link: tarfile.TarInfo) -> BadSample:
+    message = f"the member {quote(link.name)} is a link to {quote(link.linkname)}, which is no file in the shard."
+    return BadSample("media-missing", message, "pack the files themselves, as `tar --dereference` does.")
 
 
 def _repeated(name: str) -> BadSample:
