@@ -14,6 +14,8 @@ _SHORTEST = 32
 """Characters. The smallest GIF takes 36."""
 _LONGEST_PATH = 4096
 _HEAD = 2048
+_LETTERS_READ = 512
+"""Enough for the third packet of an MPEG transport stream, the deepest of the signatures."""
 _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
     "image": re.compile(
         rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|\0\0\0\x0cjP  |P[56]\s\d+\s\d+\s"
@@ -92,7 +94,7 @@ def _is_one_run(text: str) -> bool:
 
 
 def _base64_head(head: str) -> bytes:
-    letters = _LINE_BREAKS.sub("", head).removesuffix("\\")
+    letters = _LINE_BREAKS.sub("", head)[:_LETTERS_READ]
     if len(letters) < _SHORTEST or not _BASE64.fullmatch(letters):
         return b""
     letters = letters.rstrip("=")

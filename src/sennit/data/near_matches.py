@@ -1,0 +1,249 @@
+"""Why nothing is at a local path, and which file was probably meant.
+
+A folder is listed once, at the first miss in it: a second or two and 40 MB for a million names. After that a miss costs
+a binary search and a few dozen system calls, whatever the folder's size.
+"""
+
+# A Path costs more than the system calls do, and raises for a name that is too long.
+# ruff: noqa: PTH100, PTH110, PTH112, PTH113, PTH114, PTH115, PTH116, PTH118, PTH120, PTH122, PTH208
+
+import os
+import re
+import threading
+import time
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from difflib import SequenceMatcher
+from functools import lru_cache
+from itertools import islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from sennit.errors import closest, quote
+from sennit.files import display
+
+_MOST_SPELLINGS = 64
+_SMALL_FOLDER = 2000
+"""Names. Such a folder is also searched for typing errors, and listed again as soon as it changes."""
+_SECONDS_BETWEEN_LISTINGS = 60
+_MOST_CANDIDATES = 20
+_MOST_NEARBY_FOLDERS = 32
+_ENTRIES_SEARCHED_FOR_FOLDERS = 500
+_SIDECARS = (".txt", ".json", ".xml", ".caption", ".cls", ".csv", ".npy", ".srt", ".vtt")
+"""They share a media file's stem without being another form of it."""
+_EXTENSIONS = re.compile(r"(?<=[^\0])(?:\.[a-z][a-z0-9]{0,4})+(?=\0|$)")
+_LEADING_ZEROS = re.compile(r"0(?<!\d0)0*(?=\d)")
+_LAST_NUMBER = re.compile(r"(\d*)\D*$")
+_listing_lock = threading.Lock()
+
+
+class Absence(NamedTuple):
+    cause: str
+    """What follows the path in a sentence, as in "is a folder, not a file"."""
+    match: str | None = None
+    """The path that was probably meant."""
+
+
+def spellings(path: str) -> list[str]:
+    """The path, then the same with the accents of each of its parts composed or, as macOS stores them, split."""
+    if path.isascii():
+        return [path]
+    choices = []
+    for part in re.split(r"([/\\])", path):
+        choices.append(dict.fromkeys([part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part)]))
+    return ["".join(parts) for parts in islice(product(*choices), _MOST_SPELLINGS)]
+
+
+def on_disk(path: str) -> str | None:
+    """The spelling under which something is at the path, be it a broken link."""
+    return next(filter(os.path.lexists, spellings(path)), None)
+
+
+def explain(path: str, start: str = "") -> Absence:
+    """Why no file can be read at `path`. `start` is where relative paths begin, and is searched too."""
+    existing, missing_parts = _split_at_missing(path)
+    if os.path.islink(existing) and not os.path.exists(existing):
+        link = f"a broken link to {quote(os.readlink(existing), 160)}"
+        return Absence(f"does not exist: {display(existing)} is {link}" if missing_parts else f"is {link}")
+    if not missing_parts:
+        return Absence("is a folder, not a file" if os.path.isdir(existing) else "does not exist")
+    if not os.path.isdir(existing):
+        return Absence(f"does not exist: {display(existing)} is a file, not a folder")
+    if match := _similar_path(existing, missing_parts):
+        difference = _difference(os.path.join(existing, *missing_parts), match)
+        return Absence(f"does not exist, but {display(match)} does, {difference}", match)
+    folders = tuple(missing_parts[:-1])
+    # The part that exists of another machine's path, such as /home, has nothing to do with the data.
+    is_foreign = bool(folders) and not existing.startswith(start)
+    for anchor in dict.fromkeys([start if is_foreign else existing, start or existing]):
+        for folder in _nearby_folders(anchor, folders, _changed_at(anchor)):
+            if os.access(match := f"{folder}{os.sep}{missing_parts[-1]}", os.F_OK):
+                return Absence(f"does not exist, but {display(match)} does, in another folder", match)
+    if folders:
+        return Absence(f"does not exist: there is no folder {quote(folders[0])} in {display(existing)}")
+    return Absence("does not exist")
+
+
+def closest_beside(path: str) -> str | None:
+    """The most similar name in the path's folder, however it differs. Too slow for a search of each row's file."""
+    folder, name = os.path.split(path)
+    try:
+        with os.scandir(folder or os.curdir) as entries:
+            names = [entry.name for entry in islice(entries, _SMALL_FOLDER) if entry.name != name]
+    except OSError:
+        return None
+    match = closest(name, names)
+    return match and os.path.join(folder, match)
+
+
+def _split_at_missing(path: str) -> tuple[str, list[str]]:
+    missing_parts: list[str] = []
+    while not (existing := on_disk(path)):
+        folder, name = os.path.split(path)
+        if folder == path:
+            return path or os.curdir, missing_parts[::-1]
+        path = folder
+        missing_parts += [name] if name else []
+    return existing, missing_parts[::-1]
+
+
+def _changed_at(folder: str) -> int:
+    try:
+        return os.stat(folder).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _loose(names: str) -> str:
+    """Without case, extensions, leading zeros and separators. Several names may be joined with NUL."""
+    stems = _EXTENSIONS.sub("", unicodedata.normalize("NFC", names).casefold())
+    return _LEADING_ZEROS.sub("", stems).replace("%20", "_").replace(" ", "_").replace("-", "_")
+
+
+def _last_number(loose_name: str) -> str:
+    number = _LAST_NUMBER.search(loose_name[-64:])
+    return number[1] if number else ""
+
+
+class _Listing:
+    """A folder's names in one string, and found by the hash of their loose form."""
+
+    def __init__(self, folder: str) -> None:
+        self.changed_at, self.listed_at = _changed_at(folder), time.monotonic()
+        names: list[str] = []
+        with suppress(OSError):
+            names = os.listdir(folder)
+        self.count, self._names = len(names), "\0".join(names)
+        self._starts = np.cumsum([0, *(len(name) + 1 for name in names)])
+        keys = _loose(self._names).split("\0") if names else []
+        hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+        self._order = np.argsort(hashes)
+        self._hashes = hashes[self._order]
+        self._by_number: dict[str, list[int]] = defaultdict(list)
+        for index, key in enumerate(keys if self.count <= _SMALL_FOLDER else ()):
+            self._by_number[_last_number(key)].append(index)
+
+    def is_stale(self, folder: str) -> bool:
+        # A large folder that a download is still filling would otherwise be listed at every miss.
+        may_list = self.count <= _SMALL_FOLDER or time.monotonic() - self.listed_at > _SECONDS_BETWEEN_LISTINGS
+        return may_list and _changed_at(folder) != self.changed_at
+
+    def similar(self, name: str) -> list[str]:
+        """The likeliest first. Names that differ in their number are other files, and never similar."""
+        key = _loose(name)
+        first, end = self._hashes.searchsorted(hash(key)), self._hashes.searchsorted(hash(key), "right")
+        names = [self._name(index) for index in self._order[first:end][:_MOST_CANDIDATES]]
+        same_number = self._by_number.get(_last_number(key), [])
+        if not names and len(same_number) <= _MOST_CANDIDATES:
+            names = [other for other in map(self._name, same_number) if _is_alike(key, _loose(other))]
+        return sorted(names, key=lambda other: (other.casefold() != name.casefold(), other))
+
+    def _name(self, index: int) -> str:
+        return self._names[self._starts[index] : self._starts[index + 1] - 1]
+
+
+def _is_alike(key: str, other: str) -> bool:
+    if other.endswith(f"_{key}") or key.endswith(f"_{other}"):
+        return True
+    if re.findall(r"\d+", key) != re.findall(r"\d+", other):
+        return False
+    matcher = SequenceMatcher(None, key[:255], other)
+    return matcher.real_quick_ratio() > 0.8 and matcher.ratio() > 0.8
+
+
+@lru_cache(maxsize=4096)
+def _listing_slot(folder: str) -> list[_Listing]:
+    return []
+
+
+def _listing(folder: str) -> _Listing:
+    slot = _listing_slot(os.path.abspath(folder))
+    with _listing_lock:
+        if not slot or slot[0].is_stale(folder):
+            slot[:] = [_Listing(folder)]
+        return slot[0]
+
+
+def _similar_path(folder: str, parts: list[str]) -> str | None:
+    name, rest = parts[0], parts[1:]
+    for other in _listing(folder).similar(name):
+        path = os.path.join(folder, other)
+        if rest:
+            if os.path.isdir(path) and (found := _similar_path(path, rest)):
+                return found
+        elif os.path.isfile(path) and not _is_sidecar(other, name):
+            return path
+    return None
+
+
+def _is_sidecar(other: str, name: str) -> bool:
+    suffix = os.path.splitext(other)[1].lower()
+    return suffix in _SIDECARS and not name.lower().endswith(suffix)
+
+
+def _difference(path: str, match: str) -> str:
+    path, match = unicodedata.normalize("NFC", path), unicodedata.normalize("NFC", match)
+    if path == match:
+        return "with its accents encoded in another way"
+    if path.casefold() == match.casefold():
+        return "which differs in upper and lower case"
+    stem, other_stem = _EXTENSIONS.sub("", path.casefold()), _EXTENSIONS.sub("", match.casefold())
+    if stem == other_stem:
+        return "with another extension"
+    if _LEADING_ZEROS.sub("", stem) == _LEADING_ZEROS.sub("", other_stem):
+        return "with other leading zeros"
+    return "with a similar name"
+
+
+@lru_cache(maxsize=4096)
+def _nearby_folders(anchor: str, missing_folders: tuple[str, ...], changed_at: int) -> list[str]:
+    """The nearest first. `changed_at` only keeps the cache fresh."""
+    found: dict[str, None] = {}
+    for folder in islice(_around(os.path.normpath(anchor)), 4 * _MOST_NEARBY_FOLDERS):
+        for kept in range(min(len(missing_folders), 3), -1, -1):
+            candidate = os.path.join(folder, *missing_folders[len(missing_folders) - kept :])
+            if os.path.isdir(candidate):
+                found[candidate] = None
+    return list(found)[:_MOST_NEARBY_FOLDERS]
+
+
+def _around(folder: str) -> Iterator[str]:
+    parent = os.path.dirname(folder) or os.curdir
+    yield folder
+    yield parent
+    neighbours = _subfolders(folder) + _subfolders(parent)
+    yield from neighbours
+    for neighbour in neighbours:
+        yield from _subfolders(neighbour)
+
+
+def _subfolders(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            first_entries = islice(entries, _ENTRIES_SEARCHED_FOR_FOLDERS)
+            return sorted(entry.path for entry in first_entries if entry.is_dir() and entry.name[0] != ".")
+    except OSError:
+        return []
