@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from sennit.errors import log
+from sennit.errors import log, printable
 
 if TYPE_CHECKING:
     import rich.console
@@ -28,7 +28,7 @@ class Progress:
     """Shows nothing for work that ends at once, or unless the `sennit` logger is at INFO."""
 
     def __init__(self, title: str, total: int | None = None, done: int = 0, lines: bool = True) -> None:
-        self.title, self.total, self.done = title, total, done
+        self.title, self.total, self.done = printable(title), total, done
         self._lines = lines
         self._done_before = done
         self._started = self._last_line = time.monotonic()
@@ -57,7 +57,7 @@ class Progress:
         if now - self._started < _QUIET_SECONDS or not log.isEnabledFor(logging.INFO):
             return
         share = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
-        status = "  ".join(part for part in (share, note, self.time_left()) if part)
+        status = "  ".join(part for part in (share, printable(note), self.time_left()) if part)
         if console().is_terminal:
             self._bar = self._bar or self._start_bar()
             self._bar.update(self._bar.task_ids[0], completed=self.done, status=status)

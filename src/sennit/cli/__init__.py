@@ -4,12 +4,14 @@ import io
 import logging
 import os
 import sys
+import traceback
 from dataclasses import asdict
+from types import TracebackType
 
 from sennit.cli import data, runs
 from sennit.cli.app import app, print_json
 from sennit.cli.process import tune
-from sennit.errors import Finding, SennitError, first_line, log, printable
+from sennit.errors import Finding, SennitError, first_line, log, printable, redacted
 from sennit.progress import console
 
 __all__ = ["app", "data", "main", "runs"]
@@ -27,6 +29,10 @@ def _say(finding: Finding) -> None:
     console().print(finding_text(finding))
 
 
+def _print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    sys.stderr.write(redacted("".join(traceback.format_exception(kind, error, frames))))
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     for stream in (sys.stdout, sys.stderr):
@@ -41,6 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if "--debug" in arguments:
+            sys.excepthook = _print_traceback
             raise
         unexpected = f"{type(error).__name__}: {first_line(error)}.", "run it again with --debug to see where."
         known = error if isinstance(error, SennitError) else SennitError("unexpected", *unexpected)

@@ -6,10 +6,25 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from sennit import __version__
+from sennit.errors import redacted, redacted_tree
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # A usage error repeats the argument that it refuses. Its class moves between releases of typer.
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = redacted(error.message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Train image-text, video and language models from one YAML file. New here? Run `sennit demo`.",
     epilog="Add --debug to any command to see a traceback.",
     no_args_is_help=True,
@@ -45,11 +60,11 @@ def is_first_rank() -> bool:
 
 def print_json(value: Any) -> None:
     if is_first_rank():
-        print(json.dumps(value, default=str), flush=True)
+        print(json.dumps(redacted_tree(value), default=lambda other: redacted(str(other))), flush=True)
 
 
 def say(*things: Any) -> None:
     from sennit.reporting.terminal import output
 
     if is_first_rank():
-        output().print(*things)
+        output().print(*(redacted(thing) if isinstance(thing, str) else thing for thing in things))

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from sennit.config.tree import dotted, leaves
+from sennit.errors import redacted_tree
 from sennit.files import display
 from sennit.training.run_folder import RunFolder
 
@@ -29,7 +30,7 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
     differing = {key: values for key, values in _columns(settings).items() if any(v != values[0] for v in values)}
     return {
         "runs": [display(folder.path.absolute()) for folder in folders],
-        "settings": differing,
+        "settings": redacted_tree(differing),
         "metrics": _columns(metrics),
     }
 

@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from sennit.errors import redacted, redacted_tree
 from sennit.experiment.assembly import Experiment
 from sennit.files import write_text
 from sennit.reporting.steps import SeenStep, see_step
@@ -30,16 +31,16 @@ def write_report(folder: RunFolder, experiment: Experiment, rows: Sequence[Row],
     )
     page = environment.get_template("report.html").render(
         name=folder.path.absolute().name,
-        summary=summary,
+        summary=redacted_tree(summary),
         task=experiment.settings.task.type,
         model=experiment.settings.model.type,
         curves=_curves(history, experiment.settings.trainer.monitor or experiment.task.monitor),
         confusion=_confusion(rows),
         mistakes=_mistakes(experiment, rows),
         samples=_cards(see_step(experiment, "train", 1, _SAMPLES)),
-        skipped=folder.skipped(),
+        skipped=redacted_tree(folder.skipped()),
         most_skipped=_SKIPPED,
-        config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
+        config=redacted((folder.path / "config.yaml").read_text(encoding="utf-8")),
     )
     path = path or folder.path / "report.html"
     write_text(path, page.encode(errors="replace").decode())

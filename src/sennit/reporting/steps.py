@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from sennit.data.feed import Feed
 from sennit.data.samples import Loaded, Samples
-from sennit.errors import ConfigError
+from sennit.errors import ConfigError, redacted_tree
 from sennit.experiment.assembly import Experiment
 from sennit.files import atomically
 
@@ -36,7 +36,7 @@ class SeenStep:
             {"id": at, "file": f.file, "line": f.line, "code": f.code, "message": f.message}
             for at, f in self.loaded.skipped
         ]
-        return {"step": self.step, "samples": shown, "digest": state.hexdigest(), "skipped": skipped}
+        return {"step": self.step, "samples": redacted_tree(shown), "digest": state.hexdigest(), "skipped": skipped}
 
     def pictures(self) -> list[list[np.ndarray]]:
         """For each sample."""

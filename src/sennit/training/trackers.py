@@ -1,13 +1,14 @@
 """TensorBoard and Weights & Biases. After a resume, each goes on with the run that it had."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
 
 from sennit.config.settings import ComponentSettings
-from sennit.errors import SennitError, first_line, require
+from sennit.errors import SennitError, first_line, redacted_tree, require
 from sennit.training.callbacks import Callback
 
 
@@ -49,11 +50,16 @@ class WeightsAndBiases(Callback):
         wandb = require("wandb", "wandb")
         name = json.loads((folder / "summary.json").read_text())["id"]
         options = self.settings.model_dump(exclude={"type"})
+        config = redacted_tree(config)
+        # W&B records the command line, and has no setting that leaves out only that.
+        arguments, sys.argv = sys.argv, redacted_tree(sys.argv)
         try:
             self._run = wandb.init(id=name, name=folder.name, dir=folder, config=config, resume="allow", **options)
         except wandb.Error as error:
             fix = "run `wandb login`, or set the tracker's `mode: offline`."
             raise SennitError("tracker-failed", f"Weights & Biases did not start: {first_line(error)}.", fix) from error
+        finally:
+            sys.argv = arguments
         self._run.define_metric("*", step_metric="step")
 
     def on_metrics(self, row: dict[str, Any]) -> None:
