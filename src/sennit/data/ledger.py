@@ -1,13 +1,15 @@
 """The account of rows that were left out. Too many of them stop the work."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sennit.errors import Finding, SennitError, announce, grouped, log, plural
+from sennit.data.causes import MOST_CAUSES_OF_A_CODE, Cause, cause_of, grouped_by_cause
+from sennit.errors import Finding, Place, SennitError, announce, log, plural
 
-_ANNOUNCED_OF_A_KIND = 3
+_ANNOUNCED_OF_A_CAUSE = 3
 _STREAM_ALLOWANCE = 1000
 _KEYS = ("file", "line", "code", "message", "fix")
 
@@ -25,7 +27,8 @@ class Ledger:
         self.budget, self.total, self.is_quiet = budget, total, is_quiet
         self.rows: dict[int, Finding] = {}
         self._counted: set[int] = set()
-        self._by_code: dict[str, int] = {}
+        self._announced: dict[str, Counter[Cause | None]] = defaultdict(Counter)
+        """By code, the rows of each cause. None stands for all causes past the limit."""
 
     def allowed(self, seen: int = 0) -> int:
         if isinstance(self.budget, int):
@@ -45,11 +48,22 @@ class Ledger:
         return new
 
     def _announce(self, finding: Finding) -> None:
-        count = self._by_code[finding.code] = self._by_code.get(finding.code, 0) + 1
-        if count <= _ANNOUNCED_OF_A_KIND and not self.is_quiet:
+        if self.is_quiet:
+            return
+        counts, cause = self._announced[finding.code], cause_of(finding)
+        if cause not in counts and len(counts) >= MOST_CAUSES_OF_A_CODE:
+            counts[None] += 1
+            if counts[None] == 1:
+                log.warning("Rows with yet other causes are left out with [%s], and not shown.", finding.code)
+            return
+        counts[cause] += 1
+        if counts[cause] <= _ANNOUNCED_OF_A_CAUSE:
             announce(replace(finding, severity="warning", message=f"{finding.message} The row is left out."))
-        elif count == _ANNOUNCED_OF_A_KIND + 1 and not self.is_quiet:
-            log.warning("More rows are left out with [%s]. They are counted, but not shown.", finding.code)
+        elif counts[cause] == _ANNOUNCED_OF_A_CAUSE + 1:
+            place = Place(finding.file, finding.line)
+            log.warning(
+                "More rows are left out with [%s], as %s is. They are counted, but not shown.", finding.code, place
+            )
 
     def restore(self, entries: Iterable[dict[str, Any]], is_still_bad: Callable[[int], bool]) -> None:
         """From an earlier start. A row that has been mended since stays on record, but no longer counts."""
@@ -62,7 +76,7 @@ class Ledger:
         if len(self._counted) > allowed:
             message = f"{plural(len(self._counted), 'row')} could not be used, and max_bad_rows allows {allowed:,}."
             fix = "mend the rows, or raise data.max_bad_rows to go on without them."
-            examples = grouped(self.rows[sample] for sample in sorted(self._counted))
+            examples = grouped_by_cause(self.rows[sample] for sample in sorted(self._counted))
             raise SennitError.of([*examples, Finding("too-many-bad-rows", "error", message, fix)])
 
     def entries(self, samples: Iterable[int] | None = None) -> list[dict[str, Any]]:
