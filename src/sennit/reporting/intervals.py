@@ -18,15 +18,17 @@ def intervals(metrics: Mapping[str, float], rows: Sequence[Row]) -> dict[str, li
                 _Z * math.sqrt(max(0, value * (1 - value)) / count + (_Z / (2 * count)) ** 2),
             )
             found[name] = [(centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1)]  # Wilson's
-        elif (
-            name == "auroc"
-            and len((first := next(iter(rows[0]["heads"].values())))["probabilities"]) == 2
-            and not first["label"].ndim
-        ):
+        elif name == "auroc" and _is_binary(rows[0]):
             positives = sum(int(next(iter(row["heads"].values()))["label"] == 1) for row in rows)
             spread = _Z * _auroc_error(value, positives, len(rows) - positives)
             found[name] = [max(0.0, value - spread), min(1.0, value + spread)]
     return found
+
+
+def _is_binary(row: Row) -> bool:
+    """A plugin's task may have an `auroc` with rows of its own making."""
+    head = next(iter(row.get("heads", {}).values()), None)
+    return head is not None and len(head["probabilities"]) == 2 and not head["label"].ndim
 
 
 def _count(name: str, rows: Sequence[Row], by_text: str) -> int:

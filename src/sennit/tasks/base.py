@@ -1,4 +1,4 @@
-"""What every task is.
+"""The base of tasks, which turn a model's outputs into losses, metrics and predictions.
 
 A loss term is a sum and a count. Counts are added over all micro-batches and ranks before any forward pass, so the
 gradient is that of one large batch however the step is cut up.
@@ -14,12 +14,31 @@ import torch
 from sennit.batch import Batch, Head
 from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
-from sennit.errors import ConfigError
+from sennit.data.sources.base import Source
+from sennit.errors import ConfigError, Finding
 from sennit.ranks import Ranks
+from sennit.tasks.spool import Spool
 
 F = TypeVar("F", bound=Field)
 Row = dict[str, Any]
 """What evaluation keeps of one sample. `score`, from 0 to 1, says how right the model was."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """How a model did on one target, beside the best answer that takes no notice of the input."""
+
+    target: str
+    metric: str
+    score: float
+    majority_score: float
+    majority: str
+    only_prediction: str | None
+    """What the model said, if it said the same for every row."""
+    is_beaten: bool
+    """Whether the model did better than the majority, by this metric or by another that suits the target."""
+    fix: str = ""
+    """Where the task knows a likelier cause than too little learning."""
 
 
 @dataclass
@@ -94,6 +113,22 @@ class Task:
     def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
         """From the rows of a whole split, and the mean of each loss term over it."""
         return {}
+
+    def spool_row(self, row: Row, spool: Spool) -> None:
+        """Move what is large in a row of `judge` to the spool, so that a split's rows fit in memory."""
+
+    def majority_baselines(self, rows: list[Row], metrics: Mapping[str, float]) -> list[Baseline]:
+        """From the rows and metrics of a whole split, for each target that has a majority to compare with."""
+        return []
+
+    def review_columns(self, sources: Sequence[Source]) -> list[Finding]:
+        """The settings that name a column which the sources of a scored split lack."""
+        return []
+
+    @classmethod
+    def stored_settings(cls, settings: Any, fields: Mapping[str, Field]) -> Any:
+        """The settings of a run that is already trained, less those that never acted and would be refused."""
+        return settings
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """A JSON object for each row."""
