@@ -11,9 +11,12 @@ import numpy as np
 import torch
 
 from sennit.batch import Batch
+from sennit.config.user_code import raised_at
+from sennit.data.causes import grouped_by_cause
 from sennit.data.fields.base import Item
 from sennit.data.sample import Sample
-from sennit.errors import Finding, SennitError, first_line, listing, plural
+from sennit.doctor.failures import summary
+from sennit.errors import NOWHERE, Finding, SennitError, listing, plural
 from sennit.experiment import frozen
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.saved import SavedModel, save_model
@@ -64,6 +67,8 @@ class Bench:
         self.raw = experiment.samples(split)
         self.encoded = self.raw.wrapped(frozen.through_frozen(self.model, compute, on_disk=False))
         loaded = self.encoded.load([sample for sample, _ in rows])
+        if not loaded.samples:
+            raise SennitError.of(grouped_by_cause(skipped.finding for skipped in loaded.skipped))
         self.encoded_rows = list(zip(loaded.samples, loaded.items, strict=True))
 
     def batch(self, rows: Rows, raw: bool = False) -> Batch:
@@ -71,6 +76,9 @@ class Bench:
         return samples.finish(
             samples.collate([row[0] for row in rows], [row[1] for row in rows]).to(self.engine.compute.device)
         )
+
+    def shapes(self) -> str:
+        return ", ".join(f"{key} {list(value.shape)}" for key, value in self.batch(self.encoded_rows).items())
 
     def outputs(self, rows: Rows, engine: Engine | None = None, raw: bool = False) -> list[torch.Tensor]:
         with torch.no_grad():
@@ -240,12 +248,7 @@ def _same(first: Item, second: Item) -> bool:
     return all(np.array_equal(first[key], second[key]) for key in first)
 
 
-def crashed(name: str, error: Exception, batch: Batch) -> Finding:
-    shapes = ", ".join(f"{key} {list(value.shape)}" for key, value in batch.items())
-    message = (
-        f'the model or task raised {type(error).__name__} in the trial "{name}": {first_line(error)}. The '
-        f"batch has {shapes}."
-    )
-    return Finding(
-        "model-failed", "error", message, "mend the code. `--debug` with trainer.check=false shows the traceback."
-    )
+def crashed(name: str, error: BaseException, shapes: str) -> Finding:
+    message = f'in the trial "{name}", the model or task raised {summary(error)}. The batch has {shapes}.'
+    fix = "mend the code. `--debug` with trainer.check=false shows the traceback."
+    return Finding("model-failed", "error", message, fix, *(raised_at(error) or NOWHERE))

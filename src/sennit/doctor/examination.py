@@ -1,14 +1,20 @@
-"""The order of the checks. A fault in one part hides only the checks that need that part."""
+"""The order of the checks. A fault in one part, of whatever kind, hides only the checks that need that part."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import torch
 
+from sennit.config.user_code import raised_at
+from sennit.data.causes import grouped_by_cause
 from sennit.data.feed import worker_count
 from sennit.doctor import behaviour, content, leakage, rows, setup
+from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted
-from sennit.errors import Finding, SennitError
+from sennit.errors import Finding, Place, SennitError
 from sennit.experiment.assembly import Experiment
 from sennit.training.devices import failing_softly
 
@@ -17,89 +23,156 @@ _MEDIA = ("image", "video", "audio", "regions")
 
 
 def examine(experiment: Experiment, report: Report, full: bool = False) -> None:
-    """Add to `report`. The experiment is left as it was, ready to train."""
-    with report.catching():
-        experiment.fields  # noqa: B018 - without them, nothing else can be reached
-        readings = _data(experiment, report, full)
-        split = (experiment.splits or ["train"])[0]
-        if split not in readings:
-            experiment.samples(split)
-        with report.catching():
-            _add(report, experiment, setup.tokenizers(experiment))
-        if readings[split].examples:
-            _model(experiment, report, split, readings[split], full)
+    """Add to `report`, and raise nothing. The experiment is left as it was, ready to train."""
+    _Examination(experiment, report, full).run()
 
 
-def _add(report: Report, experiment: Experiment, findings: Iterable[Finding]) -> None:
-    for finding in findings:
-        report.add([accepted(finding, experiment.stated.accept)])
+class _Examination:
+    def __init__(self, experiment: Experiment, report: Report, full: bool) -> None:
+        self.experiment, self.report, self.full = experiment, report, full
+        self.workers = worker_count(experiment.stated.data.workers)
+        self.opened: list[str] = []
+        self.readings: dict[str, rows.Reading] = {}
+        self.contents: dict[str, leakage.Contents] = {}
+        self._exceptions: set[tuple[str, Place | None]] = set()
 
+    def run(self) -> None:
+        experiment, splits = self.experiment, self.experiment.splits or ["train"]
+        has_fields = self._succeeds("building the fields", lambda: experiment.fields)
+        for split in splits:
+            with self._stage(f"opening data.{split}"):
+                experiment.sources(split)
+                if has_fields:
+                    self._succeeds(f"opening data.{split}", partial(self._check_split, split))
+                if split not in self.readings:
+                    self._list_unparsed(split)
+        if has_fields:
+            with self._stage("comparing the tokenizers"):
+                self._add(setup.tokenizers(experiment))
+        self.report.coverage["experiments"] = {"all": "skipped: there is no model, or no row to try it on"}
+        if not self.opened or not self._succeeds("building the task", lambda: experiment.task):
+            return
+        with self._stage("checking the task's settings"):
+            self._add(setup.task_columns(experiment, self.opened))
+        usable = [split for split, reading in self.readings.items() if reading.examples]
+        if self.opened[0] in usable and self._succeeds("building the model", lambda: experiment.model):
+            if "train" in self.opened:
+                with self._stage("checking the training settings"):
+                    self._add(setup.training(experiment))
+            with self._stage("preparing rows for the model"):
+                self._try_model(usable[0])
 
-def _data(experiment: Experiment, report: Report, full: bool) -> dict[str, rows.Reading]:
-    readings, seen = {}, {}
-    workers = worker_count(experiment.settings.data.workers)
-    for split in experiment.splits:
-        with report.catching():
-            if split == "test" and not experiment.is_labelled(split):
-                report.coverage[split] = {"rows": 0, "note": "It has no labels, so it is only for `predict`."}
-                continue
-            samples = experiment.samples(split)
-            reading = readings[split] = rows.read(samples, full, workers)
-            _add(report, experiment, rows.judge(reading, experiment.ledger(split)))
-            _add(report, experiment, reading.tallies.findings(experiment.fields, split))
-            if split == "train":
-                _add(
-                    report, experiment, content.label_findings(experiment.fields, len(samples), samples.sources[0].name)
-                )
-            if "train" in readings and len(experiment.splits) > 1:
-                seen[split] = leakage.contents(samples, full, workers)
-            if split in seen and split != "train":
-                media = [name for name, field in experiment.fields.items() if field.modality in _MEDIA]
-                _add(report, experiment, leakage.compare(seen["train"], seen[split], split, media))
-            report.coverage[split] = {
-                "rows": None if samples.stream else reading.total,
-                "parsed": reading.total,
-                "files_looked_for": reading.looked_at,
-                "loaded": reading.loaded,
-                "passed_before": reading.remembered,
-                "compared_across_splits": len(seen[split].keys) if split in seen else 0,
-                "pictures_compared": len(seen[split].thumbnails) if split in seen else 0,
-            }
-    return readings
+    @contextmanager
+    def _stage(self, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            if isinstance(error, SennitError) or self._is_new(error):
+                self._add_errors(explained(error, activity))
 
+    def _succeeds(self, activity: str, build: Callable[[], object]) -> bool:
+        with self._stage(activity):
+            build()
+            return True
+        return False
 
-def _model(experiment: Experiment, report: Report, split: str, reading: rows.Reading, full: bool) -> None:
-    model, trains = experiment.model, split == "train"
-    if trains:
-        with report.catching():
-            _add(report, experiment, setup.training(experiment))
-    outcomes = report.coverage["experiments"] = {}
-    if experiment.settings.trainer.strategy == "fsdp" and experiment.compute.device.type != "cpu":
-        outcomes["all"] = "skipped: a sharded model need not fit on one device"
-        return
-    with behaviour.leaving_no_trace(model.to(experiment.compute.device)), failing_softly(experiment.compute.device):
-        bench = behaviour.Bench(experiment, split, reading.examples)
-        trials = bench.experiments() | {"an evaluation": lambda: setup.monitor(experiment, _measured(bench))}
-        is_large = sum(each.nbytes for each in model.parameters()) > _MOST_BYTES_RELOADED
-        for name, trial in trials.items():
-            if (name.startswith("reloaded") and is_large and not full) or (
-                name.startswith(("loss", "largest")) and not trains
-            ):
-                outcomes[name] = "skipped"
-                continue
-            try:
-                found = [experiment.placed(finding, ("model",)) for finding in trial()]
-            except SennitError:
-                raise
-            except Exception as error:  # A user's model can fail in any way.
-                outcomes[name] = "failed"
-                report.add(
-                    [experiment.placed(behaviour.crashed(name, error, bench.batch(bench.encoded_rows)), ("model",))]
-                )
+    def _is_new(self, error: BaseException) -> bool:
+        """Several stages may need the part that fails, and one of them is enough to say so."""
+        place = raised_at(error)
+        key = (type(error).__name__ if place else summary(error), place)
+        is_new = key not in self._exceptions
+        self._exceptions.add(key)
+        return is_new
+
+    def _add(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.report.add([accepted(finding, self.experiment.stated.accept)])
+
+    def _add_errors(self, findings: Iterable[Finding]) -> None:
+        """These ended a check, so `accept` cannot pass them."""
+        known = [replace(finding, count=1) for finding in self.report.findings]
+        self.report.add(finding for finding in findings if replace(finding, count=1) not in known)
+
+    def _check_split(self, split: str) -> None:
+        experiment = self.experiment
+        if split == "test" and not experiment.is_labelled(split):
+            self.report.coverage[split] = {"rows": 0, "note": "It has no labels, so it is only for `predict`."}
+            if experiment.splits != ["test"]:
                 return
-            outcomes[name] = "failed" if any(finding.severity != "info" for finding in found) else "passed"
-            _add(report, experiment, found)
-    outcomes["packed == padded"] = outcomes["alone == batched"] if model.runs_packed else "skipped"
+        samples = experiment.samples(split)
+        self.opened.append(split)
+        with self._stage(f"loading rows of data.{split}"):
+            reading = self.readings[split] = rows.read(samples, self.full, self.workers)
+            self.report.add_bad_rows(split, reading.unusable())
+            self._add_errors(rows.failures(reading))
+            self._add(rows.judge(reading, experiment.ledger(split)))
+            self._add(reading.tallies.findings(experiment.fields, split))
+        if split == "train":
+            with self._stage("counting the labels"):
+                self._add(content.label_findings(experiment.fields, len(samples), samples.sources[0].name))
+        if len(experiment.splits) > 1 and (split == "train" or "train" in self.contents):
+            with self._stage("comparing the splits"):
+                self._compare_with_train(split)
+        if split in self.readings:
+            self._record_coverage(split)
+
+    def _list_unparsed(self, split: str) -> None:
+        """These need no fields, and may be why the split could not be opened."""
+        found = list(rows.unparsed(self.experiment.sources(split)))
+        self.report.add_bad_rows(split, found)
+        self._add(replace(finding, severity="warning") for finding in grouped_by_cause(found))
+
+    def _compare_with_train(self, split: str) -> None:
+        self.contents[split] = leakage.contents(self.experiment.samples(split), self.full, self.workers)
+        if split != "train":
+            media = [name for name, field in self.experiment.fields.items() if field.modality in _MEDIA]
+            self._add(leakage.compare(self.contents["train"], self.contents[split], split, media))
+
+    def _record_coverage(self, split: str) -> None:
+        reading, compared = self.readings[split], self.contents.get(split)
+        self.report.coverage[split] = {
+            "rows": None if self.experiment.samples(split).stream else reading.total,
+            "parsed": reading.total,
+            "files_looked_for": reading.looked_at,
+            "loaded": reading.loaded,
+            "passed_before": reading.remembered,
+            "compared_across_splits": len(compared.keys) if compared else 0,
+            "pictures_compared": len(compared.thumbnails) if compared else 0,
+        }
+
+    def _try_model(self, split: str) -> None:
+        experiment, model, device = self.experiment, self.experiment.model, self.experiment.compute.device
+        if experiment.settings.trainer.strategy == "fsdp" and device.type != "cpu":
+            self.report.coverage["experiments"] = {"all": "skipped: a sharded model need not fit on one device"}
+            return
+        is_large = sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES_RELOADED
+        with behaviour.leaving_no_trace(model.to(device)), failing_softly(device):
+            bench = behaviour.Bench(experiment, split, self.readings[split].examples)
+            shapes = bench.shapes()
+            trials = bench.experiments() | {"an evaluation": lambda: setup.monitor(experiment, _measured(bench))}
+            outcomes = self.report.coverage["experiments"] = {}
+            for name, trial in trials.items():
+                is_too_slow = name.startswith("reloaded") and is_large and not self.full
+                is_for_training = name.startswith(("loss", "largest")) and split != "train"
+                model.eval()  # A trial that raised may have left it training.
+                outcomes[name] = "skipped" if is_too_slow or is_for_training else self._outcome(name, trial, shapes)
+        outcomes["packed == padded"] = outcomes["alone == batched"] if model.runs_packed else "skipped"
+
+    def _outcome(self, name: str, trial: Callable[[], Iterable[Finding]], shapes: str) -> str:
+        outcome = "passed"
+        try:
+            for finding in trial():
+                self._add([self.experiment.placed(finding, ("model",))])
+                if finding.severity != "info":
+                    outcome = "failed"
+        except SennitError as error:
+            self._add_errors(explained(error, name))
+            return "failed"
+        except FAILURES as error:
+            if self._is_new(error):
+                self._add_errors([self.experiment.placed(behaviour.crashed(name, error, shapes), ("model",))])
+            return "failed"
+        return outcome
 
 
 def _measured(bench: behaviour.Bench) -> list[str]:

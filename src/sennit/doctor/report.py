@@ -10,11 +10,25 @@ from sennit.errors import Finding, SennitError, listener, plural
 _ORDER = ("error", "warning", "info")
 
 
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot be used, with its own cause."""
+
+    split: str
+    file: str | None
+    line: int | None
+    code: str
+    message: str
+    fix: str
+
+
 @dataclass
 class Report:
     findings: list[Finding] = field(default_factory=list)
     coverage: dict[str, Any] = field(default_factory=dict)
     """What was read in full, what was sampled, and which experiments ran."""
+    bad_rows: list[BadRow] = field(default_factory=list, init=False)
+    """Each one that the check met. `findings` folds those with the same cause."""
 
     @property
     def ok(self) -> bool:
@@ -30,6 +44,10 @@ class Report:
                 self.findings.append(finding)
         self.findings.sort(key=lambda finding: _ORDER.index(finding.severity))
 
+    def add_bad_rows(self, split: str, findings: Iterable[Finding]) -> None:
+        rows = (BadRow(split, found.file, found.line, found.code, found.message, found.fix) for found in findings)
+        self.bad_rows += dict.fromkeys(rows)  # A row that gives several samples fails once for each.
+
     @contextmanager
     def catching(self) -> Iterator[None]:
         """An error ends one line of inquiry, and not the others."""
@@ -39,7 +57,11 @@ class Report:
             self.add(error.findings)
 
     def as_json(self) -> dict[str, Any]:
-        return {"findings": list(map(asdict, self.findings)), "coverage": self.coverage}
+        return {
+            "findings": list(map(asdict, self.findings)),
+            "bad_rows": list(map(asdict, self.bad_rows)),
+            "coverage": self.coverage,
+        }
 
     def verdict(self) -> str:
         counts = [plural(len(self.of(kind)), kind) for kind in ("error", "warning") if self.of(kind)]

@@ -2,22 +2,25 @@
 
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
+from sennit.data.causes import grouped_by_cause
 from sennit.data.fields.base import Field, Item, MediaField
 from sennit.data.ledger import Ledger, Skipped
 from sennit.data.order import permuted
 from sennit.data.sample import Sample
 from sennit.data.samples import Loaded, Samples
 from sennit.data.sources.base import Source
+from sennit.data.sources.streams import Stream
 from sennit.data.store import Store
 from sennit.doctor import content
-from sennit.errors import BadSample, Finding, grouped, plural
+from sennit.doctor.failures import explained
+from sennit.errors import BadSample, Finding, SennitError, plural
 from sennit.hashing import code_digest, digest
 from sennit.progress import Progress
 
@@ -36,11 +39,20 @@ class Reading:
     remembered: int = 0
     """Rows that passed an earlier full check, and have not changed."""
     bad: dict[int, Finding] = field(default_factory=dict)
+    raised: dict[int, Finding] = field(default_factory=dict)
+    """Rows on which a field or source raised an exception. Training would stop at these, and not leave them out."""
     failed_loading: int = 0
     files_missing: int = 0
     tallies: content.Tallies = field(default_factory=content.Tallies)
     examples: list[tuple[Sample, dict[str, Item]]] = field(default_factory=list)
     """A few that differ in size, the largest first."""
+
+    def unusable(self) -> list[Finding]:
+        return _in_order(self.bad | self.raised)
+
+
+def _in_order(findings: dict[int, Finding]) -> list[Finding]:
+    return [findings[sample] for sample in sorted(findings)]
 
 
 def spread(total: int, count: int | None) -> np.ndarray:
@@ -58,7 +70,7 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
     ids = spread(len(samples), None if full else LOOKED_AT)
     ids = ids if full else np.union1d(ids, list(usual))
 
-    def one_chunk(some: np.ndarray) -> tuple[list[Skipped], Loaded, int]:
+    def one_chunk(some: np.ndarray) -> tuple[list[Skipped], Loaded, list[Skipped], int]:
         picked, absent, versions = samples.pick(some), [], {}
         for sample in picked:
             try:
@@ -67,25 +79,55 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
                 absent.append(Skipped(sample.id, bad.at(sample.place)))
         known = passed.present([each for each in versions.values() if each]) if full and has_media else set()
         wanted = [s for s in picked if s.id in versions and (s.id in usual or (full and versions[s.id] not in known))]
-        loaded = samples.load(wanted)
+        loaded, raised = _load(samples, wanted)
         if full and has_media:
             passed.put({key: np.zeros(1, bool) for s in loaded.samples if (key := versions[s.id])})
-        return absent, loaded, (len(versions) - len(wanted)) * full
+        return absent, loaded, raised, (len(versions) - len(wanted)) * full
 
     chunks = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
     parts: list[Source | Field] = [*samples.sources, *samples.fields.values()]
     threads = max(1, workers) if full and all(part.threadsafe for part in parts) else 1
     with ThreadPoolExecutor(threads) as pool, Progress(f"Checking {samples.sources[0].name}", len(ids)) as progress:
         while some := list(islice(chunks, 4 * threads)):
-            for chunk, (absent, loaded, remembered) in zip(some, pool.map(one_chunk, some), strict=True):
+            for chunk, (absent, loaded, raised, remembered) in zip(some, pool.map(one_chunk, some), strict=True):
                 reading.bad |= dict(absent) | dict(loaded.skipped)
+                reading.raised |= dict(raised)
                 reading.looked_at, reading.remembered = reading.looked_at + len(chunk), reading.remembered + remembered
-                reading.loaded += len(loaded.samples) + len(loaded.skipped)
+                reading.loaded += len(loaded.samples) + len(loaded.skipped) + len(raised)
                 reading.failed_loading += len(loaded.skipped)
                 reading.files_missing += sum(each.finding.code == "media-missing" for each in absent)
                 _keep(reading, loaded)
                 progress.advance(len(chunk))
     return reading
+
+
+def _load(samples: Samples, wanted: Sequence[Sample]) -> tuple[Loaded, list[Skipped]]:
+    """What loads, and the rows that raise an exception, each tried alone so that it hides no other."""
+    try:
+        return samples.load(wanted), []
+    except SennitError as error:
+        if error.findings[0].code != "load-failed":
+            raise
+        if len(wanted) == 1:
+            return Loaded(), [Skipped(wanted[0].id, explained(error, "loading the row")[0])]
+    loaded, raised = Loaded(), []
+    for sample in wanted:
+        alone, failure = _load(samples, [sample])
+        loaded.samples += alone.samples
+        loaded.items += alone.items
+        loaded.skipped += alone.skipped
+        raised += failure
+    return loaded, raised
+
+
+def unparsed(sources: Sequence[Source | Stream]) -> Iterator[Finding]:
+    for given in sources:
+        source = given.head(LOOKED_AT) if isinstance(given, Stream) else given
+        for row in range(len(source)) if isinstance(given, Stream) else source.bad_rows:
+            try:
+                source[row]
+            except BadSample as bad:
+                yield bad.at(source.place(row))
 
 
 def _about(each: Field) -> list[object]:
@@ -113,6 +155,10 @@ def _keep(reading: Reading, loaded: Loaded) -> None:
     reading.examples = [candidates[at] for at in chosen]
 
 
+def failures(reading: Reading) -> list[Finding]:
+    return grouped_by_cause(_in_order(reading.raised))
+
+
 def judge(reading: Reading, ledger: Ledger) -> Iterator[Finding]:
     """Bad rows are errors once they are more than the run would allow, or surely will be."""
     allowed, unseen = ledger.allowed(), reading.total - reading.looked_at
@@ -121,7 +167,7 @@ def judge(reading: Reading, ledger: Ledger) -> Iterator[Finding]:
     )
     estimate += _at_least(reading.files_missing, reading.looked_at) * unseen
     is_too_many = estimate > allowed or not reading.examples
-    for finding in grouped(reading.bad[sample] for sample in sorted(reading.bad)):
+    for finding in grouped_by_cause(_in_order(reading.bad)):
         left_out = f"{finding.message} The row is left out."
         yield finding if is_too_many else replace(finding, severity="warning", message=left_out)
     if is_too_many and reading.examples:

@@ -29,6 +29,12 @@ def tokenizers(experiment: Experiment) -> Iterator[Finding]:
                     yield experiment.placed(finding, ("data", "fields", name, "tokenizer"))
 
 
+def task_columns(experiment: Experiment, splits: list[str]) -> Iterator[Finding]:
+    for split in splits:
+        if split != "train":
+            yield from experiment.task.review_columns(experiment.samples(split).sources)
+
+
 def training(experiment: Experiment) -> Iterator[Finding]:
     settings, model, steps = experiment.settings, experiment.model, experiment.total_steps
     with experiment.at("optimizer"):
