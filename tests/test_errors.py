@@ -25,6 +25,7 @@ SIGNED = "https://ann:hunter2@host/a.csv?X-Amz-Signature=s3cr3t"
         ("/home/http:/ann:pw@host/a", "/home/http:/***@host/a"),
         ("https://host/my file.jpg?a=UTF-8''x&sig=1%2F2=", "https://host/my file.jpg?***"),
         ("https://host/a.jpg?baretoken is gone", "https://host/a.jpg?*** is gone"),
+        ("{path: https://host/a?sig=1}", "{path: https://host/a?***}"),
         ("img/1.jpg?token=abc", "img/1.jpg?***"),
     ],
 )

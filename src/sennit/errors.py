@@ -25,7 +25,7 @@ _CREDENTIALS = re.compile(
 # Any parameter may be the signature, so none is shown. Outside HTTP, a `?` without `=` is a wildcard or a question's.
 _QUERY = re.compile(
     r"""( (?<=\S) \? (?=[\w.~%&\[\]-]{1,256}=) | https?://[^\s?"<>]{1,2048} \? (?=[\w%]) )
-        [^\s"<>]+? (?= (?::\d{1,9})? [.,:;')\]]{0,4} (?:[\s"<>]|$) )  # A line number and punctuation may follow.""",
+        [^\s"<>]+? (?= (?::\d{1,9})? [.,:;')\]}]{0,4} (?:[\s"<>]|$) )  # A line number and punctuation may follow.""",
     re.VERBOSE,
 )
 _LONGEST_WORD, _LONGEST_LINE, _MOST_LINES = 300, 2000, 60

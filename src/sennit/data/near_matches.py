@@ -1,7 +1,7 @@
 """Why nothing is at a local path, and which file was probably meant.
 
-A folder is listed once, at the first miss in it: a second or two and 40 MB for a million names. After that a miss costs
-a binary search and a few dozen system calls, whatever the folder's size.
+A folder is listed once, at the first miss in it: about two seconds for a million names. After that a miss costs a
+binary search and a few system calls, with one more for each large folder nearby, whatever the folder's size.
 """
 
 # A Path costs more than the system calls do, and raises for a name that is too long.
@@ -29,9 +29,10 @@ _MOST_SPELLINGS = 64
 _SMALL_FOLDER = 2000
 """Names. Such a folder is also searched for typing errors, and listed again as soon as it changes."""
 _SECONDS_BETWEEN_LISTINGS = 60
+_NAMES_AT_ONCE = 10_000
 _MOST_CANDIDATES = 20
 _MOST_NEARBY_FOLDERS = 32
-_ENTRIES_SEARCHED_FOR_FOLDERS = 500
+_ENTRIES_IN_A_GLANCE = 500
 _SIDECARS = (".txt", ".json", ".xml", ".caption", ".cls", ".csv", ".npy", ".srt", ".vtt")
 """They share a media file's stem without being another form of it."""
 _EXTENSIONS = re.compile(r"(?<=[^\0])(?:\.[a-z][a-z0-9]{0,4})+(?=\0|$)")
@@ -45,6 +46,14 @@ class Absence(NamedTuple):
     """What follows the path in a sentence, as in "is a folder, not a file"."""
     match: str | None = None
     """The path that was probably meant."""
+
+
+class _Glance(NamedTuple):
+    """What a folder's first entries show."""
+
+    subfolders: list[str]
+    names: frozenset[str] | None
+    """All of them, or None if there are more."""
 
 
 def spellings(path: str) -> list[str]:
@@ -75,13 +84,13 @@ def explain(path: str, start: str = "") -> Absence:
     if match := _similar_path(existing, missing_parts):
         difference = _difference(os.path.join(existing, *missing_parts), match)
         return Absence(f"does not exist, but {display(match)} does, {difference}", match)
-    folders = tuple(missing_parts[:-1])
+    folders, name = tuple(missing_parts[:-1]), missing_parts[-1]
     # The part that exists of another machine's path, such as /home, has nothing to do with the data.
     is_foreign = bool(folders) and not existing.startswith(start)
-    for anchor in dict.fromkeys([start if is_foreign else existing, start or existing]):
-        for folder in _nearby_folders(anchor, folders, _changed_at(anchor)):
-            if os.access(match := f"{folder}{os.sep}{missing_parts[-1]}", os.F_OK):
-                return Absence(f"does not exist, but {display(match)} does, in another folder", match)
+    for anchor in dict.fromkeys(map(os.path.abspath, [start if is_foreign else existing, start or existing])):
+        for folder, names in _nearby_folders(anchor, folders, _changed_at(anchor)).items():
+            if (names is None or name in names) and os.access(moved := os.path.join(folder, name), os.F_OK):
+                return Absence(f"does not exist, but {display(moved)} does, in another folder", moved)
     if folders:
         return Absence(f"does not exist: there is no folder {quote(folders[0])} in {display(existing)}")
     return Absence("does not exist")
@@ -138,13 +147,15 @@ class _Listing:
             names = os.listdir(folder)
         self.count, self._names = len(names), "\0".join(names)
         self._starts = np.cumsum([0, *(len(name) + 1 for name in names)])
-        keys = _loose(self._names).split("\0") if names else []
-        hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+        hashes = np.empty(self.count, np.int64)
+        for first in range(0, self.count, _NAMES_AT_ONCE):
+            keys = _loose("\0".join(names[first : first + _NAMES_AT_ONCE])).split("\0")
+            hashes[first : first + len(keys)] = list(map(hash, keys))
         self._order = np.argsort(hashes)
         self._hashes = hashes[self._order]
         self._by_number: dict[str, list[int]] = defaultdict(list)
-        for index, key in enumerate(keys if self.count <= _SMALL_FOLDER else ()):
-            self._by_number[_last_number(key)].append(index)
+        for index, name in enumerate(names if self.count <= _SMALL_FOLDER else ()):
+            self._by_number[_last_number(_loose(name))].append(index)
 
     def is_stale(self, folder: str) -> bool:
         # A large folder that a download is still filling would otherwise be listed at every miss.
@@ -219,31 +230,38 @@ def _difference(path: str, match: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _nearby_folders(anchor: str, missing_folders: tuple[str, ...], changed_at: int) -> list[str]:
-    """The nearest first. `changed_at` only keeps the cache fresh."""
+def _nearby_folders(anchor: str, missing_folders: tuple[str, ...], changed_at: int) -> dict[str, frozenset[str] | None]:
+    """The nearest first, each with its names if it has few. `changed_at` only keeps the cache fresh."""
     found: dict[str, None] = {}
-    for folder in islice(_around(os.path.normpath(anchor)), 4 * _MOST_NEARBY_FOLDERS):
+    for folder in islice(_around(anchor), 4 * _MOST_NEARBY_FOLDERS):
         for kept in range(min(len(missing_folders), 3), -1, -1):
             candidate = os.path.join(folder, *missing_folders[len(missing_folders) - kept :])
             if os.path.isdir(candidate):
                 found[candidate] = None
-    return list(found)[:_MOST_NEARBY_FOLDERS]
+    return {folder: _glance(folder).names for folder in islice(found, _MOST_NEARBY_FOLDERS)}
 
 
 def _around(folder: str) -> Iterator[str]:
-    parent = os.path.dirname(folder) or os.curdir
+    parent = os.path.dirname(folder)
     yield folder
     yield parent
-    neighbours = _subfolders(folder) + _subfolders(parent)
+    neighbours = _glance(folder).subfolders + _glance(parent).subfolders
     yield from neighbours
     for neighbour in neighbours:
-        yield from _subfolders(neighbour)
+        yield from _glance(neighbour).subfolders
 
 
-def _subfolders(folder: str) -> list[str]:
+def _glance(folder: str) -> _Glance:
+    return _glance_at(folder, _changed_at(folder))
+
+
+@lru_cache(maxsize=1024)
+def _glance_at(folder: str, changed_at: int) -> _Glance:
     try:
-        with os.scandir(folder) as entries:
-            first_entries = islice(entries, _ENTRIES_SEARCHED_FOR_FOLDERS)
-            return sorted(entry.path for entry in first_entries if entry.is_dir() and entry.name[0] != ".")
+        with os.scandir(folder) as scan:
+            entries = list(islice(scan, _ENTRIES_IN_A_GLANCE))
+        subfolders = [entry.path for entry in entries if entry.is_dir() and entry.name[0] != "."]
     except OSError:
-        return []
+        return _Glance([], None)
+    is_whole = len(entries) < _ENTRIES_IN_A_GLANCE
+    return _Glance(sorted(subfolders), frozenset(entry.name for entry in entries) if is_whole else None)
