@@ -121,3 +121,57 @@ def test_the_json_schema_takes_the_recipes_and_refuses_typos():
         {"model": {"type": "hf", "nam": 1}},
     ):
         assert not validator.is_valid(wrong)
+
+
+def test_a_new_schedule_or_optimizer_keeps_what_all_of_them_have():
+    read = settings(BASE + "schedule: {warmup: 7}", "optimizer.lr=0.5", "schedule.type=linear", "optimizer=sgd")
+    assert (read.schedule.type, read.schedule.warmup, read.optimizer.lr) == ("linear", 7, 0.5)
+
+
+def test_an_override_of_a_type_names_what_it_resets(caplog):
+    with caplog.at_level("INFO", "sennit"):
+        settings(BASE + "model: {type: concat, hidden: 7, encoders: {text: {}}}", "model.type=mbt")
+    assert 'sets "model.hidden" back' in caplog.text
+
+
+@pytest.mark.parametrize("override", ["data.fields.image=false", "model.encoders.image=false"])
+def test_one_override_drops_a_field_with_its_encoder(override):
+    text = BASE.replace("text: {}", "text: {}\n    image: img") + "model: {encoders: {image: {}, text: {}}}"
+    read = settings(text, override)
+    assert (list(read.data.fields), list(read.model.encoders)) == (["text", "label"], ["text"])
+    assert read.data.split_by["image"].column == "img"
+    assert settings(read.as_yaml()).as_tree() == read.as_tree()
+
+
+def test_dropping_a_field_that_is_not_there_is_named(caplog):
+    settings(BASE, "data.fields.txt=false")
+    assert 'did you mean "text"?' in caplog.text
+
+
+def test_a_path_with_a_dollar_and_a_brace_stays_a_path(tmp_path):
+    Path("sub/${a}").mkdir(parents=True)
+    read = settings(BASE.replace("train.csv", "${a}/train.csv") + "output: 'out\\${b}'")
+    assert (read.data.train.path, Path(read.output).name) == (str(tmp_path / "sub/${a}/train.csv"), "out${b}")
+    assert settings(read.as_yaml()).as_tree() == read.as_tree()
+
+
+@pytest.mark.parametrize(
+    ("item", "code"),
+    [
+        ("'${{k{}}}'", "limit-interpolation"),
+        ("'${{..k{}}}'", "limit-interpolation"),
+        ("'${{oc.select:k{}}}'", "limit-interpolation"),
+        ("*k{}", "config-syntax"),
+    ],
+)
+def test_a_config_that_expands_without_end_is_refused(item, code):
+    levels = [f"k{n + 1}: &k{n + 1} [{', '.join([item.format(n)] * 9)}]" for n in range(12)]
+    assert "limit" in refused(code, settings, "\n".join([BASE, "k0: &k0 text", *levels])).message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(encoding):
+    Path("c.yaml").write_text(BASE + "output: café", encoding, newline="\r\n")
+    assert read_config("c.yaml")[0].output.endswith("café")
+    Path("c.yaml").write_text(BASE + "output: café x", "cp1252")
+    assert "UTF-8" in refused("config-syntax", read_config, "c.yaml").fix

@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sennit.config.tree import Origin, Written, leaves, merge
-from sennit.errors import ConfigError, Finding, Place, closest, first_line, listing, quote
+from sennit.config.interpolation import interpolate
+from sennit.config.tree import Origin, Written, dotted, from_python, leaves, merge
+from sennit.errors import ConfigError, Finding, Place, closest, first_line, listing, note, quote
 from sennit.files import display
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -24,12 +26,26 @@ def recipes() -> list[str]:
 
 def load_tree(config: ConfigLike, overrides: Sequence[str] = ()) -> dict[str, Any]:
     if isinstance(config, Mapping):
-        tree = _with_includes(_from_python(config, Origin(Place("config"), Path.cwd())), ())
+        tree = _with_includes(from_python(config, Origin(Place("config"), Path.cwd())), ())
     else:
         tree = _read(_find(os.fspath(config), Path.cwd(), Place()), ())
     for override in overrides:
-        tree = merge(tree, _parse_override(override))
-    return _interpolate(tree)
+        tree = _overridden(tree, override)
+    return interpolate(tree)
+
+
+def _overridden(tree: dict[str, Any], override: str) -> dict[str, Any]:
+    change = _parse_override(override)
+    changed: dict[str, Any] = merge(tree, change)
+    for key, _ in leaves(change):
+        if key[-1] == "type" or key in (("task",), ("model",), ("optimizer",)):
+            node = key[:-1] if key[-1] == "type" else key
+            kept = {leaf[: len(node) + 1] for leaf, _ in leaves(changed)}
+            before = dict.fromkeys(leaf[: len(node) + 1] for leaf, _ in leaves(tree) if leaf[: len(node)] == node)
+            if lost := [dotted(leaf) for leaf in before if leaf not in kept and leaf not in (node, (*node, "type"))]:
+                message = f"{quote(override)} sets {listing(lost)} back to the new type's defaults."
+                note("settings-reset", message, "to keep one, give it again after that override.")
+    return changed
 
 
 def _find(name: str, folder: Path, place: Place) -> Path:
@@ -49,22 +65,18 @@ def _read(path: Path, including: tuple[Path, ...]) -> dict[str, Any]:
     is_recipe = path.parent == RECIPES
     shown = f"recipe {path.stem}" if is_recipe else display(path)
     if path.resolve() in including:
-        chain = " -> ".join(file.name for file in (*including, path))
-        raise ConfigError("config-cycle", f"includes itself: {chain}.", "remove one of the includes.", Place(shown))
+        cycle = " -> ".join(file.name for file in (*including, path))
+        raise ConfigError("config-cycle", f"includes itself: {cycle}.", "remove one of the includes.", Place(shown))
     try:
-        text = _decode(path.read_bytes())
-    except (OSError, UnicodeError) as error:
-        fix = "check that you may read it, and save it as UTF-8."
+        text = path.read_bytes()
+    except OSError as error:
+        fix = "check that you may read it."
         raise ConfigError("config-syntax", f"cannot be read: {error}.", fix, Place(shown)) from error
     tree = _Parser(shown, Path.cwd() if is_recipe else path.absolute().parent).parse(text)
     if not isinstance(tree, dict):
         fix = "write `key: value` lines, such as `task: classify`."
         raise ConfigError("config-syntax", "holds no settings.", fix, Place(shown, 1))
     return _with_includes(tree, (*including, path.resolve()))
-
-
-def _decode(data: bytes) -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def _with_includes(tree: dict[str, Any], including: tuple[Path, ...]) -> dict[str, Any]:
@@ -101,12 +113,15 @@ def _parse_override(override: str) -> dict[str, Any]:
     return value  # type: ignore[return-value]
 
 
-def _from_python(value: Any, origin: Origin) -> Any:
-    if isinstance(value, Mapping):
-        return {Written.at(str(key), origin): _from_python(item, origin) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_from_python(item, origin) for item in value]
-    return Written.at(os.fspath(value), origin, quoted=True) if isinstance(value, str | os.PathLike) else value
+def _size(node: yaml.Node, known: dict[int, int]) -> int:
+    """How many values a node expands to. A long text counts as several."""
+    if id(node) not in known:
+        if isinstance(node, yaml.ScalarNode):
+            known[id(node)] = 1 + len(node.value) // 100
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            known[id(node)] = 1 + sum(_size(child, known) for child in children)
+    return known[id(node)]
 
 
 class _Parser:
@@ -114,13 +129,18 @@ class _Parser:
 
     def __init__(self, file: str, folder: Path, lines: bool = True) -> None:
         self.file, self.folder, self.lines = file, folder, lines
-        self.values = 0
         self.problems: list[Finding] = []
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str | bytes) -> Any:
         try:
             node = yaml.compose(text, Loader=yaml.SafeLoader)
+            if node and _size(node, {}) > _MAX_VALUES:
+                message = f"holds more than the limit of {_MAX_VALUES:,} values, once its aliases are written out."
+                raise ConfigError("config-syntax", message, "use fewer aliases.", self._place(0))
             tree = node and self._convert(node)
+        except yaml.reader.ReaderError as error:
+            message = f"cannot be read as text at position {error.position}: {error.reason}."
+            raise ConfigError("config-syntax", message, "save it as UTF-8.", Place(self.file)) from error
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             raise ConfigError(
@@ -137,9 +157,6 @@ class _Parser:
         return Place(self.file, line + 1 if self.lines else None)
 
     def _convert(self, node: yaml.Node) -> Any:
-        self.values += 1
-        if self.values > _MAX_VALUES:
-            raise yaml.YAMLError(f"its aliases expand to over {_MAX_VALUES:,} values")
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
@@ -166,39 +183,3 @@ class _Parser:
             else:
                 own[Written.at(key_node.value, Origin(place, self.folder))] = value
         return inherited | own
-
-
-def _interpolate(tree: dict[str, Any]) -> dict[str, Any]:
-    """Resolve `${a.b}` and `${oc.env:NAME}`."""
-    pending = [(key, value) for key, value in leaves(tree) if "${" in str(value)]
-    if not pending:
-        return tree
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): plain(item) for key, item in value.items()}
-        return [plain(item) for item in value] if isinstance(value, list) else value and _untagged(value)
-
-    for key, value in pending:
-        origin = next(item.origin for item in (value if isinstance(value, list) else [value]) if "${" in str(item))
-        try:
-            resolved: Any = OmegaConf.create(plain(tree))
-            for part in key:
-                resolved = resolved[_untagged(part)]
-            if OmegaConf.is_config(resolved):
-                resolved = OmegaConf.to_container(resolved, resolve=True)
-        except OmegaConfBaseException as error:
-            message = f"{quote(value)} cannot be resolved: {first_line(error)}."
-            fix = "name a key that the config states, or an environment variable as ${oc.env:NAME}."
-            raise ConfigError("config-interpolation", message, fix, origin.place) from error
-        parent: Any = tree
-        for part in key[:-1]:
-            parent = parent[part]
-        parent[key[-1]] = Written.at(resolved, origin) if isinstance(resolved, str) else _from_python(resolved, origin)
-    return tree
-
-
-def _untagged(value: Any) -> Any:
-    return str(value) if isinstance(value, Written) else value

@@ -1,5 +1,6 @@
 """A config before validation: plain containers whose keys and values know where they were written."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,12 @@ from typing import Any, Self
 from sennit.errors import Place
 
 Key = tuple[str | int, ...]
+
+_KEPT_BY_A_NEW_TYPE: dict[Key, tuple[str, ...]] = {
+    ("model",): ("encoders",),  # They belong to the fields, so comparing models takes one override.
+    ("optimizer",): ("lr", "pretrained_lr", "weight_decay"),
+    ("schedule",): ("warmup",),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,24 @@ class Written(str):
         written = cls(text)
         written.origin, written.quoted = origin, quoted
         return written
+
+
+class Dropped(Written):
+    """The `false` that removes a field, with what the field was."""
+
+    was: Any
+
+
+def is_false(value: Any) -> bool:
+    return isinstance(value, str | bool) and str(value).lower() == "false"
+
+
+def from_python(value: Any, origin: Origin) -> Any:
+    if isinstance(value, Mapping):
+        return {Written.at(str(key), origin): from_python(item, origin) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [from_python(item, origin) for item in value]
+    return Written.at(os.fspath(value), origin, quoted=True) if isinstance(value, str | os.PathLike) else value
 
 
 def typed(value: Any) -> Any:
@@ -71,17 +96,19 @@ def merge(below: Any, above: Any, key: Key = ()) -> Any:
     main = _main_key(key)
     if main and isinstance(below, str) and isinstance(above, dict):
         below = {main: below}
-    if main == "type" and isinstance(above, str) and isinstance(below, dict) and above.lower() != "false":
+    if main == "type" and isinstance(above, str) and isinstance(below, dict) and not is_false(above):
         above = {main: above}
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     if "type" in above and above["type"] != below.get("type", above["type"]):
-        # Encoders belong to the fields rather than to one architecture, so comparing models takes one override.
-        below = {name: value for name, value in below.items() if (*key, name) == ("model", "encoders")}
+        below = {name: value for name, value in below.items() if name in _KEPT_BY_A_NEW_TYPE.get(key, ())}
     merged = {}
     above_names = {name: name for name in above}  # An equal key of the upper file carries the newer origin.
     for name in {**below, **above}:
         value = merge(below.get(name), above[name], (*key, name)) if name in above else below[name]
+        if key == ("data", "fields") and name in below and is_false(value) and not is_false(below[name]):
+            value = Dropped.at("false", getattr(value, "origin", Origin(Place("config"), Path.cwd())))
+            value.was = below[name]
         merged[above_names.get(name, name)] = value
     return merged
 

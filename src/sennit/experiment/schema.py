@@ -10,6 +10,7 @@ import yaml
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
 from sennit import registry
+from sennit.config.interpolation import escaped
 from sennit.config.loading import ConfigLike, load_tree
 from sennit.config.plugins import load_plugins
 from sennit.config.settings import (
@@ -28,6 +29,7 @@ from sennit.config.tree import Origin, Written
 from sennit.config.validation import validated
 from sennit.data.sources.base import source_settings
 from sennit.errors import Place, quote
+from sennit.experiment.ablation import field_node, without_dropped_fields
 from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
 from sennit.training.settings import TrainerSettings
 
@@ -62,11 +64,7 @@ def _fields(value: Any) -> Any:
 
 def _field(pair: tuple[str, Any]) -> Any:
     name, node = pair
-    if str(node).lower() == "false":
-        return False
-    if isinstance(node, str) and node not in registry.names("field") and name in registry.names("field"):
-        node = {"column": node}
-    return component("field", {} if node is None else node, name)
+    return component("field", field_node(name, node), name)
 
 
 class DataSettings(Settings):
@@ -81,7 +79,9 @@ class DataSettings(Settings):
     group_by: OneOrMore | None = None
     """Columns whose rows stay on one side of a share. The image, clip or document unless stated."""
     fields: Annotated[dict[str, Annotated[Any, PlainValidator(_field)]], BeforeValidator(_fields)] = {}
-    """By name. A field's type and column default to its name. `false` removes one that an included file has."""
+    """By name. A field's type and column default to its name. `false` drops one, with its encoder."""
+    split_by: Annotated[dict[str, Annotated[Any, PlainValidator(_field)]], BeforeValidator(_fields)] = {}
+    """A field that decides a share and is not read. Dropping a field sets it, so that `val` keeps its rows."""
     workers: CountOrAuto = "auto"
     """Threads that load. `auto` is one for each core, up to 8."""
     layout: Literal["auto", "packed", "padded"] = "auto"
@@ -162,7 +162,7 @@ class ExperimentSettings(Settings):
 
     def as_yaml(self, only_stated: bool = False) -> str:
         return yaml.safe_dump(
-            self.as_tree(only_stated), sort_keys=False, allow_unicode=True, default_flow_style=None, width=120
+            escaped(self.as_tree(only_stated)), sort_keys=False, allow_unicode=True, default_flow_style=None, width=120
         )
 
 
@@ -178,8 +178,8 @@ def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[Expe
 
 def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:
     whole = {"output": str(Path("runs") / name), "model": {}, **tree, "plugins": load_plugins(tree.get("plugins"))}
-    settings = validated(ExperimentSettings.model_validate, whole)
-    fields = {name: each for name, each in settings.data.fields.items() if each}
+    settings = validated(ExperimentSettings.model_validate, without_dropped_fields(whole))
+    fields = settings.data.fields
     defaults = registry.lookup("task", settings.task.type).default_fields
     fields = fields or {name: component("field", node) for name, node in defaults.items()}
     return settings.model_copy(update={"data": settings.data.model_copy(update={"fields": fields})})

@@ -8,7 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from sennit.data.cells import as_items
 from sennit.data.columns import Record, Template, advice, as_text, comparable, match
+from sennit.data.embedded import embedded_kind
 from sennit.data.fields import conversations
 from sennit.data.media import Media
 from sennit.data.sources.base import Source
@@ -17,7 +19,7 @@ from sennit.data.sources.listing import extension
 from sennit.doctor.rows import spread
 from sennit.errors import BadSample, ConfigError, listing, quote
 
-_ROWS, _PROBED, _FOLDERS = 400, 8, 60
+_ROWS, _PROBED, _CHATS_PROBED, _FOLDERS = 400, 8, 50, 60
 _TEXT_NAMES = ("text", "question", "caption", "sentence", "title", "description")
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "sentiment")
 _PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"), ("text1", "text2"))
@@ -61,6 +63,23 @@ class Columns:
 
         return 2 * sum(map(has_answer, self.rows)) > len(self.rows)
 
+    def chat_columns(self) -> list[str]:
+        """The columns without which a row is another conversation, and those that hold its images."""
+
+        def conversation(row: Record) -> Any:
+            with suppress(BadSample):
+                return conversations.recognise(row)
+
+        return [
+            column
+            for column in self.names
+            if column in ("image", "images")
+            or any(
+                conversation(row) != conversation({name: cell for name, cell in row.items() if name != column})
+                for row in self.rows[:_CHATS_PROBED]
+            )
+        ]
+
     def media(self) -> FoundMedia | None:
         ordered = sorted(self.names, key=lambda name: name not in ("image", "video", "audio"))
         for column in ordered:
@@ -69,8 +88,12 @@ class Columns:
                 return FoundMedia(
                     column if column in ("video", "audio") else "image", {"column": column}, Media.of(first, "")
                 )
-            if isinstance(first, list) and first and extension(str(first[0])) in MEDIA:
-                return FoundMedia(MEDIA[extension(first[0])], {"column": column}, None)
+            if isinstance(first, str) and (kind := embedded_kind(first)):
+                return FoundMedia(kind, {"column": column}, Media.of(first, ""))
+            if isinstance(first, dict) and {"array", "sampling_rate"} <= first.keys():
+                return FoundMedia("audio", {"column": column}, Media(data=b""))
+            if (files := as_items(first)) and files != [first] and extension(str(files[0])) in MEDIA:
+                return FoundMedia(MEDIA[extension(files[0])], {"column": column}, None)
         named = [
             c
             for c in ordered
@@ -96,9 +119,16 @@ class Columns:
         )
 
     def _folders(self) -> list[str]:
+        """Where media may be: beside or beneath the table, and as MMF has it, beside the table's folder."""
         base = Path(self.source.folder(0))
-        near = [*islice(base.glob("*/"), _FOLDERS), *islice(base.glob("*/*/"), _FOLDERS)] if base.is_dir() else []
-        return ["", *(f"{folder.relative_to(base).as_posix()}/" for folder in sorted(near)), "../images/"]
+        if not base.is_dir():
+            return [""]
+        patterns = ["*/", "*/*/", "../images/", "../images/*/"]
+        if base.name == "annotations":
+            patterns += ["../*/", "../*/*/"]
+        near = [folder for pattern in patterns for folder in sorted(islice(base.glob(pattern), _FOLDERS))]
+        names = [f"{folder.relative_to(base).as_posix()}/" for folder in near]
+        return list(dict.fromkeys(["", *names, "../"]))
 
     def _suffixes(self, folder: str) -> list[str]:
         path = Path(self.source.folder(0)) / folder
@@ -130,7 +160,7 @@ class Columns:
         )
 
     def label(self, taken: list[str]) -> str | None:
-        if found := self.named(*_LABEL_NAMES):
+        if found := self.named(*_LABEL_NAMES, *self.source.notation.class_names):
             return found
         candidates = []
         for column in self.names:

@@ -1,18 +1,23 @@
-"""Which files or folders are the training, validation and test splits."""
+"""Which files, folders or sheets are the training, validation and test splits."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from sennit.config.settings import absolute, is_url
+from sennit.data.sources import listing
 from sennit.data.sources.listing import extension
-from sennit.errors import ConfigError, listing
+from sennit.errors import ConfigError, announce
+from sennit.errors import listing as listed
 
 _WORDS = {"train": r"train(ing|set)?", "val": r"(val(id(ation)?)?|dev|eval)(set)?", "test": r"test(ing|set)?"}
 _TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xlsx")
+_ANNOTATIONS = ("annotations", "defaults/annotations")
 
 
-def _split_of(path: Path) -> str | None:
-    return next((k for k, word in _WORDS.items() if re.search(rf"(?<![a-z]){word}(?![a-z])", path.name.lower())), None)
+def split_of(name: str) -> str | None:
+    """The split that a file, folder or sheet is named for."""
+    return next((k for k, word in _WORDS.items() if re.search(rf"(?<![a-z]){word}(?![a-z])", name.lower())), None)
 
 
 def find_splits(data: str) -> dict[str, str]:
@@ -20,18 +25,41 @@ def find_splits(data: str) -> dict[str, str]:
     if is_url(data) or not path.exists():
         return {"train": absolute(data)}
     if path.is_file():
-        siblings = [each for each in sorted(path.parent.iterdir()) if _shape(each) == _shape(path)]
-        return (_by_split(siblings) if _split_of(path) == "train" else {}) | {"train": str(path)}
-    inside = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")]
-    tables = [each for each in inside if extension(each.name) in _TABLES and not _is_beside_its_questions(each)]
-    for candidates in (tables, [each for each in inside if each.is_dir()]):
+        siblings = [file for file in sorted(path.parent.iterdir()) if _shape(file) == _shape(path)]
+        return (_by_split(siblings) if split_of(path.name) == "train" else {}) | {"train": str(path)}
+    tables = _tables_in(path)
+    if "train" not in _by_split(tables) and (annotations := _annotations_in(path)):
+        path, tables = annotations, _tables_in(annotations, "npy")
+    inside = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
+    for candidates in (tables, [entry for entry in inside if entry.is_dir()]):
         if "train" in (found := _by_split(candidates)):
+            _name_the_rest(tables, found.values())
             return {split: _table_in(Path(place)) for split, place in found.items()}
-    are_shards = len({re.sub(r"\d+", "", each.name) for each in tables}) == 1
+    are_shards = len({re.sub(r"\d+", "", table.name) for table in tables}) == 1
     if len(tables) > 1 and not are_shards and len(tables) < len(inside) / 2 + 10:
-        message = f"{data} holds {listing(each.name for each in tables)}, and none is named as a training split."
+        message = f"{data} holds {listed(table.name for table in tables)}, and none is named as a training split."
         raise ConfigError("init-unclear", message, "give the file to train on as DATA.")
     return {"train": str(tables[0] if len(tables) == 1 else path)}
+
+
+def _tables_in(folder: Path, *more_extensions: str) -> list[Path]:
+    files = [file for file in sorted(folder.iterdir()) if not file.name.startswith((".", "~$"))]
+    tables = [file for file in files if extension(file.name) in (*_TABLES, *more_extensions)]
+    return [table for table in tables if not _is_beside_its_questions(table)]
+
+
+def _annotations_in(folder: Path) -> Path | None:
+    """MMF and COCO keep their tables in annotations/, beside the folders of images or features."""
+    candidates = (folder / name for name in _ANNOTATIONS)
+    return next((inner for inner in candidates if inner.is_dir() and _tables_in(inner, "npy")), None)
+
+
+def _name_the_rest(tables: list[Path], chosen: Iterable[str]) -> None:
+    shapes = set(chosen)
+    rest = [str(table) for table in tables if shapes.isdisjoint([str(table), _with_any_number(table)])]
+    fix = "to use it, name it as data.train, data.val or data.test."
+    for finding in listing.unread(rest, "info", "it was not chosen for a split", fix, "files-aside"):
+        announce(finding)
 
 
 def _shape(path: Path) -> str:
@@ -39,19 +67,23 @@ def _shape(path: Path) -> str:
 
 
 def _is_beside_its_questions(path: Path) -> bool:
-    return "annotations" in path.name and any("questions" in each.name for each in path.parent.iterdir())
+    return "annotations" in path.name and any("questions" in other.name for other in path.parent.iterdir())
+
+
+def _with_any_number(path: Path) -> str:
+    return str(path.with_name(re.sub(r"\d{3,}", "*", path.name)))
 
 
 def _by_split(paths: list[Path]) -> dict[str, str]:
     found = {}
     for split in _WORDS:
-        own = [each for each in paths if _split_of(each) == split]
-        shards = {re.sub(r"\d{3,}", "*", each.name) for each in own}
-        if own:
-            found[split] = str(own[0].with_name(shards.pop()) if len(own) > 1 and len(shards) == 1 else own[0])
+        named = [path for path in paths if split_of(path.name) == split]
+        patterns = set(map(_with_any_number, named))
+        if named:
+            found[split] = patterns.pop() if len(named) > 1 and len(patterns) == 1 else str(named[0])
     return found
 
 
 def _table_in(path: Path) -> str:
-    tables = [each for each in path.iterdir() if extension(each.name) in _TABLES] if path.is_dir() else []
+    tables = [file for file in path.iterdir() if extension(file.name) in _TABLES] if path.is_dir() else []
     return str(tables[0] if len(tables) == 1 else path)

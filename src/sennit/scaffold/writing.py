@@ -1,6 +1,7 @@
 """From what was found to the text of a config."""
 
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,15 @@ from typing import Any
 import torch
 import yaml
 
+from sennit.config.interpolation import escaped
 from sennit.config.settings import as_list, is_url
+from sennit.config.tree import typed
 from sennit.data.columns import Template
-from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.errors import BadSample, ConfigError, Place, SennitError, listing
+from sennit.errors import BadSample, ConfigError, Place, SennitError, listing, printable
 from sennit.files import display, write_text
 from sennit.scaffold.guessing import Columns, FoundMedia
-from sennit.scaffold.splits import find_splits
+from sennit.scaffold.sources import Split, open_splits
 
 _STEPS_WANTED = 600
 _SMALL = {
@@ -26,40 +28,44 @@ _SMALL = {
 }
 
 
-def write_config(data: str, output: Path, label: str | None, task: str | None) -> str:
+def write_config(
+    data: str, output: Path, label: str | None, task: str | None, source_settings: Mapping[str, Any] | None = None
+) -> str:
     if output.exists():
         raise SennitError(
             "output-occupied", "exists.", "remove it, or choose another file with -o.", Place(display(output))
         )
-    splits = find_splits(data)
-    source = read(splits["train"])
-    is_stream = isinstance(source, Stream)
-    columns = Columns(source.head(400) if is_stream else source)
+    splits = open_splits(data, source_settings or {})
+    source = splits["train"].source
+    columns = Columns(source.head(400) if isinstance(source, Stream) else source)
     if not columns.rows:
         raise SennitError("source-empty", "holds no row that can be read.", "check the file.", Place(source.name))
     guess = _Guess(columns, label, task)
-    folder = output.absolute().parent
+    name = Path(data.partition("?")[0]).absolute().stem.replace("*", "") if output.stem == "config" else output.stem
     lines = [
         "# Written by `sennit init`. Read the lines marked as a guess.",
         _line(0, "task", guess.task, "" if task else "guess"),
-    ]
-    lines += [
-        _line(
-            0,
-            "output",
-            f"runs/{Path(data).absolute().stem.replace('*', '') if output.stem == 'config' else output.stem}",
-        ),
+        _line(0, "output", f"runs/{name}"),
         "data:",
+        *_split_lines(splits, output.absolute().parent, source_settings or {}),
+        "  fields:",
+        *(_line(2, name, settings, why) for name, (settings, why) in guess.fields.items()),
     ]
-    places = {split: _from(folder, path) for split, path in splits.items()}
-    lines.append(_line(1, "train", places["train"]))
-    if "val" in places or not is_stream:
-        lines.append(_line(1, "val", places.get("val", "10%"), "" if "val" in places else "held out from train"))
-    lines += [_line(1, "test", places["test"])] if "test" in places else []
-    lines += ["  fields:", *(_line(2, name, settings, why) for name, (settings, why) in guess.fields.items())]
-    lines += _model_lines(guess, None if is_stream else len(source))
+    if unused := [column for column in columns.names if column not in guess.columns_read(columns)]:
+        lines.append(f"    # Columns left out: {printable(listing(unused, 40))}")
+    lines += _model_lines(guess, None if isinstance(source, Stream) else len(source))
     write_text(output, text := "\n".join(lines) + "\n")
     return text
+
+
+def _split_lines(splits: Mapping[str, Split], folder: Path, stated: Mapping[str, Any]) -> Iterator[str]:
+    for name in ("train", "val", "test"):
+        if split := splits.get(name):
+            path, guessed = _from(folder, split.path), [key for key in split.settings if key not in stated]
+            node = {"path": path, **typed(split.settings)} if split.settings else path
+            yield _line(1, name, node, f"guess: {', '.join(guessed)}" if guessed else "")
+        elif name == "val" and not isinstance(splits["train"].source, Stream):
+            yield _line(1, name, "10%", "held out from train")
 
 
 def _from(folder: Path, path: str) -> str:
@@ -70,9 +76,8 @@ def _from(folder: Path, path: str) -> str:
 
 
 def _line(depth: int, key: str, value: Any, comment: str = "") -> str:
-    text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=1000).strip()[
-        1:-1
-    ]
+    text = yaml.safe_dump([escaped(value)], default_flow_style=True, sort_keys=False, allow_unicode=True, width=10**6)
+    text = text.strip()[1:-1]
     return f"{'  ' * depth}{key}: {text}" + (f"  # {' '.join(comment.split())}" if comment else "")
 
 
@@ -126,6 +131,13 @@ class _Guess:
                 {"column": target},
                 "" if target in taken else "guess",
             )
+
+    def columns_read(self, columns: Columns) -> set[str]:
+        read = set(columns.chat_columns()) if self.task == "sft" and columns.is_chat() else set()
+        for name, (settings, _) in self.fields.items():
+            if not name.startswith("#"):
+                read.update(as_list(settings.get("column")), Template(settings.get("path", "")).columns)
+        return read
 
     def _add_inputs(self, columns: Columns, media: FoundMedia | None, text: Any, label: str | None) -> None:
         if media:

@@ -1,0 +1,67 @@
+"""Dropping a field with one override: its encoder goes with it, and the validation split stays as it was."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sennit import registry
+from sennit.config.tree import Dropped, is_false
+from sennit.errors import Place, closest, warn
+
+_MEDIA = ("image", "video", "audio", "regions")
+
+
+def field_node(name: str, node: Any) -> Any:
+    """A field as it is written, with its short forms spelled out: nothing, a type, or a column."""
+    if isinstance(node, str) and node not in registry.names("field") and name in registry.names("field"):
+        return {"column": node}
+    return {"type": node} if isinstance(node, str) else {} if node is None else node
+
+
+def splitting_field(types: Mapping[str, str]) -> str:
+    """Of some fields with these types, the one whose content stays on one side of a share: media before the rest."""
+
+    def rank(name: str) -> tuple[bool, bool]:
+        field = registry.lookup("field", types[name])
+        return field.is_target, field.modality not in _MEDIA
+
+    return min(types, key=rank)
+
+
+def without_dropped_fields(tree: dict[str, Any]) -> dict[str, Any]:
+    """A config without the fields and encoders that are `false`, and without what else names them."""
+    data, model = _mapping(tree.get("data")), _mapping(tree.get("model"))
+    fields, encoders = _mapping(data.get("fields")), _mapping(model.get("encoders"))
+    dropped = {name for nodes in (fields, encoders) for name, node in nodes.items() if is_false(node)}
+    if not dropped:
+        return tree
+    before = {name: node.was if isinstance(node, Dropped) else node for name, node in fields.items()}
+    before = {name: field_node(name, node) for name, node in before.items() if not is_false(node)}
+    for name in sorted(dropped - before.keys()):
+        fix = f'did you mean "{near}"?' if (near := closest(name, before)) else "remove it."
+        place = name.origin.place if hasattr(name, "origin") else Place()
+        warn("setting-unused", f'"{name}" is set to false, and there is no such field to drop.', fix, place)
+    data = data | {"fields": _without(fields, dropped)}
+    types = {name: _mapping(node).get("type") or name for name, node in before.items()}
+    types = {name: kind for name, kind in types.items() if kind in registry.names("field")}
+    splits_by = splitting_field(types) if types and not data.get("split_by") else None
+    if splits_by in dropped:
+        data["split_by"] = {splits_by: before[splits_by]}
+    for split in data.keys() & {"train", "val", "test"}:
+        data[split] = _sources_without(data[split], dropped - {splits_by})
+    return tree | {"data": data} | ({"model": model | {"encoders": _without(encoders, dropped)}} if encoders else {})
+
+
+def _mapping(node: Any) -> dict[str, Any]:
+    return dict(node) if isinstance(node, Mapping) else {}
+
+
+def _without(nodes: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: node for name, node in nodes.items() if name not in names}
+
+
+def _sources_without(node: Any, names: set[str]) -> Any:
+    if isinstance(node, list):
+        return [_sources_without(source, names) for source in node]
+    if isinstance(node, Mapping) and isinstance(node.get("fields"), Mapping):
+        return {**node, "fields": _without(node["fields"], names)}
+    return node
