@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sennit.api.outputs import Output
 from sennit.api.training import fill_caches
-from sennit.config.loading import ConfigLike, load_tree
-from sennit.config.plugins import plugin_names
+from sennit.config.loading import ConfigLike
 from sennit.data.feed import worker_count
 from sennit.data.fields.sentence_pairs import SentencePairsField
 from sennit.data.prefill import fill_pixels
 from sennit.doctor import Report, examine
 from sennit.doctor.reliance import reliance as measure_reliance
-from sennit.doctor.report import listening
-from sennit.errors import ConfigError, SennitError, log, plural
+from sennit.doctor.report import accepted, listening
+from sennit.errors import ConfigError, log, plural
 from sennit.experiment.assembly import Experiment
-from sennit.experiment.saved import SavedModel, require_trust
-from sennit.experiment.schema import from_tree, read_config
+from sennit.experiment.stored_config import read_config_or_run
+from sennit.experiment.trained import open_run
+from sennit.experiment.unused import unused_settings
 from sennit.files import write_lines
 from sennit.reporting.html import write_report
 from sennit.reporting.intervals import intervals
@@ -29,23 +30,16 @@ from sennit.training.run_folder import RunFolder
 def open_experiment(target: ConfigLike, overrides: Sequence[str] = (), trust_code: bool = False) -> Experiment:
     """A config's, or a run folder's with its best model."""
     if isinstance(target, dict) or not Path(target).is_dir():  # type: ignore[arg-type]
-        return Experiment(*read_config(target, overrides))
-    run = Path(target)  # type: ignore[arg-type]
-    trained = SavedModel(run, trust_code)
-    run = trained.folder.parent if not (run / "config.yaml").exists() else run
-    if not (run / "config.yaml").is_file():
-        fix = "evaluate its run folder, or use `sennit predict`."
-        raise SennitError("run-missing", f"{target} is a model without its run, so it names no data.", fix)
-    tree = load_tree(run / "config.yaml", ["plugins=[]", "trainer.callbacks=[]", "trainer.trackers=[]", *overrides])
-    require_trust(plugin_names(tree.get("plugins")), trust_code, run)
-    return Experiment(from_tree(tree), tree, trained)
+        return Experiment(*read_config_or_run(target, overrides))
+    return open_run(Path(target), overrides, trust_code)  # type: ignore[arg-type]
 
 
 def check(config: ConfigLike, *overrides: str, full: bool = False) -> Report:
     """The doctor. With `full`, every row is loaded, and those that passed before are remembered."""
-    report, experiment = Report(), Experiment(*read_config(config, overrides))
+    report, experiment = Report(), Experiment(*read_config_or_run(config, overrides))
     with listening(report, experiment.stated.accept, show=False):
         examine(experiment, report, full)
+    report.add(accepted(finding, experiment.stated.accept) for finding in unused_settings(experiment, None))
     return report
 
 
@@ -53,7 +47,10 @@ def show(
     config: ConfigLike, *overrides: str, split: str = "train", step: int = 1, sheet: str | Path | None = None
 ) -> dict[str, Any]:
     """What the model sees at a step, counted from 1. `sheet` names a PNG file for its pictures."""
-    seen = see_step(Experiment(*read_config(config, overrides)), split, step)
+    settings, tree = read_config_or_run(config, overrides)
+    if sheet:
+        Output(sheet).apart_from_config(settings, tree)
+    seen = see_step(Experiment(settings, tree), split, step)
     return seen.as_json() | ({"sheet": str(sheet)} if sheet and seen.write_sheet(Path(sheet)) else {})
 
 
@@ -61,7 +58,9 @@ def evaluate(
     target: ConfigLike, *overrides: str, split: str | None = None, reliance: bool = False, trust_code: bool = False
 ) -> dict[str, Any]:
     """Metrics of a run's best model, or of a config's model as it loads: on val, or on test where there is no val."""
-    experiment = open_experiment(target, [*overrides, "trainer.strategy=ddp"], trust_code)
+    experiment = open_experiment(target, overrides, trust_code)
+    unsharded = experiment.stated.trainer.model_copy(update={"strategy": "ddp"})
+    experiment.stated = experiment.stated.model_copy(update={"trainer": unsharded})
     split = split or next((each for each in ("val", "test") if each in experiment.splits), "val")
     with distributed.joined(experiment.compute.device, experiment.stated.trainer.timeout) as experiment.ranks:
         with listening(Report(), experiment.stated.accept):
@@ -86,13 +85,19 @@ def report(run: str | Path, *overrides: str, output: Path | None = None, trust_c
     """Write a run's report.html again, as for a run that is not finished."""
     folder = RunFolder(run).require()
     experiment = open_experiment(run, overrides, trust_code)
+    if output:
+        guard = Output(output, is_report_of=folder.path)
+        guard.apart_from_config(experiment.stated, experiment.tree)
+        guard.apart_from_run(folder.path)
     rows = _evaluated(experiment, "val")[1].rows if "val" in experiment.splits else []
     return write_report(folder, experiment, rows, output)
 
 
 def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> None:
     """Fill every cache that training would. `pairs` names a file for the first epoch's sentence pairs."""
-    experiment = Experiment(*read_config(config, overrides))
+    experiment = Experiment(*read_config_or_run(config, overrides))
+    if pairs:
+        Output(pairs).apart_from_config(experiment.stated, experiment.tree)
     for split in experiment.scored_splits:
         samples = experiment.samples(split)
         fill_pixels(samples, worker_count(experiment.settings.data.workers))

@@ -1,7 +1,7 @@
 """Training, from a config to a finished run folder."""
 
+import os
 import tempfile
-import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit import __version__, registry
+from sennit.api.outputs import config_files, require_inputs_outside
 from sennit.config.loading import ConfigLike
 from sennit.data.feed import worker_count
 from sennit.data.prefill import fill_features
@@ -17,16 +18,20 @@ from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
 from sennit.experiment import resuming
 from sennit.experiment.assembly import Experiment
+from sennit.experiment.code import code_of, trained_code
 from sennit.experiment.saved import read_weights, save_model
-from sennit.experiment.schema import ExperimentSettings, read_config
+from sennit.experiment.schema import ExperimentSettings
+from sennit.experiment.stored_config import read_config_or_run
+from sennit.experiment.unused import overruling_keys, unused_by_parts, unused_settings
 from sennit.files import display, write_text
 from sennit.reporting.html import write_report
 from sennit.reporting.intervals import intervals
-from sennit.training import distributed
+from sennit.training import distributed, replacing
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 from sennit.training.meter import metrics_line
 from sennit.training.optimizer import build_optimizer
+from sennit.training.run_files import MODEL_ABOUT
 from sennit.training.run_folder import RunFolder
 from sennit.training.trainer import Trainer
 
@@ -57,9 +62,10 @@ class Run:
 
 def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
     """Train, or resume if `output` holds this experiment. `config` is a file, a recipe's name or a dict."""
-    settings, tree = read_config(config, overrides)
+    settings, tree = read_config_or_run(config, overrides)
+    distributed.require_agreement(settings.trainer)
     if settings.trainer.nproc > 1 and not distributed.is_launched():
-        _launch(settings, overwrite)
+        _launch(settings, tree, overwrite)
         return Run(Path(settings.output))
     folder, report = RunFolder(settings.output), Report()
     device = Compute.choose(settings.trainer.device).device
@@ -70,56 +76,120 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
     ):
         experiment = Experiment(settings, tree, ranks=ranks)
         launchers = sorted(set(filter(None, ranks.gather(distributed.launcher(), patient=True))))
-        if overwrite and launchers and ranks.is_first and folder.exists():
-            # torchrun restarts with the same flags, and must not wipe out the run that it is recovering.
-            overwrite = not set(launchers) & set(folder.summary().get("launchers", ()))
-        if ranks.on_first(lambda: _prepare(experiment, folder, report, overwrite, held)):
-            ranks.on_first(lambda: folder.update(launchers=launchers))
+        if ranks.on_first(lambda: _prepare(experiment, folder, report, overwrite, launchers, held)):
             ranks.together(lambda: _assemble(experiment))
             _run(experiment, folder, report)
     return Run(folder.path)
 
 
-def _launch(settings: ExperimentSettings, overwrite: bool) -> None:
+def _launch(settings: ExperimentSettings, tree: dict[str, Any], overwrite: bool) -> None:
+    folder = RunFolder(settings.output)
+    # One file cannot show which of two settings was laid over the other.
+    overrides = [f"trainer.{key}={getattr(settings.trainer, key)}" for key in overruling_keys(settings, tree)]
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch) / "config.yaml"
         write_text(config, settings.as_yaml(only_stated=True))
-        distributed.launch(settings.trainer.nproc, ["train", str(config), *["--overwrite"] * overwrite])
+        try:
+            distributed.launch(settings.trainer.nproc, ["train", str(config), *overrides, *["--overwrite"] * overwrite])
+        except SennitError:
+            if folder.exists():  # The first rank may have been ended before it could do this.
+                with suppress(SennitError), folder.locked():
+                    replacing.recover(folder)
+            raise
+    folder.update(configs=_config_names(folder, tree))
 
 
-def _prepare(experiment: Experiment, folder: RunFolder, report: Report, overwrite: bool, held: ExitStack) -> bool:
+def _prepare(
+    experiment: Experiment, folder: RunFolder, report: Report, overwrite: bool, launchers: list[str], held: ExitStack
+) -> bool:
     """On the first rank: refuse, check, and only then write. False if there is nothing left to do."""
     if not experiment.stated.data.train:
         raise ConfigError("config-required", "data.train is missing.", "add it, or give data.train=FILE.")
     resuming.require_own(folder)
+    resumes = False
     if was_there := folder.exists():
         held.enter_context(folder.locked())
-    resumes = was_there and not overwrite and folder.has_results()
+        replacing.recover(folder)
+        # torchrun restarts with the same flags, and must not wipe out the run that it is recovering.
+        is_restart = bool(set(launchers) & set(folder.summary().get("launchers", ())))
+        resumes = folder.has_results() and (is_restart or not overwrite)
+    for finding in unused_settings(experiment, experiment.ranks.size):
+        announce(finding)
     if resumes:
         resuming.require_same(folder, experiment)
-        summary = folder.summary()
-        has_new_test = experiment.fingerprints().get("test") != summary["data"].get("test")
-        is_whole = summary["status"] == "finished" and (folder.path / "report.html").exists()
-        if is_whole and summary["step"] >= experiment.total_steps and not has_new_test:
+        if _is_trained(experiment, folder):
             log.info("%s is already trained. To go on, raise trainer.epochs or trainer.steps.", display(folder.path))
             return False
+        resuming.require_checkpoint(folder)
+    elif was_there:
+        require_inputs_outside(folder, experiment.stated)
     if experiment.stated.trainer.check:
         _check(experiment, report)
     _assemble(experiment)
+    for finding in unused_by_parts(experiment):
+        announce(finding)
     if not was_there:
         held.enter_context(folder.locked())
         if folder.exists():
             raise SennitError(
                 "run-locked", f"another process has just trained in {display(folder.path)}.", "run it again."
             )
-    if not resumes:
-        folder.clear(experiment.settings.as_yaml())
-    folder.tidy()
-    libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
-    folder.update(**({} if resumes else {"id": uuid.uuid4().hex[:12], "step": 0, "best_step": None}), status="running")
-    write_text(folder.path / "config.yaml", experiment.settings.as_yaml())
-    folder.update(total_steps=experiment.total_steps, data=experiment.fingerprints(), versions=libraries)
+    held.enter_context(replacing.keeping_earlier(folder))
+    _record_start(experiment, folder, resumes, launchers)
     return True
+
+
+def _is_trained(experiment: Experiment, folder: RunFolder) -> bool:
+    summary = folder.summary()
+    if summary["status"] != "finished" or experiment.fingerprints().get("test") != summary["data"].get("test"):
+        return False
+    if not folder.has_checkpoints():
+        return bool(summary["total_steps"] == experiment.total_steps)
+    return summary["step"] >= experiment.total_steps and (folder.path / "report.html").exists()
+
+
+def _record_start(experiment: Experiment, folder: RunFolder, resumes: bool, launchers: list[str]) -> None:
+    config = experiment.settings.as_yaml()
+    libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
+    if not resumes:
+        replacing.begin(folder, config)
+    folder.tidy()
+    folder.write_config(config)
+    summary = folder.summary()
+    folder.update(
+        status="running",
+        total_steps=experiment.total_steps,
+        data=experiment.fingerprints(),
+        code=code_of(experiment.settings),
+        model_code=summary.get("model_code", trained_code(folder)),
+        configs=sorted({*summary.get("configs", ()), *_config_names(folder, experiment.tree)}),
+        launchers=launchers,
+        versions=libraries,
+    )
+
+
+def _config_names(folder: RunFolder, tree: dict[str, Any]) -> list[str]:
+    """Relative to the run, so that they follow a project folder that is moved."""
+    run = folder.path.resolve()
+    return [os.path.relpath(file.resolve(), run) for file in config_files(tree) if file.anchor == run.anchor]
+
+
+def _save_model(experiment: Experiment, folder: RunFolder, engine: Engine, step: int) -> None:
+    """The weights alone, or the whole folder if there is none yet or its copies of the user's code are out of date."""
+
+    def place_for_whole() -> Path | None:
+        summary = folder.summary()
+        is_current = (folder.model / MODEL_ABOUT).exists() and summary["model_code"] == summary["code"]
+        return None if is_current else folder.new_model_place()
+
+    def adopt(written: Path) -> None:
+        folder.adopt_model(written)
+        folder.update(model_code=folder.summary()["code"])
+
+    whole = experiment.ranks.on_first(place_for_whole)
+    save_model(whole or folder.model, engine, experiment.task, experiment.settings.plugins, step)
+    if whole:
+        experiment.ranks.on_first(lambda: adopt(whole))
 
 
 def _check(experiment: Experiment, report: Report) -> None:
@@ -171,7 +241,7 @@ def _run(experiment: Experiment, folder: RunFolder, report: Report) -> None:
             feeds,
             {split: experiment.ledger(split) for split in splits},
             folder,
-            lambda step: save_model(folder.model, engine, experiment.task, settings.plugins, step),
+            lambda step: _save_model(experiment, folder, engine, step),
             callbacks,
         )
         for callback in callbacks:

@@ -1,15 +1,19 @@
 """Whether a run folder holds this experiment, so that training may go on in it."""
 
+import os
 import re
 from typing import Any
 
 import yaml
 
 from sennit.config.tree import differences
-from sennit.errors import Finding, Place, SennitError, listing, quote
+from sennit.errors import Finding, Place, SennitError, listing, note, quote
 from sennit.experiment.assembly import Experiment
+from sennit.experiment.code import code_of, edited, trained_code
+from sennit.experiment.stored_config import Move
 from sennit.files import display
-from sennit.training.run_folder import RUN_FILES, RunFolder
+from sennit.training.run_files import CONFIG, RUN_FILES, SUMMARY
+from sennit.training.run_folder import RunFolder
 
 EXECUTION_KEYS = re.compile(
     r"""output | accept | plugins
@@ -21,33 +25,75 @@ EXECUTION_KEYS = re.compile(
 )
 """They change how a run is carried out, and not what it learns."""
 _COMPARED_OTHERWISE = re.compile(r"trainer\.(epochs|steps)|data\.(train|val)(\..*)?\.path|data\.test(\..*)?")
+_HOW_TO_READ = re.compile(
+    r"data\.(?P<split>train|val)(\.\d+)?(\.join\.\d+\.source)*\.(type|encoding|delimiter|header|sheet|decimal)"
+)
+"""What they change shows in the fingerprint of the rows."""
 _FIX = "undo the change to resume, choose another `output`, or pass --overwrite to replace that run."
 
 
 def require_own(folder: RunFolder) -> None:
     """Never write over files that sennit did not make."""
-    if not folder.exists() and (present := [name for name in RUN_FILES if (folder.path / name).exists()]):
-        message = f"holds {listing(present)} but no run, and training would write over that."
+    if folder.exists():
+        return
+    present = [name for name in (SUMMARY, *RUN_FILES) if os.path.lexists(folder.path / name)]
+    lock = folder.path / ".lock"
+    if lock.exists() and lock.stat().st_size:
+        present.append(lock.name)
+    if present:
+        message = f"holds {listing(present)} but no run of sennit's, and training would write over that."
         raise SennitError("output-occupied", message, "choose another `output`.", Place(display(folder.path)))
+
+
+def require_checkpoint(folder: RunFolder) -> None:
+    """A run that was killed before its first checkpoint repeats its steps. One that has lost them must not."""
+    if (step := folder.summary().get("step")) and not folder.has_checkpoints():
+        message = f"has a model from {step:,} steps of training, but no checkpoint to go on from."
+        fix = (
+            f"restore checkpoints/, or start from its weights with model.init_from={display(folder.path)} and "
+            "another `output`, or pass --overwrite to replace it."
+        )
+        raise SennitError("checkpoint-missing", message, fix, Place(display(folder.path)))
 
 
 def require_same(folder: RunFolder, experiment: Experiment) -> None:
     summary, place = folder.summary(), display(folder.path)
-    before = yaml.safe_load((folder.path / "config.yaml").read_text(encoding="utf-8"))
-    now = experiment.settings.as_tree()
-    problems = [
-        f"{key} was {quote(old)}, and is {quote(new)}"
-        for key, (old, new) in differences(before, _as_known_to(before, now, experiment)).items()
-        if not EXECUTION_KEYS.fullmatch(key) and not _COMPARED_OTHERWISE.fullmatch(key)
-    ]
+    problems = _changed_settings(folder, experiment)
     for split, prints in experiment.fingerprints().items():
-        if split != "test" and summary["data"].get(split, prints) != prints:
+        if split != "test" and summary.get("data", {}).get(split, prints) != prints:
             problems.append(f"the rows of data.{split} ({experiment.sources(split)[0].name}) have changed")
     if not problems and experiment.total_steps < summary["total_steps"]:
         problems.append(f"it was planned for {summary['total_steps']} steps, and now has only {experiment.total_steps}")
+    fix = _FIX
+    if names := edited(trained_code(folder), code_of(experiment.settings)):
+        change = f"the code in {listing(names)} has changed"
+        if "code-changed" in experiment.stated.accept:
+            note("code-changed", f"{change}, and the run goes on with it.", place=Place(place))
+        else:
+            problems.append(change)
+            fix += " To go on with the new code, add accept=code-changed."
     if problems:
         message = "holds another experiment:\n" + "".join(f"  {problem}\n" for problem in problems[:20])
-        raise SennitError.of([Finding("resume-differs", "error", message.rstrip("\n"), _FIX, place)])
+        raise SennitError.of([Finding("resume-differs", "error", message.rstrip("\n"), fix, place)])
+
+
+def _changed_settings(folder: RunFolder, experiment: Experiment) -> list[str]:
+    move = Move.of(folder.path)
+    before = yaml.safe_load((folder.path / CONFIG).read_text(encoding="utf-8"))
+    now = _as_known_to(before, yaml.safe_load(experiment.settings.as_yaml()), experiment)
+    fingerprints, problems = experiment.fingerprints(), []
+    for key, (old, new) in differences(before, now).items():
+        if EXECUTION_KEYS.fullmatch(key) or _COMPARED_OTHERWISE.fullmatch(key) or _has_moved(old, new, move):
+            continue
+        how_to_read = _HOW_TO_READ.fullmatch(key)
+        if not how_to_read or "stream" in fingerprints.get(how_to_read["split"], ()):
+            problems.append(f"{key} was {quote(old)}, and is {quote(new)}")
+    return problems
+
+
+def _has_moved(old: Any, new: Any, move: Move) -> bool:
+    """Whether they are the same path in a project folder that was moved or copied."""
+    return isinstance(old, str) and new in move.counterparts(old)
 
 
 def _as_known_to(before: Any, now: Any, experiment: Experiment) -> Any:

@@ -11,10 +11,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sennit.config.loading import ConfigLike, load_tree
-from sennit.config.settings import absolute, is_url
+from sennit.config.settings import absolute, as_list, is_url
 from sennit.config.tree import Written, leaves
 from sennit.errors import Place, listing, note, warn
 from sennit.experiment.schema import ExperimentSettings, from_tree, read_config
@@ -39,16 +39,17 @@ def read_config_or_run(config: ConfigLike, overrides: Sequence[str] = ()) -> tup
     return read_config(config, overrides)
 
 
-def run_tree(run_folder: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def run_tree(run_folder: str | Path, overrides: Sequence[str] = (), quiet: bool = False) -> dict[str, Any]:
     """The run's config before validation, so no plugin has been imported for it."""
     run = Path(absolute(run_folder))
-    stored = load_tree(run / "config.yaml")
     tree = load_tree(run / "config.yaml", overrides)
-    move = Move(Path(absolute(stored.get("output", run))), run)
+    move = Move.of(run)
     if "output" not in tree or not _is_override(tree["output"]):
         tree["output"] = str(run)
     if move.has_happened:
-        _follow(tree, move)
+        followed, stayed = _follow(tree, move)
+        if followed and not quiet and "run-moved" not in as_list(tree.get("accept")):
+            _tell(move, followed, stayed)
     return tree
 
 
@@ -59,16 +60,18 @@ class Move:
     old: Path
     new: Path
 
+    @classmethod
+    def of(cls, run_folder: str | Path) -> Self:
+        run = Path(absolute(run_folder))
+        return cls(Path(absolute(load_tree(run / "config.yaml").get("output", run))), run)
+
     @property
     def has_happened(self) -> bool:
         return os.path.realpath(self.old) != os.path.realpath(self.new)
 
     def counterparts(self, value: str) -> list[str]:
         """What a stored path or `file.py:name` would be had it moved with the run. Other values have none."""
-        found = []
-        for folder, rest in self._places(value):
-            found.append(str(folder / rest))
-        return found
+        return [str(folder / rest) for folder, rest in self._places(value)]
 
     def followed(self, value: str, holding: Sequence[str] = ()) -> str | None:
         """The counterpart that exists, if one does. A folder's must have one of the paths in `holding`."""
@@ -126,8 +129,8 @@ def _is_override(value: Any) -> bool:
     return isinstance(value, Written) and value.origin.place.file == "override"
 
 
-def _follow(tree: dict[str, Any], move: Move) -> None:
-    """Point the stored paths of `tree` at their counterparts, and say what is read."""
+def _follow(tree: dict[str, Any], move: Move) -> tuple[dict[str, str], list[str]]:
+    """Point the stored paths of `tree` at their counterparts. Returns those by the old paths, and the paths without."""
     under_root = []
     for key, value in leaves(tree.get("data")):
         if key[-1:] == ("path",) and key[0] != "fields":
@@ -152,8 +155,10 @@ def _follow(tree: dict[str, Any], move: Move) -> None:
         return Written.at(path, node.origin, node.quoted)
 
     tree.update(visit(tree, ()))
-    if not followed:
-        return
+    return followed, stayed
+
+
+def _tell(move: Move, followed: dict[str, str], stayed: list[str]) -> None:
     place = Place(display(move.new))
     shown = listing(map(display, followed.values()), 4)
     note("run-moved", f"was trained in {move.old}, and reads the files that came with it: {shown}.", place=place)

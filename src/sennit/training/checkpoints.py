@@ -4,7 +4,6 @@ They are torch's distributed format, whose index is a pickle: resume only runs t
 """
 
 import json
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ from typing import Any
 import torch
 
 from sennit.errors import Place, SennitError, first_line, warn
-from sennit.files import PARTIAL, display, read_versioned, remove, write_json, writing
+from sennit.files import PARTIAL, display, move_files, read_versioned, remove, remove_files, write_json, writing
 from sennit.hashing import file_digest
 from sennit.training.engine import Engine
+from sennit.training.run_files import CHECKPOINT_STATE, checkpoint_files, checkpoints
 
 FORMAT = 1
-_STATE = "state.json"
 
 
 class Checkpoints:
@@ -29,8 +28,7 @@ class Checkpoints:
         return {"checkpoint_id": path, "no_dist": self.ranks.size == 1, "process_group": self.ranks.patient_group}
 
     def _listed(self) -> list[Path]:
-        paths = [path for path in self.folder.glob("step-*") if path.name[5:].isdigit()]
-        return sorted(paths, key=lambda path: int(path.name[5:]))
+        return checkpoints(self.folder)
 
     def save(self, state: dict[str, Any]) -> Path:
         import torch.distributed.checkpoint as dcp
@@ -55,19 +53,23 @@ class Checkpoints:
         }
 
         def complete() -> None:
-            write_json(scratch / _STATE, {"format": FORMAT, **state, "files": hashes})
+            write_json(scratch / CHECKPOINT_STATE, {"format": FORMAT, **state, "files": hashes})
             with writing(target):
-                remove(target)
-                scratch.rename(target)
+                _remove_checkpoint(target)
+                if target.exists():  # It holds files of the user's.
+                    move_files(scratch, checkpoint_files(scratch), target)
+                    remove(scratch)
+                else:
+                    scratch.rename(target)
                 for old in self._listed()[: -self.keep]:
-                    remove(old.rename(scratch))
+                    _remove_checkpoint(old)
 
         self.ranks.on_first(complete)
         return target
 
     def _hashes(self, path: Path) -> dict[str, str]:
         """Of this rank's share of the files."""
-        names = sorted(name for name in os.listdir(path) if name != _STATE)  # noqa: PTH208
+        names = [file.name for file in checkpoint_files(path) if file.name != CHECKPOINT_STATE]
         return {name: file_digest(path / name) for name in names[self.ranks.rank :: self.ranks.size]}
 
     def restore(self) -> dict[str, Any] | None:
@@ -91,11 +93,11 @@ class Checkpoints:
 
     def _state_if_whole(self, path: Path) -> dict[str, Any] | None:
         try:
-            json.loads((path / _STATE).read_text())["format"]
+            json.loads((path / CHECKPOINT_STATE).read_text())["format"]
         except (OSError, ValueError, KeyError, TypeError):
             state = None
         else:
-            state = read_versioned(path / _STATE, FORMAT)
+            state = read_versioned(path / CHECKPOINT_STATE, FORMAT)
         hashes = {name: own for part in self.ranks.together(lambda: self._hashes(path)) for name, own in part.items()}
         return state if state and state.pop("files", None) == hashes else None
 
@@ -129,7 +131,15 @@ class Checkpoints:
             dcp.load(tensors, **self._options(path))
 
 
+def _remove_checkpoint(path: Path) -> None:
+    remove_files(path.parent, [path] if path.is_symlink() else checkpoint_files(path))
+
+
 def _set_aside(path: Path) -> None:
     aside = path.with_name(f"damaged-{path.name}")
-    remove(aside)
-    path.rename(aside)
+    with writing(aside):
+        _remove_checkpoint(aside)
+        if aside.exists():
+            move_files(path, checkpoint_files(path), aside)
+        else:
+            path.rename(aside)

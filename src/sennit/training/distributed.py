@@ -16,9 +16,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from sennit.errors import Finding, Interrupted, SennitError, first_line, log
+from sennit.errors import ConfigError, Finding, Interrupted, SennitError, first_line, log
 from sennit.hashing import digest
 from sennit.ranks import ALONE, Ranks
+from sennit.training.settings import TrainerSettings
 
 _PATIENT = timedelta(days=30)
 _START_SECONDS = 300
@@ -33,6 +34,39 @@ def is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def require_agreement(trainer: TrainerSettings) -> None:
+    """That the settings fit the processes which a launcher has started, if its variables are set."""
+    if "RANK" not in os.environ:
+        return
+    if not is_launched():
+        if trainer.nproc > 1:
+            raise _stray("WORLD_SIZE")
+        return
+    size = os.environ["WORLD_SIZE"]
+    local = os.environ.get("LOCAL_WORLD_SIZE", size)
+    if trainer.nproc > 1 and str(trainer.nproc) != local:
+        message = (
+            f"trainer.nproc is {trainer.nproc}, but RANK and WORLD_SIZE={size} say that a launcher "
+            f"has started {local} here already."
+        )
+        fix = "set trainer.nproc=1 to leave it to the launcher. If there is none, unset RANK and WORLD_SIZE."
+        raise ConfigError("config-value", message, fix)
+
+
+def _require_whole_environment() -> None:
+    if os.environ.get("RANK", "0") != "0" and os.environ.get("WORLD_SIZE", "1") == "1":
+        raise _stray("a WORLD_SIZE above it")
+    if is_launched() and os.environ["WORLD_SIZE"] != "1":
+        for name in ("MASTER_ADDR", "MASTER_PORT"):
+            if name not in os.environ:
+                raise _stray(name)
+
+
+def _stray(missing: str) -> ConfigError:
+    message = f"the environment has RANK={os.environ['RANK']} without {missing}, so no launcher can have set it."
+    return ConfigError("config-value", message, "unset RANK, and use trainer.nproc or torchrun for several processes.")
+
+
 def launcher() -> str | None:
     """Names the torchrun process above this one, which stays the same when it restarts its workers."""
     if not is_launched():
@@ -43,6 +77,7 @@ def launcher() -> str | None:
 
 @contextmanager
 def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
+    _require_whole_environment()
     if not is_launched() or os.environ["WORLD_SIZE"] == "1":
         yield ALONE
         return

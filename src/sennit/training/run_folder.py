@@ -8,12 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from sennit.data.ledger import Ledger
-from sennit.errors import Place, SennitError
-from sennit.files import PARTIAL, display, read_versioned, remove, write_json, write_text, writing
+from sennit.errors import Place, SennitError, redacted
+from sennit.files import (
+    display,
+    is_run_folder,
+    move_files,
+    read_versioned,
+    remove,
+    remove_files,
+    scratch_for,
+    write_json,
+    write_text,
+    writing,
+)
+from sennit.hashing import digest
+from sennit.training import run_files
+from sennit.training.run_files import CONFIG, MICRO_BATCH, MODEL_ABOUT, SUMMARY
 
-FORMAT = 1
-RUN_FILES = ("checkpoints", "model", "metrics.jsonl", "skipped.jsonl", "report.html", "tensorboard", "config.yaml")
-_MICRO_BATCH = "micro_batch_size"
+FORMAT = 2
+"""Of new runs. A run keeps the format that it began with, and with it the rules by which its data was split."""
 
 
 class RunFolder:
@@ -22,16 +35,24 @@ class RunFolder:
         self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
 
     def exists(self) -> bool:
-        return (self.path / "summary.json").is_file()
+        return is_run_folder(self.path)
 
     def require(self) -> "RunFolder":
         if not self.exists():
+            if (self.path / SUMMARY).is_file() and (self.model / MODEL_ABOUT).is_file():
+                self.summary()  # It says so if it is damaged.
             fix = "give the folder that `sennit train` wrote, which the config names as `output`."
             raise SennitError("run-missing", "holds no run.", fix, Place(display(self.path)))
         return self
 
     def has_results(self) -> bool:
-        return self.model.exists() or any(self.checkpoints.glob("step-*"))
+        return self.has_model() or self.has_checkpoints()
+
+    def has_model(self) -> bool:
+        return (self.model / MODEL_ABOUT).exists() or (self.model / "model.safetensors").exists()
+
+    def has_checkpoints(self) -> bool:
+        return bool(run_files.checkpoints(self.checkpoints))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -53,27 +74,39 @@ class RunFolder:
         finally:
             lock.release()
 
-    def clear(self, config: str) -> None:
-        """Remove the run's own files, and nothing else that is here, to make way for a run of `config`."""
-        before = self.path / "config.yaml"
-        # Memory may have run out before the first checkpoint, and would again with the same micro-batches.
-        is_retry = not self.has_results() and before.is_file() and before.read_text("utf-8", "replace") == config
-        for name in RUN_FILES if is_retry else (*RUN_FILES, f".{_MICRO_BATCH}"):
-            path = self.path / name
-            if path.exists():
-                remove(path.rename(self.path / f".{name}{PARTIAL}"))
-        remove(self.path / "summary.json")
-
     def tidy(self) -> None:
-        for folder in (self.path, self.model):
-            for leftover in folder.glob(f".*{PARTIAL}"):
-                remove(leftover)
+        for leftover in run_files.leftovers(self.path):
+            remove(leftover)
 
     def summary(self) -> dict[str, Any]:
-        return read_versioned(self.path / "summary.json", FORMAT)
+        return read_versioned(self.path / SUMMARY, FORMAT)
 
     def update(self, **changes: Any) -> None:
-        write_json(self.path / "summary.json", (self.summary() if self.exists() else {"format": FORMAT}) | changes)
+        write_json(self.path / SUMMARY, self.summary() | changes)
+
+    def write_config(self, text: str) -> None:
+        """A URL's password or signature must be there to resume with, so then the file is its owner's alone."""
+        write_text(self.path / CONFIG, text, private=redacted(text) != text)
+
+    def new_model_place(self) -> Path:
+        """Where to write a whole model folder, for `adopt_model`. What is in model/ already may be the user's."""
+        return scratch_for(self.model / "model") if self.model.exists() else self.model
+
+    def adopt_model(self, written: Path) -> None:
+        """Make the files in `written` the run's model, and record that sennit made them."""
+        files = run_files.described_last([path for path in written.rglob("*") if path.is_file()])
+        names = [file.relative_to(written).as_posix() for file in files]
+        if written != self.model:
+            earlier = [file.relative_to(self.model).as_posix() for file in run_files.model_files(self.model)]
+            with writing(self.model):
+                for name in names:
+                    if name not in earlier and (self.model / name).exists():
+                        (self.model / name).rename(self.model / f"{name}.{written.name.split('.')[2]}.kept")
+                self.update(model_files=sorted({*earlier, *names}))
+                move_files(written, files, self.model)
+                remove_files(self.model, [self.model / name for name in earlier if name not in names])
+            remove(written)
+        self.update(model_files=names)
 
     def _lines(self, name: str) -> list[dict[str, Any]]:
         rows = []
@@ -91,8 +124,11 @@ class RunFolder:
 
     def rewind(self, step: int, ledgers: Mapping[str, Ledger]) -> None:
         """Drop the rows that came after a checkpoint, since they are about to come again."""
-        self._rewrite("metrics.jsonl", [row for row in self.history() if row["step"] <= step])
+        self.drop_history_after(step)
         self.save_ledgers(ledgers)
+
+    def drop_history_after(self, step: int) -> None:
+        self._rewrite("metrics.jsonl", [row for row in self.history() if row["step"] <= step])
 
     def log(self, row: Mapping[str, Any]) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
@@ -116,10 +152,18 @@ class RunFolder:
     @property
     def micro_batch_limit(self) -> int | None:
         """The largest that may still fit, if memory has run out in this run before."""
-        with suppress(OSError, ValueError):
-            return int((self.path / f".{_MICRO_BATCH}").read_text())
+        with suppress(OSError, ValueError, IndexError):
+            return int((self.path / MICRO_BATCH).read_text().split()[0])
         return None
 
     @micro_batch_limit.setter
     def micro_batch_limit(self, size: int) -> None:
-        write_text(self.path / f".{_MICRO_BATCH}", str(size))
+        config = (self.path / CONFIG).read_text("utf-8")
+        write_text(self.path / MICRO_BATCH, f"{size} {self.summary()['id']} {digest(config)}")
+
+    def is_retry_of(self, config: str) -> bool:
+        """Whether memory ran out for this config before its first results, as it would again without the limit."""
+        with suppress(OSError, ValueError):
+            _, run, tried = (self.path / MICRO_BATCH).read_text().split()
+            return tried == digest(config) and not (self.has_results() and run == self.summary()["id"])
+        return False
