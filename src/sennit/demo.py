@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from sennit.errors import Place, SennitError
-from sennit.files import display, write_lines, write_text, writing
+from sennit.files import display, scratch_target, write_lines, write_text, writing
 
 _SIDE = 96
 _SPLITS = {"train": 3000, "dev_seen": 1000, "test_seen": 20}
@@ -47,12 +47,16 @@ trainer: {{epochs: 6, batch_size: 32, log_every: 25}}
 def write_demo(folder: Path) -> Path:
     """Write the data and its config, unless they are there already. Returns the config."""
     config = folder / "config.yaml"
-    if config.is_file() and config.read_text(encoding="utf-8", errors="replace").startswith(_MARK):
+    predictions = folder / "predictions.csv"
+    if predictions.exists() and not _starts_with(predictions, "id,proba,label"):
+        fix = "move it, or give the demo a new folder."
+        raise SennitError("output-occupied", "is not the demo's own.", fix, Place(display(predictions)))
+    if _starts_with(config, _MARK):
         return config
-    ours = (
-        {"img", "README.txt", *(f"{split}.jsonl" for split in _SPLITS)} if (folder / "README.txt").is_file() else set()
-    )
-    if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - ours):
+    was_begun = _starts_with(folder / "README.txt", _MARK[2:])
+    ours = {"img", "README.txt", *(f"{split}.jsonl" for split in _SPLITS)} if was_begun else set()
+    names = {path.name for path in folder.glob("*") if not scratch_target(path)}
+    if (folder.exists() and not folder.is_dir()) or names - ours:
         raise SennitError("output-occupied", "is not empty.", "give the demo a new folder.", Place(display(folder)))
     write_text(folder / "README.txt", f"{_MARK[2:]}\n")
     rng, first = random.Random(0), 1
@@ -67,6 +71,13 @@ def write_demo(folder: Path) -> Path:
             first += count
     write_text(config, _CONFIG)
     return config
+
+
+def _starts_with(file: Path, text: str) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.read(len(text)) == text.encode()
 
 
 def _row(rng: random.Random, number: int, folder: Path) -> dict[str, object]:

@@ -6,6 +6,7 @@ from which a new start goes on, and the output is put together from them at the 
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from sennit.data.fields.region_files import FORMAT, dataset_name
 from sennit.data.media import Media
 from sennit.data.sources.opening import read
 from sennit.errors import BadSample, Place, SennitError, announce, log, plural
-from sennit.files import atomically, display, remove
+from sennit.files import atomically, display, remove, scratch_target
 from sennit.models.detector import DEFAULT, Detector
 from sennit.progress import Progress
 from sennit.training.devices import Compute
 
 _IMAGES_IN_A_PART = 16
+_PART = re.compile(r"[0-9]{6}\.h5")
 
 
 def extract(
@@ -48,7 +50,7 @@ def extract(
     model, failed = todo and Detector(detector, regions, Compute.choose(device).device), 0
     with Progress("Extracting", len(wanted), len(wanted) - len(todo)) as progress:
         for start in range(0, len(todo), _IMAGES_IN_A_PART):
-            part = parts / f"{len(list(parts.glob('*.h5'))):06d}.h5"
+            part = parts / f"{max((int(path.stem) for path in _parts(parts)), default=-1) + 1:06d}.h5"
             with atomically(part) as scratch, h5py.File(scratch, "w") as file:
                 file.attrs.update(about)
                 for key in todo[start : start + _IMAGES_IN_A_PART]:
@@ -62,19 +64,24 @@ def extract(
                         file[dataset_name(key, "features")] = features
                         file.create_dataset(dataset_name(key, "boxes"), data=boxes).attrs["image_size"] = np.array(size)
                     progress.advance()
-    if parts.exists():
+    if _parts(parts):
         _merge(output, parts, about)
     log.info("%s holds the regions of %s.", display(output), plural(len(wanted) - failed, "image"))
     return failed
 
 
 def _files(output: Path, parts: Path) -> list[Path]:
-    return [output] * output.exists() + sorted(parts.glob("*.h5"))
+    return [output] * output.exists() + _parts(parts)
+
+
+def _parts(folder: Path) -> list[Path]:
+    """Each is checked to be sennit's when its names are read. Other files in the folder are left alone."""
+    return sorted(path for path in folder.glob("*.h5") if _PART.fullmatch(path.name))
 
 
 def _names(path: Path, about: dict[str, Any]) -> Iterator[str]:
     fix = "choose another output, or remove it."
-    if not h5py.is_hdf5(path):
+    if not path.is_file() or not h5py.is_hdf5(path):
         raise SennitError("output-occupied", "exists, and is no feature file.", fix, Place(display(path)))
     with h5py.File(path, "r", locking=False) as file:
         if dict(file.attrs) != about:
@@ -91,4 +98,8 @@ def _merge(output: Path, parts: Path, about: dict[str, Any]) -> None:
             with h5py.File(path, "r", locking=False) as file:
                 for name in (name for name in file if name not in whole):
                     file.copy(name, whole)
-    remove(parts)
+    for path in parts.iterdir():
+        if _PART.fullmatch(scratch_target(path) or path.name):
+            remove(path)
+    with suppress(OSError):
+        parts.rmdir()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sennit import registry
+from sennit.api.identifying import Identities
 from sennit.batch import Batch
 from sennit.config.loading import load_tree
 from sennit.config.tree import dotted, leaves
@@ -19,19 +20,20 @@ from sennit.data.fields.region_files import Regions
 from sennit.data.fields.regions import RegionsField
 from sennit.data.media import Media
 from sennit.data.prefill import fill_features
-from sennit.data.sample import Sample
 from sennit.data.samples import Samples
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.errors import BadSample, ConfigError, Finding, log
+from sennit.errors import ConfigError, Finding, log
 from sennit.experiment import frozen
 from sennit.experiment.saved import SavedModel
+from sennit.experiment.stored_config import Move
+from sennit.experiment.trained import require_field
+from sennit.files import is_run_folder
 from sennit.models.detector import Detector
 from sennit.progress import Progress
 from sennit.ranks import ALONE, Ranks
 from sennit.training.devices import Compute
 
-_ID_COLUMNS = ("id", "question_id", "qid", "identifier")
 _SCORED_AT_ONCE = 4096
 
 
@@ -59,7 +61,9 @@ class Predictor:
         if changes not in ({}, {"data": {}}):
             message = f"a trained model has no setting {dotted(next(leaves(changes))[0])}."
             raise ConfigError("config-unknown-key", message, "only task.* and data.fields.* can be changed.")
-        fields = saved.fields(changed_fields)
+        _require_fit_changes(saved, changed_task, changed_fields)
+        fields = saved.fields(_with_moved_files(saved, changed_fields))
+        self._targets = [column for field in fields.values() if field.is_target for column in field.columns()]
         settings = validated(lambda keys: saved.task_settings.changed(**keys), changed_task, ("task",))
         self._task = registry.lookup("task", settings.type)(settings, fields)
         self.fields = {name: own for name, field in fields.items() if (own := field.for_prediction())}
@@ -88,6 +92,7 @@ class Predictor:
             return
         source = read([rows] if isinstance(rows, Mapping) and "path" not in rows else rows)
         samples = Samples([source], self._fields_for(source), training=False)
+        identities = Identities(source, samples.variants[0], self._targets)
         workers = 0 if not samples.stream and len(samples) <= batch_size else worker_count("auto")
         if getattr(source, "fingerprint", None):  # A file's features are worth keeping. A single request's are not.
             samples = samples.wrapped(self._through_frozen)
@@ -98,8 +103,8 @@ class Predictor:
         )
         with Progress("Predicting", None if samples.stream else len(samples)) as progress:
             for step in feed.steps(Position()):
-                own = [(at, self._failure(samples, at, finding)) for at, finding in step.skipped]
-                own += [each for batch in step.batches for each in self._results(batch, options)]
+                own = [(at, self._failure(samples, identities, at, finding)) for at, finding in step.skipped]
+                own += [each for batch in step.batches for each in self._results(batch, identities, options)]
                 yield from (
                     result
                     for _, result in sorted(
@@ -125,13 +130,16 @@ class Predictor:
                 fields[name] = field
         return fields or self.fields
 
-    def _results(self, batch: Batch, options: Mapping[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+    def _results(
+        self, batch: Batch, identities: Identities, options: Mapping[str, Any]
+    ) -> list[tuple[int, dict[str, Any]]]:
         with torch.no_grad(), self._compute.autocast():
             results = self._task.predict(self.model, batch, **options)
-        return [(sample.id, _ids(sample) | result) for sample, result in zip(batch.samples, results, strict=True)]
+        pairs = zip(batch.samples, results, strict=True)
+        return [(sample.id, identities.of(sample) | result) for sample, result in pairs]
 
-    def _failure(self, samples: Samples, at: int, finding: Finding) -> dict[str, Any]:
-        ids = {} if samples.stream else _ids(samples.pick([at])[0])
+    def _failure(self, samples: Samples, identities: Identities, at: int, finding: Finding) -> dict[str, Any]:
+        ids = identities.of_streamed(at) if samples.stream else identities.of(samples.pick([at])[0])
         return ids | {"error": str(finding).replace("\n", " ")}
 
     def _embeddings(self, side: int, rows: Any) -> Iterator[torch.Tensor | None]:
@@ -163,25 +171,45 @@ class Predictor:
 
     def zero_shot(self, rows: Any, labels: Sequence[str], template: str = "a photo of {}") -> list[dict[str, Any]]:
         """For each row's image, the label whose text fits it best."""
+        return list(self.stream_zero_shot(rows, labels, template))
+
+    def stream_zero_shot(
+        self, rows: Any, labels: Sequence[str], template: str = "a photo of {}", batch_size: int = 32
+    ) -> Iterator[dict[str, Any]]:
+        """As `zero_shot`, a result at a time."""
         texts = list(self._embeddings(1, [template.replace("{}", label) for label in labels]))
         if not texts or any(text is None for text in texts):
             raise ConfigError("config-value", "a label is empty.", "give a word for each.")
-        table, name, results = torch.stack(texts), self._task.sides[0].name, []  # type: ignore[arg-type]
+        table, name = torch.stack(texts), self._task.sides[0].name  # type: ignore[arg-type]
         scale = float(self.model.logit_scale.detach().exp())  # type: ignore[operator]
-        for result in self.stream(rows):
+        outputs = {"similarity", *(f"{side.name}_embedding" for side in self._task.sides)}
+        for result in self.stream(rows, batch_size=batch_size):
             if embedding := result.get(f"{name}_embedding"):
                 chances = (scale * table @ torch.tensor(embedding)).softmax(0)
-                result = {key: value for key, value in result.items() if key in _ID_COLUMNS}
+                result = {key: value for key, value in result.items() if key not in outputs}
                 result |= {
                     "label": labels[int(chances.argmax())],
                     "probabilities": dict(zip(labels, chances.tolist(), strict=True)),
                 }
-            results.append(result)
-        return results
+            yield result
 
 
-def _ids(sample: Sample) -> dict[str, Any]:
-    try:
-        return {column: sample.record[column] for column in _ID_COLUMNS if column in sample.record}
-    except BadSample:
-        return {}
+def _with_moved_files(saved: SavedModel, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A field's feature file, where it has moved with the project that the run is in."""
+    run, merged = saved.folder.parent, dict(changes)
+    for name, stored in saved.about["fields"].items():
+        for key in ("file", "ids"):
+            if isinstance(stored.get(key), str) and is_run_folder(run) and (run / "config.yaml").is_file():
+                path = Move.of(run).followed(stored[key]) or stored[key]
+                merged[name] = {key: path} | merged.get(name, {})
+    return merged
+
+
+def _require_fit_changes(saved: SavedModel, task: Any, fields: Any) -> None:
+    if not isinstance(task, Mapping) or task.get("type", saved.task_settings.type) != saved.task_settings.type:
+        raise ConfigError("config-value", "a trained model keeps its task.", "change its settings, as task.KEY=VALUE.")
+    for name, changes in fields.items() if isinstance(fields, Mapping) else [("", None)]:
+        if not isinstance(changes, Mapping):
+            fix = f"change a setting of one, as in data.fields.{name or 'text'}.column=NAME."
+            raise ConfigError("config-value", "a trained model keeps its fields.", fix)
+        require_field(name, list(saved.about["fields"]))

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sennit.errors import ConfigError
-from sennit.files import atomically, write_json, write_lines
+from sennit.errors import ConfigError, Place, plural, quote, warn
+from sennit.files import atomically, display, write_json, write_lines
+
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?%?\s*")
 
 
 def write_results(path: Path, results: Iterable[dict[str, Any]]) -> None:
@@ -36,14 +38,25 @@ def _write_table(path: Path, rows: list[dict[str, Any]], delimiter: str) -> None
     columns = list(dict.fromkeys(key for row in sorted(rows, key=lambda row: "error" in row) for key in row))
     is_binary = "proba" in columns  # Then the columns are id, proba and label.
     columns = [column for column in columns if not (is_binary and column == "probabilities")]
+    guarded: list[str] = []
     with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+        writer.writerow([_cell(column, guarded) for column in columns])
+        for row in rows:
+            writer.writerow([_cell(row.get(column), guarded) for column in columns])
+    if guarded:
+        message = (
+            f"an apostrophe was put before {plural(len(guarded), 'value')}, such as {quote(guarded[0])}, "
+            "which a spreadsheet would run as a formula."
+        )
+        warn("csv-guarded", message, "write .jsonl or .json to get every value as it is.", Place(display(path)))
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, guarded: list[str]) -> Any:
+    """A value that has to be altered is added to `guarded`."""
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not re.fullmatch(r"[-+]?[\d.]+", value)
-    return f"'{value}" if is_formula else value  # A spreadsheet would run it.
+    if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) and not _NUMBER.fullmatch(value):
+        guarded.append(value)
+        return f"'{value}"
+    return value

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from sennit.cli.app import AsJson, Config, Device, Overrides, RunPath, Trust, app, is_first_rank, print_json, say
-from sennit.errors import ConfigError, log, plural, quote
+from sennit.errors import ConfigError, Place, SennitError, log, plural, quote
 from sennit.files import display
 
+_SETTING = re.compile(r"\+?(task|data|source|model|trainer|optimizer|schedule)\.[^=/\\]+=")
 Output = Annotated[Path | None, typer.Option("-o", "--output", help="The file to write.")]
 
 
@@ -65,37 +67,57 @@ def predict(
     device: Device = "auto",
     trust_code: Trust = False,
 ) -> None:
-    """Give a result for every row, in order. Settings such as task.temperature=0.7 may follow the rows."""
-    from sennit.api import prediction
+    """Give a result for every row, in order.
+
+    Settings may follow the rows: task.temperature=0.7, or source.encoding=gbk for the file that is read.
+    """
+    from sennit.api import outputs, prediction
     from sennit.api.results import write_results
     from sennit.training.distributed import joined
 
-    overrides = [each for each in inputs if re.match(r"\+?(task|data)\.[\w.]+=", each)]
-    rows = _rows([each for each in inputs if each not in overrides])
-    if (
-        output
-        and isinstance(rows, list)
-        and output.exists()
-        and any(isinstance(r, str) and Path(r).exists() and output.samefile(r) for r in rows)
-    ):
-        raise ConfigError("output-occupied", f"{display(output)} is the input.", "choose another output.")
-    predictor = prediction.load(run, *overrides, device=device, trust_code=trust_code)
+    overrides = [text for text in inputs if _SETTING.match(text)]
+    for_source = [text for text in overrides if text.removeprefix("+").startswith("source.")]
+    rows = _with_settings(_rows([text for text in inputs if text not in overrides]), for_source)
+    guard = outputs.Output(output) if output else None
+    for_model = [text for text in overrides if text not in for_source]
+    predictor = prediction.load(run, *for_model, device=device, trust_code=trust_code)
+    if guard:
+        guard.apart_from_rows(rows, predictor.fields)
+        guard.apart_from_run(run)
+    tally = _Tally()
     with joined(next(predictor.model.parameters()).device, 600) as predictor.ranks:
-        results = (
-            predictor.zero_shot(rows, labels.split(",")) if labels else predictor.stream(rows, batch_size=batch_size)
-        )
-        counts = [0, 0]
-        results = _counted(results, counts)
+        if labels:
+            results = predictor.stream_zero_shot(rows, labels.split(","), batch_size=batch_size)
+        else:
+            results = predictor.stream(rows, batch_size=batch_size)
+        results = tally.counted(results, output if output and output.exists() and is_first_rank() else None)
         if output and is_first_rank():
             write_results(output, results)
-            log.info("Wrote %s to %s.", plural(sum(counts), "result"), display(output))
+            log.info("Wrote %s to %s.", plural(tally.good + tally.failed, "result"), display(output))
         for result in results:
             if is_first_rank():
                 print(json.dumps(result, ensure_ascii=False, default=str))
-    if counts[1]:
-        log.warning("%s failed, and each carries its error.", plural(counts[1], "row"))
-    if not counts[0]:
+    if tally.failed:
+        log.warning("%s failed, and each carries its error.", plural(tally.failed, "row"))
+    if not tally.good:
         raise typer.Exit(1)
+
+
+def _with_settings(rows: list[Any], overrides: list[str]) -> Any:
+    """Files as the settings of a source, or one row as it is."""
+    from sennit.config.loading import load_tree
+    from sennit.config.validation import validated
+    from sennit.data.sources.base import source_settings
+
+    if not isinstance(rows[0], str):
+        if overrides:
+            message = f"{quote(overrides[0])} says how to read a file, and none is given."
+            raise ConfigError("config-override", message, "leave it out.")
+        return rows
+    stated = load_tree({}, overrides).get("source", {})
+    if "path" in stated:
+        raise ConfigError("config-override", "source.path is the file that is given already.", "leave it out.")
+    return validated(source_settings, {"path": rows, **stated}, ("source",))
 
 
 def _rows(inputs: list[str]) -> list[Any]:
@@ -109,10 +131,23 @@ def _rows(inputs: list[str]) -> list[Any]:
     return [{column: value for column, _, value in pairs}] if pairs else inputs
 
 
-def _counted(results: Iterable[dict[str, Any]], counts: list[int]) -> Iterator[dict[str, Any]]:
-    for result in results:
-        counts["error" in result] += 1
-        yield result
+@dataclass
+class _Tally:
+    good: int = 0
+    failed: int = 0
+
+    def counted(self, results: Iterable[dict[str, Any]], earlier: Path | None) -> Iterator[dict[str, Any]]:
+        """If no row succeeds it ends in an error, so that the file `earlier` is not replaced."""
+        first_error = ""
+        for result in results:
+            self.failed += "error" in result
+            self.good += "error" not in result
+            first_error = first_error or result.get("error", "")
+            yield result
+        if earlier and not self.good:
+            message = f"is left as it was, since every row failed. The first: {first_error}"
+            fix = "mend that, or leave out -o to see the error of each row."
+            raise SennitError("rows-failed", message, fix, Place(display(earlier)))
 
 
 @app.command(epilog='Example: sennit search runs/retrieval photos/ "a red shoe"')

@@ -1,0 +1,105 @@
+"""What ties a prediction to its row: the row's id, else the name of its media file, else its line."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+from sennit.data.columns import Record, match
+from sennit.data.fields.base import Field, MediaField
+from sennit.data.sample import Sample
+from sennit.data.sources.objects import HeldRows
+from sennit.data.sources.streams import Placed, Stream
+from sennit.errors import BadSample, Place, redacted
+
+_EXACT = ("id", "question_id", "qid", "identifier")
+"""If a row has one of these it gets no other, since challenges take files with just these columns."""
+_ID_WORDS = ("id", "uid", "uuid", "guid", "qid", "sku", "identifier")
+_ROW_WORDS = "sample|example|row|record|item|question|pair|unique|product|doc|document|image|img|photo|video|clip|audio"
+_OWN_ID = re.compile(rf"({_ROW_WORDS})?({'|'.join(_ID_WORDS)})|key|idx|asin|isbn")
+_LONGEST_NAME = 1024
+
+
+class Identities:
+    def __init__(self, source: Any, fields: Mapping[str, Field], targets: list[str]) -> None:
+        """`targets` are the columns of the labels, which may look like ids."""
+        self._source, self._targets = source, targets
+        self._media = [field for field in fields.values() if isinstance(field, MediaField)]
+        self._has_lines = bool(source.settings.path)
+        self._replay: Iterator[Placed] | None = None
+        self._replayed = 0
+
+    def of(self, sample: Sample) -> dict[str, Any]:
+        try:
+            record = sample.record
+        except BadSample:
+            return self._line(sample.place)
+        ids = self._ids(record)
+        if any(_is_own_id(column) and value is not None and str(value).strip() for column, value in ids.items()):
+            return ids
+        # An id such as user_id belongs to something else, which several rows may share.
+        return ids | (self._file_names(sample) or self._line(sample.place))
+
+    def of_streamed(self, number: int) -> dict[str, Any]:
+        """For a row that failed, which a stream no longer holds. Files are read again, once for all such rows."""
+        if not (isinstance(self._source, Stream) and self._has_lines):
+            return {}
+        self._replay = self._replay or self._source.placed()
+        placed = next(islice(self._replay, number - self._replayed, None), None)
+        self._replayed = number + 1
+        return self.of(Sample(number, HeldRows([placed]), 0)) if placed else {}
+
+    def _ids(self, record: Record) -> dict[str, Any]:
+        columns = [column for column in _EXACT if column in record]
+        if not columns:
+            columns = [column for column in record if _is_id(str(column)) and not match(str(column), self._targets)]
+        return {column: record[column] for column in columns}
+
+    def _file_names(self, sample: Sample) -> dict[str, Any]:
+        names = {}
+        for field in self._media:
+            with suppress(BadSample):
+                found = [name for name in map(_file_name, field.values(sample)) if name]
+                columns = field.columns()
+                key = field.name if field.settings.path or len(columns) > 1 else columns[0]
+                if found:
+                    names[key] = found[0] if len(found) == 1 else found
+        return names
+
+    def _line(self, place: Place) -> dict[str, Any]:
+        """Rows that are in memory have none, and are told apart by their order."""
+        if not self._has_lines:
+            return {}
+        file = {} if place.file == self._source.name and not _names_several(self._source) else {"file": place.file}
+        return file | ({"line": place.line} if place.line else {})
+
+
+def _names_several(source: Any) -> bool:
+    return isinstance(source.settings.path, list) and len(source.settings.path) > 1
+
+
+def _words(column: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", column).lower())
+
+
+@lru_cache(maxsize=4096)
+def _is_own_id(column: str) -> bool:
+    return _OWN_ID.fullmatch("".join(_words(str(column)))) is not None
+
+
+@lru_cache(maxsize=4096)
+def _is_id(column: str) -> bool:
+    words = _words(column)
+    return _is_own_id(column) or bool(words and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS))
+
+
+def _file_name(value: Any) -> str | None:
+    """None for media that the cell holds itself."""
+    value = value.get("path") if isinstance(value, Mapping) else value
+    if not isinstance(value, str | PathLike):
+        return None
+    name = str(value)
+    return None if len(name) > _LONGEST_NAME or name.startswith("data:") else redacted(name)
