@@ -66,6 +66,11 @@ def test_a_plugin_that_exits_does_not_end_the_check(memes):
     assert (failure.code, failure.line, "SystemExit" in failure.message) == ("plugin-failed", line, True)
 
 
+def test_a_task_that_judges_too_few_rows_is_named(memes):
+    (failure,) = sennit.check(broken(memes, "task", "judge", "return [{}]")[0]).of("error")
+    assert "1 row for 4 samples" in failure.message
+
+
 def test_the_other_trials_run_when_one_raises(memes):
     trials = sennit.check(broken(memes, "task", "losses")[0]).coverage["experiments"]
     assert trials["loss, gradients, accumulated == whole"] == "failed"

@@ -14,7 +14,7 @@ from sennit.data.feed import worker_count
 from sennit.doctor import behaviour, content, leakage, rows, setup
 from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted
-from sennit.errors import Finding, Place, SennitError
+from sennit.errors import Finding, Place, SennitError, plural
 from sennit.experiment.assembly import Experiment
 from sennit.training.devices import failing_softly
 
@@ -179,5 +179,9 @@ def _measured(bench: behaviour.Bench) -> list[str]:
     batch, task = bench.batch(bench.encoded_rows), bench.task
     with torch.no_grad():
         output = bench.engine(batch)
-    judged = [row | {"id": at} for at, row in enumerate(task.judge(output, batch))]
+    judged = task.judge(output, batch)
+    if len(judged) != len(batch.samples):
+        message = f"the task's `judge` gave {plural(len(judged), 'row')} for {plural(len(batch.samples), 'sample')}."
+        raise SennitError("model-failed", message, "return one row for each sample of the batch.")
+    judged = [row | {"id": at} for at, row in enumerate(judged)]
     return ["loss", *(f"{term}_loss" for term in task.counts(batch)), *task.metrics(judged, defaultdict(float))]
