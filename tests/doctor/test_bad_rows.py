@@ -8,7 +8,7 @@ import sennit
 from sennit.data.causes import MOST_CAUSES_OF_A_CODE, grouped_by_cause
 from sennit.data.ledger import Ledger, Skipped
 from sennit.errors import Finding, quote
-from tests.helpers import as_file, classify_config, read_rows, write_rows
+from tests.helpers import as_file, classify_config, picture, read_rows, write_rows
 
 NAMES = ["img/1.jpg", "a b/this is my dog (2).JPEG", 'it\'s "x".png', "猫.webp", "C:\\pics\\Old Photo", "plain"]
 VALUES = [3, -2.5, "a", 'say "hi"', "x " * 90, [1, "b"], {"k": ["v"] * 40}]
@@ -46,6 +46,16 @@ def test_training_shows_a_rare_cause_among_frequent_ones(memes, caplog):
     assert (caplog.text.count("it is empty"), caplog.text.count("page.jpg")) == (3, 1)
     with pytest.raises(sennit.SennitError, match="web page"):
         sennit.train(config, "output=strict", "data.max_bad_rows=6")
+
+
+def test_missing_files_are_folded_by_why_they_are_missing(memes):
+    stems = ["a", "my old dog", "it is here (1)", "sub/b c"]
+    names = [f"{stem}.jpg" for stem in stems] + ["gone.jpg", "long gone.jpg"]
+    for stem in stems:
+        picture(f"{stem}.png")
+    rows = [{"img": name, "text": "a", "label": n % 2} for n, name in enumerate(names)]
+    report = sennit.check(classify_config(memes, data__train=write_rows("t.jsonl", rows)))
+    assert [found.count for found in report.findings if found.code == "media-missing"] == [4, 2]
 
 
 def counts(code, messages):

@@ -27,6 +27,7 @@ _VALUE = re.compile(
     (?P<kept> (?:column|field|row[ ]has[ ]no)[ ]"[^"]*" | (?:HTTP|status|Errno)[ ]\d+ | \b\w+\.py:\d+ )
     | "(?:[^"\\…]|\\.)*["…]                     # Quoted, and perhaps cut short.
     | (?<!\w)'[^']*'(?!\w)
+    | (?<=,[ ]but[ ]).*?(?=[ ]does\b)           # A missing file's near match.
     | (?<!\S)[\[{{](?!Errno).*[\]}}…]           # A list or a mapping.
     | (?<!\S)[^\s"]*[/\\][^:;"]*?{_EXTENSION}\S*   # A path, which may hold spaces.
     | (?<!\S)[^\s"]*(?:[/\\\d]|{_EXTENSION})[^\s"]*
