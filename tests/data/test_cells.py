@@ -170,8 +170,10 @@ def test_a_class_label_brings_its_names_and_its_no_label_value(form):
     data = class_label_data([1, 0, -1, 1])
     data.to_parquet("d.parquet")
     field = LabelField()
-    numbers, _ = loaded({"object": data, "parquet": "d.parquet", "stream": data.to_iterable_dataset()}[form], field)
+    numbers, said = loaded({"object": data, "parquet": "d.parquet", "stream": data.to_iterable_dataset()}[form], field)
     assert (field.names, numbers) == (["negative", "positive", "neutral"], [1, 0, 1])
+    assert said == ["label-absent"]
+    assert form == "stream" or len(Loader(data, {"label": LabelField()}, max_bad_rows=0)) == 3
 
 
 def test_class_labels_are_matched_by_name_across_splits():

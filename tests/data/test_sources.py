@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from sennit.data import ArrayField, ImageField, LabelField, Loader, read
-from sennit.data.sources.views import split_off
+from sennit.data.sources.shares import split_off
 from tests.helpers import experiment, picture, refused, write_rows
 
 

@@ -161,7 +161,7 @@ class Feed:
     def _own(self, whole: np.ndarray | list[Sample], epoch: int, by_length: bool) -> list[Sample]:
         if isinstance(whole, list):
             return [whole[at] for at in deal(len(whole), self.world_size)[self.rank]]
-        sizes = None if self._sizes is None else self._sizes[whole]
+        sizes = None if self._sizes is None else self._sizes[whole % len(self._sizes)]
         own = deal(len(whole), self.world_size, sizes)[self.rank]
         if by_length and sizes is not None:  # Like lengths in one micro-batch need less padding.
             own = own[np.argsort(-sizes[own], kind="stable")]

@@ -19,7 +19,8 @@ from sennit.data.stock import for_dataloader
 from sennit.errors import ConfigError, Finding, SennitError, announce, grouped
 from sennit.files import require_format
 
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
+"""Under format 1, a row that a weight repeats within an epoch is augmented alike each time."""
 Positive = Annotated[int, pydantic.Field(ge=1)]
 
 
@@ -137,13 +138,15 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was drawn, in plain values."""
-        return {"format": _STATE_FORMAT, "epoch": self.epoch, "step": self._position.step, **self._identity()}
+        version = _STATE_FORMAT if self._samples.repeats_differ else 1
+        return {"format": version, "epoch": self.epoch, "step": self._position.step, **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         require_format(state["format"], _STATE_FORMAT, "the loader's state")
         if changed := [f"{k} was {state[k]}, and is {v}" for k, v in self._identity().items() if state[k] != v]:
             message = f"this state is of another loader: {'; '.join(changed)}."
             raise SennitError("resume-differs", message, "use the same data and settings, or call set_epoch.")
+        self._samples.repeats_differ = state["format"] > 1
         self._position, self._resumes = Position(state["epoch"], state["step"]), True
 
     def _identity(self) -> dict[str, Any]:

@@ -73,7 +73,10 @@ class Order:
 
 
 class WeightedOrder(Order):
-    """Sources in fixed shares, spread evenly. Each goes through all of its samples before it repeats one."""
+    """Sources in fixed shares, spread evenly. Each goes through all of its samples before it repeats one.
+
+    It gives `id + size * passes`, where `passes` counts how often the sample's source has been gone through.
+    """
 
     def __init__(self, orders: Sequence[Order], weights: Sequence[float]) -> None:
         super().__init__(sum(order.size for order in orders), orders[0].seed, orders[0].shuffle)
@@ -93,5 +96,5 @@ class WeightedOrder(Order):
             own = self._sources[turns] == source
             for each in np.unique(passes[own]):
                 chosen = own & (passes == each)
-                ids[chosen] = self._firsts[source] + order.ids(int(each), inner[chosen])
+                ids[chosen] = self._firsts[source] + order.ids(int(each), inner[chosen]) + each * self.size
         return ids

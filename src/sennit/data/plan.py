@@ -85,7 +85,7 @@ class Plan:
             ids = self.order.ids(epoch, np.arange(start, min(start + self._window, self.order.size)))
             if self.group_by_length and self.sizes is not None:
                 # Up and down by turns, so that a step across two windows also holds like lengths.
-                ids = ids[np.argsort(self.sizes[ids] * (1 if window % 2 else -1), kind="stable")]
+                ids = ids[np.argsort(self.sizes[ids % len(self.sizes)] * (1 if window % 2 else -1), kind="stable")]
             held = self._held = ((epoch, window), ids)
         return held[1]
 
@@ -94,7 +94,7 @@ class Plan:
             assert self.sizes is not None and self.batch_tokens
             ends, start, waiting = [], 0, np.empty(0, np.int64)
             for window in range(-(-self.order.size // self._window)):
-                waiting = np.concatenate([waiting, self.sizes[self._window_ids(epoch, window)]])
+                waiting = np.concatenate([waiting, self.sizes[self._window_ids(epoch, window) % len(self.sizes)]])
                 totals, taken = np.concatenate([[0], np.cumsum(waiting)]), 0
                 while True:
                     fitting = int(np.searchsorted(totals, totals[taken] + self.batch_tokens, side="right")) - 1

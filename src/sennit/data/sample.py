@@ -31,6 +31,8 @@ class Sample:
     loaded: Record | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The fields that loaded it."""
+    repeat: int = 0
+    """How often its source has been gone through before, where a weight makes that more than once an epoch."""
 
     @property
     def record(self) -> Record:
@@ -61,8 +63,9 @@ class Sample:
 
     def seed_for(self, purpose: str) -> int:
         """Outside training it is the same in every epoch, so that evaluations can be compared."""
-        return number(self.seed, self.epoch if self.training else 0, self.id, purpose)
+        repeat = [self.repeat] if self.repeat and self.training else []
+        return number(self.seed, self.epoch if self.training else 0, self.id, purpose, *repeat)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """Random numbers that depend on the seed, the epoch, the sample and `purpose`, and on nothing else."""
+        """Random numbers that depend on the seed, the epoch, this draw of the sample and `purpose` alone."""
         return np.random.default_rng(self.seed_for(purpose))

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from sennit.batch import Batch
-from sennit.data import cache
+from sennit.data import cache, variants
 from sennit.data.fields.base import Field, Item
 from sennit.data.ledger import Skipped
 from sennit.data.order import Order, WeightedOrder
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
-from sennit.data.sources.views import require_columns
+from sennit.data.sources.views import View, require_columns
 from sennit.data.workers import Work, in_this_process
-from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, closest, grouped, quote
+from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, grouped
 from sennit.hashing import code_digest, digest, number
 from sennit.progress import Progress
 
@@ -45,14 +45,24 @@ class Samples:
     """Fields that are not fitted yet learn their labels and sizes here, so the training split comes first."""
 
     def __init__(
-        self, sources: Sequence[Source | Stream], fields: Mapping[str, Field], seed: int = 0, training: bool = True
+        self,
+        sources: Sequence[Source | Stream],
+        fields: Mapping[str, Field],
+        seed: int = 0,
+        training: bool = True,
+        unread: Collection[str] = (),
     ) -> None:
+        """`unread` names fields that sources may have settings for, though they are not loaded."""
         self.stream = next((source for source in sources if isinstance(source, Stream)), None)
         if self.stream and len(sources) > 1:
             raise ConfigError("config-value", f"{self.stream.name} is a stream, so it cannot be mixed.", "index it.")
         self.settings = [source.settings for source in sources]
         self.sources = [source.head(STREAM_HEAD) if isinstance(source, Stream) else source for source in sources]
         self.fields, self.seed, self.training = dict(fields), seed, training
+        self.repeats_differ = True
+        """Whether a sample that comes twice in an epoch is augmented afresh, as it is not under format 1."""
+        if training:
+            variants.require_known([*fields, *unread], self.settings)
         for source, opened in zip(sources, self.sources, strict=True):
             if not len(opened):
                 raise SennitError("source-empty", "holds no rows.", "check the file.", Place(source.name))
@@ -75,22 +85,9 @@ class Samples:
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def _variants(self) -> list[dict[str, Field]]:
-        variants = []
-        for settings in self.settings:
-            for name in settings.fields.keys() - self.fields.keys() if self.training else ():
-                fix = f'did you mean "{near}"?' if (near := closest(name, self.fields)) else "remove it."
-                raise ConfigError(
-                    "config-unknown-key", f"a source has settings for {quote(name)}, which is no field.", fix
-                )
-            own = settings.fields
-            variants.append(
-                {name: each.variant(**own[name]) if name in own else each for name, each in self.fields.items()}
-            )
-        return variants
-
     def _fit(self) -> None:
-        unfitted, problems = self._variants(), []
+        unfitted, problems = variants.variants(self.fields, self.settings), []
+        variants.require_one_batch(self.fields, unfitted)
         for source, fields in zip(self.sources, unfitted, strict=True):
             for name, each in fields.items():
                 try:
@@ -106,12 +103,28 @@ class Samples:
             if not each.is_fitted:
                 reads_first = self.settings[0].fields.get(name, {})
                 each.fit_as(reads_first, surveys.get(name, []), next(self._rows(0, readable=True), None))
-        self.variants = self._variants()
+        self.variants = variants.variants(self.fields, self.settings)
         for name, each_source in surveys.items():
             for source, fields, survey in zip(self.sources, self.variants, each_source, strict=True):
                 self.findings += fields[name].review(survey, source, self.training)
         if errors := [found for found in self.findings if found.severity == "error"]:
             raise SennitError.of(grouped(errors))
+        for origin in range(len(self.sources)) if not self.stream else ():
+            lacking = [self.fields[name].unlabelled_rows(surveyed[origin]) for name, surveyed in surveys.items()]
+            self._leave_out(origin, sorted({row for rows in lacking for row in rows}))
+
+    def _leave_out(self, origin: int, unlabelled: list[int]) -> None:
+        """Rows that the data set itself marks as unlabelled are no samples, and no faults either."""
+        source = self.sources[origin]
+        if len(unlabelled) == len(source):
+            message, fix = "marks every row as having no label.", "use it with `predict`, or as data.test."
+            raise SennitError("label-none", message, fix, Place(source.name))
+        if unlabelled:
+            message = "the data set marks the row as having no label, so it is left out."
+            place = source.place(unlabelled[0])
+            self.findings.append(Finding("label-absent", "info", message, "", *place, len(unlabelled)))
+            kept = np.delete(np.arange(len(source)), unlabelled)
+            self.sources[origin] = View(source, ["without", digest(unlabelled)], lambda: kept)
 
     def _rows(self, origin: int, readable: bool = False) -> Iterator[Sample]:
         source = self.sources[origin]
@@ -192,15 +205,18 @@ class Samples:
         return Order(len(self), self.seed, shuffle, self.sources[0].blocks if has_blocks else None, _MIXED_BLOCKS)
 
     def pick(self, ids: Sequence[int] | np.ndarray, epoch: int = 0) -> list[Sample]:
-        """Samples by number. Nothing is read yet."""
+        """Samples by number, or as an Order draws them. Nothing is read yet."""
         picked = []
-        for sample in np.asarray(ids).tolist():
+        for draw in np.asarray(ids).tolist():
+            passes, sample = divmod(draw, len(self))
             origin = bisect_right(self._firsts, sample) - 1
             row, part, ends = sample - self._firsts[origin], 0, self._ends[origin]
             if ends is not None:
                 inner, row = row, int(np.searchsorted(ends, row, side="right"))
                 part = inner - (int(ends[row - 1]) if row else 0)
-            picked.append(Sample(sample, self.sources[origin], row, part, self.seed, epoch, self.training, origin))
+            repeat = passes if self.repeats_differ else 0
+            source = self.sources[origin]
+            picked.append(Sample(sample, source, row, part, self.seed, epoch, self.training, origin, repeat=repeat))
         return picked
 
     def is_bad(self, sample: int) -> bool:
@@ -248,8 +264,8 @@ class Samples:
         return batch
 
     def finish(self, batch: Batch) -> Batch:
-        for each in self.variants[0].values():
-            each.finish(batch)
+        for name in self.variants[0]:
+            variants.finish([fields[name] for fields in self.variants], batch)
         return batch
 
     @cached_property

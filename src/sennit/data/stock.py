@@ -31,7 +31,7 @@ class SampleDataset:
     def __getitem__(self, key: int | tuple[int, int]) -> Loaded:
         """By number, or by (epoch, number). A bad row is an error here: worker processes cannot share a ledger."""
         epoch, number = key if isinstance(key, tuple) else (0, key)
-        if not 0 <= number < len(self):
+        if number < 0 or (number >= len(self) and not isinstance(key, tuple)):  # A sampler's also counts passes.
             raise IndexError(number)
         loaded = self._samples.load(self._samples.pick([number], epoch))
         if loaded.skipped:

@@ -12,26 +12,24 @@ from sennit import registry
 from sennit.batch import Input
 from sennit.config.settings import as_list
 from sennit.config.tree import Key, origin_of
-from sennit.data.columns import as_text
 from sennit.data.feed import Batching, Feed
 from sennit.data.fields.base import Field
 from sennit.data.ledger import Ledger
-from sennit.data.sample import Sample
 from sennit.data.samples import Samples
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.data.sources.views import require_columns, split_off
 from sennit.errors import ConfigError, Finding, SennitError, announce, closest, grouped, listing, note
 from sennit.experiment import frozen, inheriting, model_checks, saved, starting
 from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
+from sennit.experiment.splits import has_labels, shares
 from sennit.models import Blueprint, Model
 from sennit.models.pretrained import Pretrained
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import Task
 from sennit.training.devices import Compute
-from sennit.training.run_folder import RunFolder
+from sennit.training.run_folder import FORMAT, RunFolder
 
-_MEDIA = ("image", "video", "audio", "regions")
+_ROWS_TRIED_FOR_A_LABEL = 200
 _WHERE_FROM = ("column", "path", "file", "ids", "cache", "prompt", "response", "images", "start", "end", "allow_empty")
 
 
@@ -69,6 +67,12 @@ class Experiment:
         )
 
     @cached_property
+    def run_format(self) -> int:
+        """That of the run in `output`. One of format 1 keeps the split, labels and augmentation that it began with."""
+        run = RunFolder(self.stated.output)
+        return run.summary()["format"] if run.exists() and run.has_results() else FORMAT
+
+    @cached_property
     def settings(self) -> ExperimentSettings:
         """With what the model says about its fields filled in."""
         if self.trained:
@@ -89,7 +93,11 @@ class Experiment:
             if not self.settings.data.fields:
                 fix = "say what to read, as in `fields: {image: {column: img}, text: {}, label: {}}`."
                 raise ConfigError("config-required", "data.fields is missing.", fix)
-        return {name: saved.build_field(name, own) for name, own in self.settings.data.fields.items()}
+        fields = {}
+        for name, settings in self.settings.data.fields.items():
+            is_literal = self.run_format == 1 and "literal" in type(settings).model_fields
+            fields[name] = saved.build_field(name, settings.changed(literal=True) if is_literal else settings)
+        return fields
 
     @cached_property
     def fields(self) -> dict[str, Field]:
@@ -125,35 +133,10 @@ class Experiment:
             if split not in self.splits:
                 raise ConfigError("config-required", f"data.{split} is not set.", f"add it, or give data.{split}=FILE.")
             if split not in self._sources and (split == "train" or is_share(getattr(data, split))):
-                self._sources |= self._shares()
+                self._sources |= shares(data, self.run_format)
             elif split not in self._sources:
                 self._sources[split] = list(map(read, as_list(getattr(data, split))))
         return self._sources[split]
-
-    def _shares(self) -> dict[str, list[Any]]:
-        data = self.stated.data
-        if not data.train or is_share(data.train):
-            raise ConfigError("config-required", "data.train names no source.", "set it to a file or folder.")
-        parts = {"train": list(map(read, as_list(data.train)))}
-        for split in ("test", "val"):
-            if is_share(share := getattr(data, split)):
-                pairs = [self._split_off(source, share) for source in parts["train"]]
-                parts |= {"train": [rest for rest, _ in pairs], split: [held for _, held in pairs]}
-        return parts
-
-    def _split_off(self, source: Any, share: str) -> tuple[Any, Any]:
-        if isinstance(source, Stream):
-            raise ConfigError("split-impossible", "a share cannot be taken from a stream.", "give data.val a file.")
-        if columns := as_list(self.stated.data.group_by):
-            require_columns(source, columns, "data.group_by")
-            return split_off(
-                source, share, lambda row: str([as_text(Sample(0, source, row)[c]) for c in columns]), columns
-            )
-        inputs = [saved.build_field(name, own) for name, own in self.stated.data.fields.items()]
-        field = min(inputs, key=lambda each: (each.is_target, each.modality not in _MEDIA))
-        field = field.variant(**source.settings.fields.get(field.name, {}))
-        require_columns(source, field.columns(), f'field "{field.name}"')
-        return split_off(source, share, lambda row: field.group(Sample(0, source, row)), field.columns())
 
     def samples(self, split: str) -> Samples:
         if split not in self._samples:
@@ -161,23 +144,19 @@ class Experiment:
             if split != "train" and not all(field.is_fitted for field in fields.values()) and "train" in self.splits:
                 self.samples("train")
             with self.at("data", "fields"):
-                made = self._samples[split] = Samples(self.sources(split), fields, self.settings.seed, split == "train")
+                unread = [*self.stated.data.fields, *self.stated.data.split_by]
+                made = Samples(self.sources(split), fields, self.settings.seed, split == "train", unread)
+            made.repeats_differ, self._samples[split] = self.run_format > 1, made
             for finding in grouped(made.findings):
                 announce(finding)
         return self._samples[split]
 
     def is_labelled(self, split: str) -> bool:
-        """Test splits often come without their labels."""
+        """Test splits often come without their labels: with no such column, an empty one, or one that is all -1."""
         source = self.sources(split)[0]
-        source = source.head(1) if isinstance(source, Stream) else source
-        try:
-            for field in self.fields.values():
-                require_columns(
-                    source, field.variant(**source.settings.fields.get(field.name, {})).columns() * field.is_target, ""
-                )
-        except SennitError:
-            return False
-        return True
+        source = source.head(_ROWS_TRIED_FOR_A_LABEL) if isinstance(source, Stream) else source
+        targets = [f.variant(**source.settings.fields.get(f.name, {})) for f in self.fields.values() if f.is_target]
+        return all(has_labels(source, target) for target in targets)
 
     @property
     def scored_splits(self) -> list[str]:

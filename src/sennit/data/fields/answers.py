@@ -23,6 +23,8 @@ class AnswersField(Field):
     class Settings(FieldSettings):
         names: Names | None = None
         """The vocabulary. The training split's most frequent answers unless stated."""
+        literal: bool = False
+        """Take a cell of text as one answer, even if it looks like a printed list."""
         max_answers: Annotated[int, pydantic.Field(ge=2)] = 3129
         """The size of the vocabulary, at most."""
         min_count: Annotated[int, pydantic.Field(ge=1)] = 1
@@ -44,7 +46,7 @@ class AnswersField(Field):
         return answers
 
     def _answers_in(self, cell: Any) -> list[Any]:
-        is_known = isinstance(cell, str) and self.is_fitted and cell in self._numbers
+        is_known = isinstance(cell, str) and (self.settings.literal or (self.is_fitted and cell in self._numbers))
         return [cell] if is_known else as_items(cell)
 
     def needs_survey(self) -> bool:

@@ -124,6 +124,10 @@ class Field:
         """What a split's survey shows to be wrong."""
         return ()
 
+    def unlabelled_rows(self, survey: Any) -> list[int]:
+        """The rows that a survey shows the data set itself to mark as having no target."""
+        return []
+
     def measure(self, samples: Sequence[Sample]) -> list[list[int]] | None:
         """For each record, the most tokens that each of its samples can have."""
         return None
@@ -159,6 +163,15 @@ class Field:
         """What keeps rows on one side of a split. It holds no folder, so that moving the data changes nothing."""
         return digest([_plain(sample[column]) for column in self.columns()] or _plain(dict(sample.record)))
 
+    @property
+    def can_share_files(self) -> bool:
+        """Whether rows of different groups can hold the same file, which `files` then names."""
+        return False
+
+    def files(self, sample: Sample) -> list[str]:
+        """A name for each file of a row, with no folder in it. Rows that share one stay on one side of a split."""
+        return []
+
     def variant(self, **changes: Any) -> Self:
         """This field, with what it has learned, under some other settings."""
         other = copy.copy(self)
@@ -186,6 +199,13 @@ class MediaField(Field):
         if self.settings.path:
             return [Template(path).fill(sample.record) for path in as_list(self.settings.path)]
         return [value for column in self.columns() for value in _one_or_many(sample[column])]
+
+    @property
+    def can_share_files(self) -> bool:
+        return len(as_list(self.settings.path) or self.columns()) > 1
+
+    def files(self, sample: Sample) -> list[str]:
+        return [digest(_plain(value)) for value in self.values(sample)]
 
     def variant(self, **changes: Any) -> Self:
         return super().variant(**({"path": None} if "column" in changes else {}) | changes)

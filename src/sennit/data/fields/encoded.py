@@ -44,7 +44,7 @@ class EncodedField(Field):
 
     def _version(self, sample: Sample) -> Any:
         try:
-            return self.inner.version(sample) or sample.id
+            return self.inner.version(sample) or (sample.id, sample.repeat)
         except BadSample as bad:
             return bad
 

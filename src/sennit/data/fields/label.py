@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pydantic
 
 from sennit.batch import IGNORE
 from sennit.config.settings import invalid
-from sennit.data.cells import as_items, readings
+from sennit.data.cells import as_items
 from sennit.data.columns import as_text, comparable, match
 from sennit.data.fields.base import Field, FieldSettings, Item
 from sennit.data.fields.label_doubts import doubt_about
@@ -41,8 +40,8 @@ Names = Annotated[list[str], pydantic.BeforeValidator(_distinct_names)]
 def in_order(names: Iterable[str]) -> list[str]:
     """Numbers by value, text sorted."""
     names = list(names)
-    if all(re.fullmatch(r"[-+]?\d+([.,]\d+)?", name) for name in names):
-        return sorted(names, key=lambda name: min(readings(name).values(), default=0))
+    if all(re.fullmatch(r"[-+]?\d+(\.\d+)?", name) for name in names):
+        return sorted(names, key=float)
     return sorted(names, key=lambda name: (comparable(name), name))
 
 
@@ -58,6 +57,8 @@ class LabelField(Field):
         """What parts the labels in one cell, such as "|"."""
         vector: bool | None = None
         """Whether a cell has a 0 or 1 for each class, as in [1, 0, 0, 1]. Told from the training split."""
+        literal: bool = False
+        """Take each cell as it stands: read no printed list, vector or class name into it."""
         numbered: bool = True
         """Whether a number in the data may stand for the name at that position."""
         weight: Annotated[float, pydantic.Field(ge=0)] = 1.0
@@ -101,17 +102,19 @@ class LabelField(Field):
 
     def _is_printed_name(self, cell: Any) -> bool:
         """A class may be named as a list is printed, such as the interval "[0, 10]"."""
-        return isinstance(cell, str) and cell[:1] in "[({" and as_text(cell) in (self.settings.names or ())
+        if not isinstance(cell, str) or cell[:1] not in "[({":
+            return False
+        return self.settings.literal or as_text(cell) in (self.settings.names or ())
 
     def _class_names(self, source: Source) -> list[str] | None:
-        by_column = source.notation.class_names
+        by_column = None if self.settings.literal else source.notation.class_names
         return by_column.get(match(self.columns()[0], by_column) or "") if by_column else None
 
     def _named(self, numbers: list[str], class_names: list[str]) -> list[str]:
         """A ClassLabel's numbers as its names, unless the model's classes have other names."""
         if numbers == [_NO_LABEL] and _NO_LABEL not in (self.settings.names or ()):
             message = f"column {quote(self.columns()[0])} is -1, which this data set uses for no label."
-            raise BadSample("label-absent", message, "none is needed.")
+            raise BadSample("label-absent", message, "drop such rows with `where`.")
         if not self._has_classes(class_names):
             return numbers
         return [as_text(class_names[int(n)]) if n.isdigit() and int(n) < len(class_names) else n for n in numbers]
@@ -129,20 +132,23 @@ class LabelField(Field):
     def survey(self, samples: Iterable[Sample]) -> Any:
         labels: dict[str, list[int]] = {}
         vectors: Counter[tuple[int, bool]] = Counter()
-        class_names = None
+        class_names, unlabelled = None, list[int]()
         several = repeating = rows = 0
         for sample in samples:
             class_names = class_names or self._class_names(sample.source)
-            with suppress(BadSample):
+            try:
                 items = self._items(sample)
-                rows += bool(items)
-                if len(items) > 1:
-                    several, repeating = several + 1, repeating + (len(set(items)) < len(items))
-                    if _is_vector(items):
-                        vectors[len(items), sum(_BITS[item.lower()] for item in items) == 1] += 1
-                for item in items:
-                    if item in labels or len(labels) < _MOST_LABELS:
-                        labels.setdefault(item, [0, sample.row])[0] += 1
+            except BadSample as bad:
+                unlabelled += [sample.row] * (bad.findings[0].code == "label-absent")
+                continue
+            rows += bool(items)
+            if len(items) > 1:
+                several, repeating = several + 1, repeating + (len(set(items)) < len(items))
+                if _is_vector(items):
+                    vectors[len(items), sum(_BITS[item.lower()] for item in items) == 1] += 1
+            for item in items:
+                if item in labels or len(labels) < _MOST_LABELS:
+                    labels.setdefault(item, [0, sample.row])[0] += 1
         return {
             "labels": labels,
             "rows": rows,
@@ -150,22 +156,26 @@ class LabelField(Field):
             "repeating": repeating,
             "vectors": [[width, is_one_hot, count] for (width, is_one_hot), count in vectors.items()],
             "class_names": class_names,
+            "unlabelled": unlabelled,
             "names_stated": self.settings.names is not None,
         }
+
+    def unlabelled_rows(self, survey: Any) -> list[int]:
+        return survey["unlabelled"]
 
     def fit(self, surveys: list[Any], example: Sample | None) -> None:
         settings, is_table = self.settings, len(self.columns()) > 1
         if is_table and (settings.separator or settings.vector):
             message = f'field "{self.name}" reads a 0 or 1 from each of several columns, so no cell holds a list.'
             raise ConfigError("config-value", message, "remove its `separator` and `vector`.")
-        if settings.vector is not False and not is_table:
+        if not is_table and (settings.vector or (settings.vector is None and not settings.literal)):
             settings = self._fitted_to_vectors(surveys)
         if settings.multi is None:
             multi = is_table or bool(settings.separator) or any(survey["several"] for survey in surveys)
             settings = settings.changed(multi=multi)
         if settings.names is None:
             class_names = [as_text(name) for survey in surveys for name in survey["class_names"] or ()]
-            found = self.columns() if is_table else _names_in(surveys, class_names)
+            found = self.columns() if is_table else _names_in(surveys, class_names, settings.literal)
             if not found:
                 message = f"column {quote(self.columns()[0])} holds no labels in the training split."
                 raise SennitError("label-none", message, f"set data.fields.{self.name}.column to one that does.")
@@ -271,11 +281,11 @@ def _is_vector(items: list[str]) -> bool:
     return all(item.lower() in _BITS for item in items)
 
 
-def _names_in(surveys: list[Any], class_names: list[str]) -> list[str]:
+def _names_in(surveys: list[Any], class_names: list[str], literal: bool) -> list[str]:
     """The names that the data set gives its classes, and then each other label in its commonest spelling."""
     named = set(map(comparable, class_names))
     others = [spellings[0] for label, spellings in _spellings(surveys).items() if label not in named]
-    if all(_ZERO_DECIMALS.search(label) for label in others):  # Whole numbers, as a German spreadsheet saves them.
+    if not literal and all(_ZERO_DECIMALS.search(label) for label in others):  # Whole numbers with a decimal comma.
         others = [_ZERO_DECIMALS.sub("", label) for label in others]
     return list(dict.fromkeys([*class_names, *in_order(others)]))
 

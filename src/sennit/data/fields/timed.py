@@ -30,8 +30,14 @@ class TimedField(MediaField):
         return super().columns() + [column for column in (self.settings.start, self.settings.end) if column]
 
     def media(self, sample: Sample) -> Media:
-        value = self.values(sample)[0] if self.settings.path else sample[self.columns()[0]]
-        return Media.of(value, sample.folder)
+        return Media.of(self.values(sample)[0], sample.folder)
+
+    def values(self, sample: Sample) -> list[Any]:
+        return super().values(sample)[:1] if self.settings.path else [sample[self.columns()[0]]]
+
+    @property
+    def can_share_files(self) -> bool:
+        return bool(self.settings.start or self.settings.end)
 
     def link(self, fields: Mapping[str, Field]) -> None:
         def clip_of(field: Field) -> Any:

@@ -1,4 +1,4 @@
-"""Sources made of other sources: the base of `where` and `join`, `explode`, and a share for validation.
+"""Sources made of other sources: `explode`, and the base of `where`, `join` and shares.
 
 Each is an array of row numbers, made once and mapped. No record is copied.
 """
@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from sennit.config.settings import share_of
 from sennit.data import cache
 from sennit.data.cells import DecimalMark, as_items
 from sennit.data.columns import Record, advice, find, has_column, match
 from sennit.data.sources.base import Notation, Source
-from sennit.errors import BadSample, Place, SennitError, plural, quote
-from sennit.hashing import code_digest, digest, number
+from sennit.errors import BadSample, Place, SennitError, quote
+from sennit.hashing import code_digest, digest
 
 
 def require_columns(source: Source, columns: list[str], user: str) -> None:
@@ -106,29 +105,3 @@ class Exploded(View):
 def counting_up(counts: np.ndarray) -> np.ndarray:
     """[2, 3] -> [0, 1, 0, 1, 2]"""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
-def split_off(source: Source, amount: int | str, group_of: Callable[[int], str], about: Any) -> tuple[Source, Source]:
-    """The rest, and about `amount` rows in whole groups. No seed enters, so all runs validate on the same rows."""
-
-    def group(row: int) -> int:
-        try:
-            return number(group_of(row))
-        except BadSample:
-            return number("row", row)
-
-    def held_out() -> np.ndarray:
-        groups = np.fromiter(map(group, range(len(source))), np.uint64)
-        names, sizes = np.unique(groups, return_counts=True)
-        if len(names) < 2:
-            message = f"has {plural(len(names), 'group')} of rows, so no share of it can be held out."
-            raise SennitError("split-impossible", message, "give data.val a file of its own.", Place(source.name))
-        last = int(np.abs(np.cumsum(sizes[:-1]) - share_of(amount, len(source))).argmin())
-        return groups <= names[max(last, int(len(names) > 4))]  # Two at least, so that they can be told apart.
-
-    key = source.fingerprint and digest(source.fingerprint, amount, about, code_digest(View))
-    chosen = cache.array(key, held_out)
-    rest = View(source, ["rest", amount, about], lambda: np.flatnonzero(~chosen))
-    share = View(source, ["share", amount, about], lambda: np.flatnonzero(chosen))
-    share.findings = []
-    return rest, share
