@@ -1,77 +1,129 @@
-"""A trained model as folders that plain transformers and peft load."""
+"""A trained model as a folder that plain transformers or peft loads, compared with that model before it is kept."""
 
+import gc
+import json
 from pathlib import Path
 from typing import Any
 
-from sennit.api.prediction import load
-from sennit.data.fields.base import Field
-from sennit.data.fields.chat import ChatField
-from sennit.data.fields.image import ImageField
-from sennit.data.fields.tokens import TokenField
+import torch
+from safetensors.torch import load_file, save_file
+
+from sennit.api.export_check import Reference, check_export, record_probes, weight_digests
+from sennit.api.export_preprocessing import write_preprocessing
+from sennit.api.export_rows import example_rows
+from sennit.api.prediction import Predictor, load
 from sennit.errors import ConfigError, Place, SennitError, log
-from sennit.files import atomically, display, remove, write_json
+from sennit.files import atomically, display, write_json
+from sennit.models import Model
+from sennit.models.dual_encoder import DualEncoder
 from sennit.models.hf import Hf
+from sennit.models.lora import plain_name
+from sennit.models.pretrained import quietly
+from sennit.tasks.sft import Sft
 
 
 def export(run: str | Path, output: str | Path, *, merge: bool = True, trust_code: bool = False) -> Path:
-    """For `hf` models, and CLIP or SigLIP checkpoints. Without `merge`, a LoRA run gives its adapter alone."""
-    output, predictor = Path(output), load(run, device="cpu", precision="fp32", trust_code=trust_code)
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise SennitError("output-occupied", "is not empty.", "choose a new folder.", Place(display(output)))
-    model: Any = predictor.model
-    encoders = list(getattr(model, "encoders", {}).values())
-    if isinstance(model, Hf):
-        whole, adapters = model.model, list(model.adapted or ())
-    elif model.settings.type == "dual_encoder" and model.settings.name:
-        whole, adapters = encoders[0].checkpoint[0], [each.adapted[0] for each in encoders if each.settings.lora]
-    else:
-        message = f"transformers has no class for a {model.settings.type} model."
-        raise ConfigError(
-            "export-unsupported", message, "copy the run's model/ folder, which sennit.load opens anywhere."
-        )
+    """For `hf` models, and CLIP or SigLIP checkpoints. Without `merge`, a LoRA run gives its adapter alone.
+
+    The folder is loaded by transformers and run on rows of the run's data. If it is another model, nothing is written.
+    """
+    target = Path(output).resolve()
+    _require_vacant(target)
+    with atomically(target, folder=True) as scratch:
+        reference = _write(run, scratch, merge, trust_code)
+        gc.collect()  # The trained model is in cycles with its hooks, and two large models may not fit in memory.
+        check_export(scratch, reference, Place(display(output)))
+        _require_vacant(target)
+        if target.exists():
+            target.rmdir()
+    log.info("Wrote %s.", display(output))
+    return Path(output)
+
+
+def _require_vacant(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise SennitError("output-occupied", "is not empty.", "choose a new folder.", Place(display(target)))
+    if target == Path.cwd():
+        message = "is the working folder, and an export takes the place of its folder."
+        raise SennitError("output-occupied", message, "name a new folder in it.", Place(str(target)))
+
+
+def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Reference:
+    predictor = load(run, device="cpu", precision="fp32", trust_code=trust_code)
+    model = predictor.model
+    whole, adapters = _transformers_model(model)
     if not merge and not (adapters and isinstance(model, Hf)):
-        raise ConfigError(
-            "export-unsupported", "only an `hf` model with `lora` has an adapter of its own.", "leave out --adapter."
-        )
+        message = "only an `hf` model with `lora` has an adapter of its own."
+        raise ConfigError("export-unsupported", message, "leave out --adapter.")
     for trunk in model.trunks():
         trunk.set_packed(False)
-        trunk.body.config.use_cache = True
-    remove(output)
-    with atomically(output, folder=True) as scratch:
-        for field in predictor.fields.values():
-            _add_preprocessing(field, whole, scratch)
+    with example_rows(Path(run), predictor, trust_code) as rows:
+        reference = record_probes(model, rows)
+    reference.limits += write_preprocessing(predictor, folder)
+    _set_defaults(predictor, whole)
+    with quietly():
         if merge:
             for adapter in adapters:
                 adapter.merge_and_unload()
-            whole.save_pretrained(scratch)
+            whole.save_pretrained(folder)
+            reference.weights = weight_digests(whole)
         else:
-            adapters[0].peft_config["default"].base_model_name_or_path = model.settings.name
-            adapters[0].save_pretrained(
-                scratch, save_embedding_layers=bool(adapters[0].peft_config["default"].trainable_token_indices)
-            )
-            whole.config.save_pretrained(scratch)
-    log.info("Wrote %s.", display(output))
-    return output
+            _write_adapter(model, adapters[0], folder)
+            reference.base = model.settings.name
+    return reference
 
 
-def _add_preprocessing(field: Field, model: Any, folder: Path) -> None:
-    if isinstance(field, TokenField):
-        field.save(folder)
-        remove(folder / "sennit_tokenizer.json")
-    if isinstance(field, ChatField):
-        model.generation_config.eos_token_id, model.generation_config.use_cache = field.stop_ids, True
-        if field.settings.template:
-            (folder / "chat_template.jinja").write_text(field.settings.template, encoding="utf-8")
-    if isinstance(field, ImageField) and field.settings.processor:
-        field.save(folder)
-    elif isinstance(field, ImageField) and field.settings.shape:
-        own, (height, width) = field.settings, field.settings.shape
-        sides, crops = {"height": height, "width": width}, own.fit == "crop" and height == width
-        steps = {
-            "size": {"shortest_edge": height} if crops else sides,
-            "do_center_crop": crops,
-            "crop_size": sides,
-            "resample": 3,
-        }
-        values = {"image_processor_type": "CLIPImageProcessor", "image_mean": own.mean, "image_std": own.std}
-        write_json(folder / "preprocessor_config.json", steps | values)
+def _transformers_model(model: Model) -> tuple[Any, list[Any]]:
+    """With peft's wrappers of its parts."""
+    if isinstance(model, Hf):
+        return model.model, list(model.adapted or ())
+    if isinstance(model, DualEncoder) and model.settings.name:
+        encoders = list(model.encoders.values())
+        return encoders[0].checkpoint[0], [adapter for encoder in encoders for adapter in encoder.adapted]
+    message = f"transformers has no class for a {model.settings.type} model."
+    raise ConfigError("export-unsupported", message, "copy the run's model/ folder, which sennit.load opens anywhere.")
+
+
+def _set_defaults(predictor: Predictor, whole: Any) -> None:
+    """What sennit applies as it runs the model, as the exported model's own settings."""
+    model, task = predictor.model, predictor._task
+    for trunk in model.trunks():
+        trunk.body.config.use_cache = True
+    if isinstance(model, DualEncoder):
+        whole.logit_scale.data = model.logit_scale.data.clamp(max=model.largest_scale)
+        if getattr(whole, "logit_bias", None) is not None:
+            whole.logit_bias.data = model.logit_bias.data
+    if getattr(task.settings, "loss", None) == "bce":
+        whole.config.problem_type = "multi_label_classification"
+    if isinstance(task, Sft):
+        options = task.generation_options() | {"eos_token_id": task.chat.stop_ids, "use_cache": True}
+        for key, value in options.items():
+            setattr(whole.generation_config, key, value)
+
+
+@torch.no_grad()
+def _write_adapter(model: Any, adapter: Any, folder: Path) -> None:
+    config = adapter.peft_config["default"]
+    config.base_model_name_or_path = model.settings.name
+    adapter.save_pretrained(folder, save_embedding_layers=bool(config.trainable_token_indices))
+    model.model.config.save_pretrained(folder)
+    if model.model.can_generate():
+        model.model.generation_config.save_pretrained(folder)
+    if layers := _layers_trained_whole(model.model):
+        tensors = load_file(folder / "adapter_model.safetensors")
+        for name, layer in layers.items():
+            tensors |= {f"base_model.model.{name}.{key}": value.clone() for key, value in layer.state_dict().items()}
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        stored = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
+        stored["modules_to_save"] = [*(stored["modules_to_save"] or ()), *layers]
+        write_json(folder / "adapter_config.json", stored)
+
+
+def _layers_trained_whole(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The new layers of a head, which trained beside the adapters and which peft does not know of."""
+    layers = {}
+    for name, layer in model.named_modules():
+        is_plain = plain_name(name) == name and "lora_" not in name and not list(layer.children())
+        if is_plain and any(weight.requires_grad for weight in layer.parameters()):
+            layers[name] = layer
+    return layers

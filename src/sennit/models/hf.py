@@ -87,11 +87,12 @@ class Hf(Model):
             raise ConfigError("model-fields", message, "remove the others. A `chat` field reads its own `images`.")
         config = self._config()
         self.is_multimodal = self.head.kind == "next_tokens" and hasattr(config, "vision_config")
+        self.auto_class = self._auto_class(config)
         self.text = next((given for given in self.inputs.values() if given.modality == "text"), None)
         is_half = settings.lora and getattr(config, "dtype", None) == blueprint.frozen_dtype
         with torch.device("meta") if blueprint.hollow else nullcontext():
             weights, dtype = settings.pretrained and not blueprint.hollow, blueprint.frozen_dtype if is_half else None
-            self.model = pretrained.transformers(name, "model", self._auto_class(config), config, weights, dtype)
+            self.model = pretrained.transformers(name, "model", self.auto_class, config, weights, dtype)
             new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else []
         self.trunk = None
         if self.text and len(self.inputs) == 1:

@@ -6,6 +6,8 @@ from typing import Any
 from sennit.errors import note
 from sennit.models.pretrained import read_json, timm_name
 
+PADDING_PROCESSOR = "DeepseekVLImageProcessor"
+"""It resizes and then adds bars of the mean colour, as `fit: pad` does. LLaVA's pads first, which blurs the edge."""
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
@@ -56,6 +58,6 @@ def _for_pictures(name: str) -> dict[str, Any]:
     size = stated.get("crop_size" if crops else "size") or (config.get("vision_config") or config).get("image_size")
     if isinstance(size, dict):
         if "height" in size and not crops:
-            found["fit"] = "stretch"
+            found["fit"] = "pad" if stated.get("image_processor_type") == PADDING_PROCESSOR else "stretch"
         size = [size["height"], size["width"]] if "height" in size else size.get("shortest_edge")
     return found | ({"size": size} if size else {})

@@ -54,7 +54,7 @@ def timm_name(name: str) -> str | None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """What was loaded is reported here, in one line."""
     from transformers.utils import logging
 
@@ -119,7 +119,7 @@ class Pretrained:
             return AutoConfig.for_model(stored.pop("model_type"), **stored)
         read_json(name, "config.json")
         try:
-            with _quiet():
+            with quietly():
                 config = AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=True)
         except (OSError, ValueError) as error:
             raise _missing(name, error) from error
@@ -143,7 +143,7 @@ class Pretrained:
         if model is None:
             builder, dtype = getattr(transformers, auto), dtype or torch.float32
             try:
-                with _quiet():
+                with quietly():
                     if weights and not self.is_saved:
                         model = self._with_weights(builder, name, config, dtype)
                     else:
