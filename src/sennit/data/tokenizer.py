@@ -1,17 +1,19 @@
 """A model's tokenizer, without importing transformers on every start, which takes two seconds.
 
-transformers loads it once, so that all of its rules apply, and the result is kept in the cache.
+transformers loads it once, so that all of its rules apply, and the result is kept in the cache. A Tokenizer
+holds its files in memory, so the cache may be cleared while it is in use.
 """
 
 import json
+import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 
@@ -23,17 +25,23 @@ from sennit.padding import give_pad_token
 _FACTS = "sennit_tokenizer.json"
 _SPECIAL = ("pad", "unk", "cls", "sep", "mask", "bos", "eos")
 _NO_LIMIT = 1_000_000
+_COUNTED_AT_ONCE = 1 << 16
+_BETWEEN_WORDS = re.compile(r"[ \t\n\r!-/:-@\[-`{-~\u4e00-\u9fff]")
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        facts = json.loads((folder / _FACTS).read_text())
+        """Where it was read from, which may be gone since."""
+        files = [file for file in folder.rglob("*") if file.is_file() and _is_the_tokenizers(file.relative_to(folder))]
+        self._files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+        facts = json.loads(self._files[_FACTS])
         self.ids: dict[str, Any] = facts["ids"]
         """The id of each special token by its role, or None."""
         self.pad_id: int = facts["ids"]["pad"]
         self.has_type_ids: bool = facts["type_ids"]
         self.max_length: int | None = facts["max_length"]
+        self.truncation_side: Literal["left", "right"] = facts.get("truncation_side", "right")
         self.repairs: list[str] = facts["repairs"]
         self.fingerprint: str = facts["fingerprint"]
 
@@ -82,14 +90,14 @@ class Tokenizer:
 
         return cls(cache.folder("tokenizer", digest(vocabulary, code_digest(cls)), write))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.folder,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("whole", "full")}
 
-    def backend(self, max_length: int | None = None) -> tokenizers.Tokenizer:
+    def backend(self, max_length: int | None = None, side: str = "right") -> tokenizers.Tokenizer:
         """A copy that pads nothing, and cuts the longer side of a pair to `max_length`."""
-        backend = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        backend = tokenizers.Tokenizer.from_buffer(self._files["tokenizer.json"])
         backend.no_padding()
-        backend.enable_truncation(max_length) if max_length else backend.no_truncation()
+        backend.enable_truncation(max_length, direction=side) if max_length else backend.no_truncation()
         return backend
 
     @cached_property
@@ -109,16 +117,34 @@ class Tokenizer:
     @cached_property
     def full(self) -> Any:
         """The transformers tokenizer, for chat templates."""
-        return _from_pretrained(str(self.folder))
+        with tempfile.TemporaryDirectory() as scratch:
+            self.save(Path(scratch))
+            return _from_pretrained(scratch)
 
     def save(self, folder: Path) -> None:
-        shutil.copytree(self.folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("manifest.json"))
+        for name, content in self._files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def _is_the_tokenizers(file: Path) -> bool:
+    """The cache keeps records of its own in an entry."""
+    return file.name != "manifest.json" and not any(part.startswith(".") for part in file.parts)
 
 
 def count_words(texts: Iterable[str]) -> Counter[str]:
     splitter = _word_splitter(tokenizers.models.WordPiece())
     normalise, split = splitter.normalizer.normalize_str, splitter.pre_tokenizer.pre_tokenize_str
-    return Counter(word for text in texts for word, _ in split(normalise(text)))
+    return Counter(word for text in texts for chunk in _chunks(text) for word, _ in split(normalise(chunk)))
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """A long text in parts that end between words, since splitting it whole takes a hundred times its size."""
+    start = 0
+    while border := _BETWEEN_WORDS.search(text, start + _COUNTED_AT_ONCE):
+        yield text[start : border.start()]
+        start = border.start()
+    yield text[start:]
 
 
 def _word_splitter(model: Any) -> tokenizers.Tokenizer:
@@ -174,14 +200,20 @@ def _write(tokenizer: Any, added: list[str], folder: Path) -> None:
         raise SennitError("tokenizer-missing", message, "give a name, a folder or an AutoTokenizer.")
     tokenizer.add_tokens(added)
     repairs = give_pad_token(tokenizer)
+    if tokenizer.truncation_side == "left" or "truncation_side" in tokenizer.init_kwargs:
+        tokenizer.init_kwargs["truncation_side"] = tokenizer.truncation_side  # Only what is in there is saved.
     tokenizer.save_pretrained(folder)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     ids = {role: getattr(tokenizer, f"{role}_token_id", None) for role in _SPECIAL}
     limit = tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else None
-    _write_facts(folder, ids, "token_type_ids" in tokenizer.model_input_names, limit, repairs)
+    _write_facts(
+        folder, ids, "token_type_ids" in tokenizer.model_input_names, limit, repairs, tokenizer.truncation_side
+    )
 
 
-def _write_facts(folder: Path, ids: dict[str, Any], type_ids: bool, limit: int | None, repairs: list[str]) -> None:
+def _write_facts(
+    folder: Path, ids: dict[str, Any], type_ids: bool, limit: int | None, repairs: list[str], side: str = "right"
+) -> None:
     fingerprint = digest([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
     facts = {"ids": ids, "type_ids": type_ids, "max_length": limit, "repairs": repairs, "fingerprint": fingerprint}
-    (folder / _FACTS).write_text(json.dumps(facts))
+    (folder / _FACTS).write_text(json.dumps(facts | {"truncation_side": side}))

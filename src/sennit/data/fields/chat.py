@@ -2,26 +2,40 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import xxhash
+from PIL import Image
 
 from sennit.batch import IGNORE
 from sennit.config.settings import NameOrFolder, OneOrMore, Options, as_list
-from sennit.data.columns import Template, has_column
-from sennit.data.fields import chat_images, chat_template, conversations
+from sennit.data.columns import Template, advice, has_column
+from sennit.data.fields import chat_images, chat_template, conversations, excerpts
 from sennit.data.fields.base import Item
 from sennit.data.fields.conversations import Message
 from sennit.data.fields.decode import decode
 from sennit.data.fields.tokens import TokenField, TokenSettings, text_of
+from sennit.data.media import Media
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, SennitError, listing, note, quote
+from sennit.errors import BadSample, ConfigError, Place, SennitError, closest, listing, note, quote, warn
 
 _TOKEN_KEYS = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
 _LONGEST_BY_DEFAULT = 2048
+
+
+class _Encoded(NamedTuple):
+    """A row before it is cut to `max_length`."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+    image_arrays: Item
+    unread: str
+    """The end of a long text, which lies past `max_length` and was not tokenised."""
 
 
 class ChatField(TokenField):
@@ -44,6 +58,7 @@ class ChatField(TokenField):
         """Passed to it, such as {do_image_splitting: false}."""
 
     generating = False
+    _derived = ("cutting", "stop_ids")
 
     @property
     def max_length(self) -> int:
@@ -61,12 +76,12 @@ class ChatField(TokenField):
             found = conversations.from_columns(
                 [sample[c] for c in prompts], column and sample[column], prompts[0], column
             )
-        elif column := settings.column or (self.name in record and self.name):
+        elif column := self._column(sample):
             value = sample[column]
             if isinstance(value, str) and not re.match(r"\s*\[\s*\{", value):
                 return text_of(value, column)
             found = conversations.from_list(value, column)
-        elif not (found := conversations.recognise(record) or []):
+        elif not (found := conversations.recognise(record, None if self.generating else settings.response) or []):
             if has_column("text", record):
                 return text_of(sample["text"], "text")
             message = f"the row's columns {listing(record)} are no known layout of a conversation."
@@ -74,6 +89,22 @@ class ChatField(TokenField):
         if settings.system and found[0]["role"] != "system":
             found = [{"role": "system", "content": settings.system}, *found]
         return found
+
+    def _column(self, sample: Sample) -> str | None:
+        columns = as_list(self.settings.column)
+        if len(columns) > 1:
+            message = f'the field "{self.name}" reads conversations from one column, and is given {listing(columns)}.'
+            raise ConfigError("config-value", message, "name one, or set the field's `prompt` and `response` instead.")
+        return columns[0] if columns else self.name if self.name in sample.record else None
+
+    def variant(self, **changes: Any) -> Self:
+        # A source's own layout takes the place of the field's.
+        replaced: dict[str, Any] = {"column": None} if changes.get("prompt") else {}
+        replaced |= {"prompt": None, "response": None} if changes.get("column") else {}
+        other = super().variant(**replaced | changes)
+        if changes.keys() & {"processor", "processor_options"}:
+            vars(other).pop("_processor", None)
+        return other
 
     def texts(self, sample: Sample) -> list[str]:
         messages = self.messages(sample)
@@ -90,6 +121,8 @@ class ChatField(TokenField):
             raise SennitError(
                 "tokenizer-missing", message, "give a decoder's, as the model or the field's `tokenizer`."
             )
+        if example is not None:
+            self._check_settings(example)
         if not (self.settings.template or self.tokenizer.full.chat_template or self._processor):
             starts = self.tokenizer.whole.encode("a").ids[0] == self.tokenizer.ids["bos"]
             template = chat_template.plain_template(self._token("bos") if starts else "", self._token("eos"))
@@ -97,13 +130,37 @@ class ChatField(TokenField):
             message = 'the tokenizer has no chat template, so turns are written as "User: ..." and "Assistant: ...".'
             note("chat-template-plain", message, f"for another, set data.fields.{self.name}.template.")
 
+    def _check_settings(self, example: Sample) -> None:
+        settings = self.settings
+        if settings.prompt:
+            self.refuse_idle("column", "beside `prompt`", "keep one of them.")
+        elif self._column(example) or conversations.has_messages(example.record):
+            self.refuse_idle("response", "without `prompt`", "name the column of the question as `prompt`.")
+        if self._processor is None:
+            self.refuse_idle("processor_options", "without a `processor`", "use a vision-language model, or remove it.")
+        elif settings.processor_options:
+            known = self._processor.option_names()
+            for option in sorted(settings.processor_options.keys() - known):
+                message = f'the processor of "{self.name}" has no option {quote(option)}.'
+                fix = f'did you mean "{near}"?' if (near := closest(option, known)) else "remove it."
+                raise ConfigError("config-unknown-key", message, fix)
+        if settings.images:
+            column, names = self._image_column(example), example.source.columns()
+            if not has_column(column, names):  # No error, since rows and sources without images may be mixed in.
+                message = (
+                    f'has no column {quote(column)} in its first rows, so "{self.name}" reads them without images.'
+                )
+                warn("column-missing", message, advice(column, names), Place(example.source.name))
+
     def _token(self, role: str) -> str:
         return self.tokenizer.whole.id_to_token(self.tokenizer.ids[role]) or ""
 
     @cached_property
     def _processor(self) -> chat_images.Processor | None:
-        name = self.settings.processor
-        return chat_images.Processor(name, self.settings.processor_options) if name else None
+        settings = self.settings
+        if not settings.processor:
+            return None
+        return chat_images.Processor(settings.processor, settings.processor_options, settings.add_tokens)
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
@@ -126,26 +183,57 @@ class ChatField(TokenField):
         ids, trained = chat_template.tokenise(self.tokenizer.whole, rendered)
         return list(dict.fromkeys([int(ids[trained][-1]), self.tokenizer.ids["eos"]]))
 
-    def _image_values(self, sample: Sample) -> list[Any]:
+    def _image_column(self, sample: Sample) -> str:
         where = self.settings.images or next((name for name in ("images", "image") if name in sample.record), "")
-        column = next(iter(Template(where).columns), where)
-        values = as_list(sample[column] or None) if column and has_column(column, sample.record) else []
-        return [Template(where).fill({**sample.record, column: v}) for v in values] if column != where else values
+        return next(iter(Template(where).columns), where)
 
-    def _whole(self, sample: Sample) -> tuple[np.ndarray, np.ndarray, Item]:
-        """Ids, whether each is trained, and image arrays, before anything is cut."""
+    def _image_values(self, sample: Sample) -> list[Any]:
+        column, path = self._image_column(sample), Template(self.settings.images or "")
+        cell = sample[column] if column and has_column(column, sample.record) else None
+        if isinstance(cell, np.ndarray | torch.Tensor):  # Pixels, or a list as pandas holds it.
+            values = [cell] if cell.ndim > 1 else as_list(cell.tolist())
+        else:
+            values = as_list(cell) if cell and cell == cell else []  # An empty cell is NaN in pandas.
+        return [path.fill({**sample.record, column: value}) for value in values] if path.columns else values
+
+    def media_names(self, sample: Sample) -> list[str]:
+        """A name for each image of the row, the same in all rows that share it. No file is opened."""
+        names = []
+        with suppress(BadSample):  # Loading names the row.
+            for value in self._image_values(sample):
+                if isinstance(value, Image.Image | np.ndarray | torch.Tensor):
+                    names.append(xxhash.xxh3_128_hexdigest(np.asarray(value).tobytes()))
+                else:
+                    names.append(Media.of(value, sample.folder).name())
+        return names
+
+    def _encode_text(self, sample: Sample, text: str) -> _Encoded:
+        if self._processor:
+            self._processor.refuse_placeholders([text])
+        if (self._processor or self.settings.images) and self._image_values(sample):
+            message = "the row has images and a plain text, which has no turn to show them in."
+            raise BadSample("chat-images", message, "write it as messages, or set the field's `prompt` and `response`.")
+        backend, special = self.tokenizer.whole, self.tokenizer.ids
+        read = text if self.generating else excerpts.excerpt(backend, text, self.max_length + 1, contiguous=True)
+        ids = backend.encode(read).ids
+        if not ids:
+            raise BadSample("cell-empty", "the row's text gives no tokens.", "fill it in, or remove the row.")
+        ids = ids[1:] if ids[:2] == [special["bos"]] * 2 else ids
+        ids += [] if self.generating or ids[-1] == special["eos"] else [special["eos"]]
+        return _Encoded(np.array(ids, np.int64), np.arange(len(ids)) > 0, {}, text[len(read) :])
+
+    def _encode(self, sample: Sample) -> _Encoded:
         messages, backend = self.messages(sample), self.tokenizer.whole
         if isinstance(messages, str):
-            own, special = backend.encode(messages).ids, self.tokenizer.ids
-            own = own[1:] if own[:2] == [special["bos"]] * 2 else own
-            own += [] if self.generating or own[-1] == special["eos"] else [special["eos"]]
-            return np.array(own, np.int64), np.arange(len(own)) > 0, {}
+            return self._encode_text(sample, messages)
         images = self._image_values(sample)
         if images and not self._processor:
             raise BadSample(
                 "chat-images", "the row has images, and the model takes none.", "use a vision-language one."
             )
-        messages = chat_images.with_placeholders(messages, len(images)) if self._processor else messages
+        if self._processor:
+            self._processor.refuse_placeholders(chat_images.plain_texts(messages))
+            messages = chat_images.with_placeholders(messages, len(images))
         if self.generating:
             asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
             rendered = chat_template.Rendered(chat_template.checked(self._render, asked, True).rstrip(" "), [])
@@ -154,20 +242,33 @@ class ChatField(TokenField):
             if not answers or not all(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
                 raise BadSample("chat-no-answer", "an answer is missing or empty.", "add it, or remove the row.")
             rendered = chat_template.locate(self._render, messages, self._special, self._token("eos"))
+            rendered = chat_template.beginning(backend, rendered, self.max_length)
         ids, trained = chat_template.tokenise(backend, rendered)
+        encoded = _Encoded(ids, trained, {}, rendered.unread)
         if not (self._processor and images):
-            return ids, trained, {}
-        return self._processor.expand(rendered.text, [decode(v, sample.folder) for v in images], ids, trained)
+            return encoded
+        token = self._processor.image_token
+        if rendered.unread and token in rendered.text[1 - len(token) :] + rendered.unread:
+            raise self._truncated(encoded, "part of an image")
+        pictures = [decode(value, sample.folder) for value in images]
+        return _Encoded(*self._processor.expand(rendered.text, pictures, ids, trained), rendered.unread)
+
+    def _length(self, encoded: _Encoded) -> int:
+        return len(encoded.ids) + excerpts.estimate_tokens(self.tokenizer.whole, encoded.unread)
+
+    def _truncated(self, encoded: _Encoded, lost: str) -> BadSample:
+        length = f"{'about ' if encoded.unread else ''}{self._length(encoded):,}"
+        message = f"the row has {length} tokens, and max_length {self.max_length:,} would cut {lost}."
+        return BadSample("chat-truncated", message, f"raise data.fields.{self.name}.max_length.")
 
     def load(self, sample: Sample) -> Item:
-        ids, trained, extra = self._whole(sample)
+        encoded = self._encode(sample)
+        ids, trained, extra, _ = encoded
         # An answer that is cut gets no stop token: the model would learn to break off.
         kept = len(ids) if self.generating else self.max_length
         loses_images = self._processor and (ids[kept:] == self._processor.image_id).any()
         if loses_images or not (self.generating or trained[:kept].any()):
-            lost = "part of an image" if loses_images else "all of the answer"
-            message = f"the row has {len(ids):,} tokens, and max_length {self.max_length:,} would cut {lost}."
-            raise BadSample("chat-truncated", message, f"raise data.fields.{self.name}.max_length.")
+            raise self._truncated(encoded, "part of an image" if loses_images else "all of the answer")
         item = self.as_item(ids[:kept]) | {k: v[0, :kept] if k in _TOKEN_KEYS else v for k, v in extra.items()}
         return item if self.generating else item | {"labels": np.where(trained, ids, IGNORE)[:kept]}
 
@@ -184,7 +285,7 @@ class ChatField(TokenField):
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         is_full = len(item["input_ids"]) >= self.max_length
-        return len(self._whole(sample)[0]) - len(item["input_ids"]) if is_full else 0
+        return self._length(self._encode(sample)) - len(item["input_ids"]) if is_full else 0
 
     def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
         return [decode(value, sample.folder) for value in self._image_values(sample)]

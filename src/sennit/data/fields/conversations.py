@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sennit.data.columns import Record, match
+from sennit.config.settings import as_list
+from sennit.data.columns import Record, find, match
 from sennit.data.fields.tokens import text_of
 from sennit.errors import BadSample, listing, quote
 
@@ -27,24 +28,35 @@ def _first(record: Record, names: tuple[str, ...]) -> str | None:
     return next((found for name in names if (found := match(name, record)) is not None), None)
 
 
-def recognise(record: Record) -> list[Message] | None:
-    """The messages of a chat, ShareGPT, Alpaca, Dolly or Self-Instruct row. None if it is none of these."""
+def has_messages(record: Record) -> bool:
+    return _first(record, _MESSAGES) is not None
+
+
+def recognise(record: Record, response: str | None = None) -> list[Message] | None:
+    """The messages of a chat, ShareGPT, Alpaca, Dolly or Self-Instruct row. None if it is none of these.
+
+    `response` names the column of the answer, for the layouts that have one.
+    """
     if column := _first(record, _MESSAGES):
         return from_list(record[column], column)
     if instances := record.get("instances"):
-        record = {**record, **(instances[0] if isinstance(instances, list) else instances)}
+        instance = instances[0] if isinstance(instances, list) else instances
+        if not isinstance(instance, Mapping):
+            fix = 'write [{"input": ..., "output": ...}].'
+            raise BadSample("cell-type", f'"instances" holds {quote(instance)}.', fix)
+        record = {**record, **instance}
     prompts = [name for name in (_first(record, _PROMPTS), _first(record, _CONTEXTS)) if name]
     if not prompts:
         return None
     messages = []
     if system := text_of(record.get("system"), "system", allow_empty=True):
         messages.append({"role": "system", "content": system})
-    for turn in record.get("history") or []:
+    for turn in as_list(record.get("history") or None):
         if not isinstance(turn, list | tuple) or len(turn) != 2:
             raise BadSample("cell-type", f'"history" holds {quote(turn)}.', "write each turn as [question, answer].")
         messages += from_columns([turn[0]], turn[1], "history", "history")
-    response = _first(record, _RESPONSES)
-    asked = from_columns([record[name] for name in prompts], response and record[response], prompts[0], response)
+    response = response or _first(record, _RESPONSES)
+    asked = from_columns([record[name] for name in prompts], response and find(record, response), prompts[0], response)
     return messages + asked
 
 
@@ -65,7 +77,7 @@ def from_list(value: Any, column: str) -> list[Message]:
     if isinstance(value, str):  # As a CSV cell holds it.
         try:
             value = json.loads(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             value = None
     if not isinstance(value, list) or not value or not all(isinstance(message, Mapping) for message in value):
         fix = 'write [{"role": "user", "content": ...}, ...], or set the field\'s `prompt` and `response`.'

@@ -3,29 +3,61 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
+import tokenizers
+import xxhash
 
 from sennit.batch import IGNORE
-from sennit.data.fields import sentences
+from sennit.config.settings import as_list
+from sennit.data.columns import as_text
+from sennit.data.fields import documents, sentences
 from sennit.data.fields.base import Item
 from sennit.data.fields.text import TextField
 from sennit.data.fields.tokens import TokenField, TokenSettings, text_of
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, SennitError, quote
+from sennit.errors import BadSample, ConfigError, SennitError, listing, quote
+from sennit.hashing import digest
 
 NEXT, NOT_NEXT = 0, 1
 """As transformers has them."""
+_LABELS = {"0": NEXT, "false": NEXT, "1": NOT_NEXT, "true": NOT_NEXT}
 _TRIES_FOR_A_NEGATIVE = 100
+
+Document = tuple[str, ...] | documents.Sentences
+_split_short = lru_cache(maxsize=256)(sentences.split)
 
 
 class Pair(NamedTuple):
     first: str
     second: str
     next_sentence_label: int
+
+
+class _Piece(NamedTuple):
+    """A sample's tokens before they are masked."""
+
+    ids: np.ndarray
+    type_ids: np.ndarray
+    is_special: np.ndarray
+    words: np.ndarray
+    """A number that the tokens of one word share."""
+
+    @classmethod
+    def of(cls, encoding: tokenizers.Encoding) -> "_Piece":
+        owners = zip(encoding.sequence_ids, encoding.word_ids, strict=True)
+        words = [2 * (word or 0) + (sequence or 0) for sequence, word in owners]
+        return cls(*np.array([encoding.ids, encoding.type_ids, encoding.special_tokens_mask, words], np.int32))
+
+    def pack(self) -> bytes:
+        return np.stack(self).tobytes()
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "_Piece":
+        return cls(*np.frombuffer(packed, np.int32).reshape(len(cls._fields), -1))
 
 
 class SentencePairsField(TokenField):
@@ -46,17 +78,42 @@ class SentencePairsField(TokenField):
     def columns(self) -> list[str]:
         return super().columns() if self.settings.column else []
 
-    def _document(self, sample: Sample) -> tuple[str, ...]:
-        column = self.settings.column or (self.name if self.name in sample.record else "text")
+    def _column(self, sample: Sample) -> str:
+        columns = as_list(self.settings.column) or [self.name if self.name in sample.record else "text"]
+        if len(columns) > 1:
+            message = f'the field "{self.name}" reads documents from one column, and is given {listing(columns)}.'
+            raise ConfigError("config-value", message, "name one, or use a `text` field for a pair of columns.")
+        return columns[0]
+
+    def _sentences(self, sample: Sample) -> tuple[str, ...]:
+        column = self._column(sample)
         value = sample[column]
         if isinstance(value, list | tuple):
             return tuple(text_of(sentence, column) for sentence in value)
-        return sentences.split(text_of(value, column))
+        text = text_of(value, column)
+        return _split_short(text) if len(text) < documents.LONG else sentences.split(text)
+
+    def _name_if_long(self, sample: Sample) -> str | None:
+        """A name for the content of a long document."""
+        column = self._column(sample)
+        value = sample[column]
+        text = "\0".join(map(str, value)) if isinstance(value, list | tuple) else value
+        if not isinstance(text, str) or len(text) < documents.LONG:
+            return None
+        if sample.source.fingerprint:
+            return digest(sample.source.fingerprint, sample.row, column)
+        return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+
+    def _document(self, sample: Sample) -> Document:
+        name = self._name_if_long(sample)
+        return documents.Sentences(name, lambda: self._sentences(sample)) if name else self._sentences(sample)
 
     def texts(self, sample: Sample) -> tuple[str, ...]:
-        return (sample["first"], sample["second"]) if _is_pair(sample) else self._document(sample)
+        return _written_pair(sample)[:2] if _is_pair(sample) else self._sentences(sample)
 
     def fit(self, surveys: list[Any], example: Sample | None) -> None:
+        if example is not None and self.settings.mask == "none":
+            self.refuse_idle("mask_rate", "with `mask: none`")
         super().fit(surveys, example)
         if self.settings.mask != "none" and self.tokenizer.ids["mask"] is None:
             message = f"the tokenizer {quote(self.settings.tokenizer)} has no mask token."
@@ -70,27 +127,40 @@ class SentencePairsField(TokenField):
         try:
             if self.settings.next_sentence:
                 return [self.max_length] * (1 if _is_pair(sample) else max(0, len(self._document(sample)) - 1))
+            if (parts := self._long_pieces(sample)) is not None:
+                return [len(_Piece.unpack(parts[number]).ids) for number in range(len(parts))]
             return [len(piece) for piece in self._pieces(sample)]
         except BadSample:
             return [0]
 
-    def _pieces(self, sample: Sample) -> list[Any]:
+    def _pieces(self, sample: Sample) -> list[tokenizers.Encoding]:
         encoding = self.cutting.encode(" ".join(self.texts(sample)))
         return [encoding, *encoding.overflowing]
 
+    def _long_pieces(self, sample: Sample) -> documents.Parts | None:
+        name = None if _is_pair(sample) else self._name_if_long(sample)
+        if name is None:
+            return None
+        key = digest(name, self.tokenizer.fingerprint, self.max_length)
+        return documents.Parts(key, lambda: (_Piece.of(piece).pack() for piece in self._pieces(sample)))
+
+    def _piece(self, sample: Sample) -> _Piece:
+        parts = self._long_pieces(sample)
+        return _Piece.of(self._pieces(sample)[sample.part]) if parts is None else _Piece.unpack(parts[sample.part])
+
     def pair(self, sample: Sample) -> Pair:
         if _is_pair(sample):
-            return Pair(sample["first"], sample["second"], int(sample["next_sentence_label"]))
-        own, rng = self._document(sample), self._rng(sample, "pair")
+            return _written_pair(sample)
+        document, rng = self._document(sample), self._rng(sample, "pair")
         if rng.random() < 0.5:
-            return Pair(own[sample.part], own[sample.part + 1], NEXT)
-        return Pair(own[sample.part], self._negative(sample, rng, own), NOT_NEXT)
+            return Pair(document[sample.part], document[sample.part + 1], NEXT)
+        return Pair(document[sample.part], self._negative(sample, rng, document), NOT_NEXT)
 
-    def _negative(self, sample: Sample, rng: np.random.Generator, own: tuple[str, ...]) -> str:
+    def _negative(self, sample: Sample, rng: np.random.Generator, document: Document) -> str:
         for _ in range(_TRIES_FOR_A_NEGATIVE):
             with suppress(BadSample):
                 other = self._document(Sample(0, sample.source, int(rng.integers(len(sample.source)))))
-                if other and (sentence := other[rng.integers(len(other))]) not in own:
+                if other and (sentence := other[int(rng.integers(len(other)))]) not in document:
                     return sentence
         message = "next-sentence prediction needs at least two different documents, and no other was found."
         fix = "give a row to each document (see the text source's `document`), or set `next_sentence: false`."
@@ -102,25 +172,23 @@ class SentencePairsField(TokenField):
     def load(self, sample: Sample) -> Item:
         if self.settings.next_sentence:
             pair = self.pair(sample)
-            encoding = self.cutting.encode(pair.first, pair.second)
+            piece = _Piece.of(self.cutting.encode(*self.shortened((pair.first, pair.second))))
             more = {"next_sentence_label": np.array(pair.next_sentence_label, np.int64)}
         else:
-            encoding, more = self._pieces(sample)[sample.part], {}
-        item = self.as_item(encoding.ids, encoding.type_ids)
-        return item | {"labels": self._mask(item["input_ids"], encoding, self._rng(sample, "mask"))} | more
+            piece, more = self._piece(sample), {}
+        item = self.as_item(piece.ids, piece.type_ids)
+        return item | {"labels": self._mask(item["input_ids"], piece, self._rng(sample, "mask"))} | more
 
-    def _mask(self, ids: np.ndarray, encoding: Any, rng: np.random.Generator) -> np.ndarray:
+    def _mask(self, ids: np.ndarray, piece: _Piece, rng: np.random.Generator) -> np.ndarray:
         """Change `ids` in place, and return the labels."""
         labels = np.full_like(ids, IGNORE)
-        open_ = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
+        open_ = np.flatnonzero(piece.is_special == 0)
         if self.settings.mask == "none" or not len(open_):
             return labels
         # Rounded at random, so that the rate holds on average for short samples too.
         wanted = max(1, int(self.settings.mask_rate * len(open_) + rng.random()))
         if self.settings.mask == "word":
-            owners = list(zip(encoding.sequence_ids, encoding.word_ids, strict=True))
-            starts = [at for at in range(1, len(open_)) if owners[open_[at]] != owners[open_[at - 1]]]
-            words = np.split(open_, starts)
+            words = np.split(open_, np.flatnonzero(np.diff(piece.words[open_])) + 1)
             words = [words[at] for at in rng.permutation(len(words))]
             chosen = np.concatenate(words[: 1 + int(np.abs(np.cumsum(list(map(len, words))) - wanted).argmin())])
         else:
@@ -135,7 +203,11 @@ class SentencePairsField(TokenField):
         return np.setdiff1d(np.arange(self.tokenizer.vocab_size), list(self.tokenizer.special_ids))
 
     def identity(self, sample: Sample) -> str:
-        return " ".join(self.texts(sample))
+        def content() -> list[str]:
+            return [digest(" ".join(self.texts(sample)))]
+
+        name = None if _is_pair(sample) else self._name_if_long(sample)
+        return documents.Sentences(f"identity {name}", content)[0] if name else content()[0]
 
     def describe(self, sample: Sample, item: Item) -> Any:
         is_next = {"is_next": int(item["next_sentence_label"]) == NEXT} if self.settings.next_sentence else {}
@@ -144,13 +216,23 @@ class SentencePairsField(TokenField):
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         if not self.settings.next_sentence or len(item["input_ids"]) < self.max_length:
             return 0
-        return len(self.tokenizer.whole.encode(*self.pair(sample)[:2])) - len(item["input_ids"])
+        return self.tokens_over(self.pair(sample)[:2])
 
     def for_prediction(self) -> Any:
-        field = TextField(self.settings.column or "text", tokenizer=self.settings.tokenizer, max_length=self.max_length)
-        field.name = self.name
+        shared = {key: getattr(self.settings, key) for key in ("tokenizer", "add_tokens", "prefix")}
+        field = TextField(self.settings.column or "text", max_length=self.max_length, **shared)
+        field.name, field.tokenizer = self.name, self.tokenizer
         return field
 
 
 def _is_pair(sample: Sample) -> bool:
     return "next_sentence_label" in sample.record
+
+
+def _written_pair(sample: Sample) -> Pair:
+    label = as_text(sample["next_sentence_label"])
+    if label not in _LABELS:
+        message = f'column "next_sentence_label" is {quote(sample["next_sentence_label"])}.'
+        raise BadSample("cell-type", message, "write 0 for a true successor, and 1 for any other sentence.")
+    first, second = (text_of(sample[column], column, allow_empty=True) for column in ("first", "second"))
+    return Pair(first, second, _LABELS[label])

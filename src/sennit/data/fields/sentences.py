@@ -2,24 +2,28 @@
 
 import html
 import re
-from functools import lru_cache
 
 _MARKUP = re.compile(r"</?(?:i|b|u|em|strong|span|a|font)\b[^<>]{0,300}>", re.IGNORECASE)
 _BREAKS = re.compile(r"(?:<(?:br|/?p|/?div|hr|/?li)\s*/?>\s*)+|\n\s*\n", re.IGNORECASE)
-_ENDS = re.compile(r"""[。！？]+[”’」』）"']*\s*|[!?]+(?=[\u4e00-\u9fff])|(?P<stop>[.!?…]+)["'”’)\]]*(?P<gap>\s+)""")
+# A run of marks is tried from its start alone, or a long one would cost its square.
+_ENDS = re.compile(
+    r"""[。！？]+[”’」』）"']*\s*"""
+    r"|(?<![!?])[!?]++(?=[\u4e00-\u9fff])"
+    r"""|(?<![.!?…])(?P<stop>[.!?…]++)["'”’)\]]*+\s+"""
+)
+_ITEM_NUMBER = re.compile(r"\d{1,2}")
 _LAST_WORD = re.compile(r"[\w.]+$")
 _TITLES = re.compile("mrs?|ms|dr|prof|st|sr|jr|vs|mt|lt|col|gen|capt|sgt|rev|sen|cf", re.IGNORECASE)
 _BEFORE_NUMBERS = re.compile("no|vol|fig|pp?|approx|ca|jan|feb|aug|sept?|oct|nov|dec", re.IGNORECASE)
 
 
-@lru_cache(maxsize=256)
 def split(text: str) -> tuple[str, ...]:
     sentences = []
     for paragraph in _BREAKS.split(_MARKUP.sub("", text)):
         paragraph = html.unescape(paragraph) if "&" in paragraph and ";" in paragraph else paragraph
-        has_capitals, start = paragraph != paragraph.lower(), 0
+        has_capitals, start = paragraph != paragraph.lower(), len(paragraph) - len(paragraph.lstrip())
         for end in _ENDS.finditer(paragraph):
-            numbers_an_item = end["stop"] == "." and re.fullmatch(r"\s*\d{1,2}", paragraph[start : end.start()])
+            numbers_an_item = end["stop"] == "." and _ITEM_NUMBER.fullmatch(paragraph, start, end.start())
             if not numbers_an_item and (not end["stop"] or _is_an_end(paragraph, end, has_capitals)):
                 sentences.append(paragraph[start : end.end()])
                 start = end.end()

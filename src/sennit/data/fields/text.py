@@ -1,14 +1,18 @@
 """A text, or a pair of texts."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from sennit.config.settings import as_list
 from sennit.data.fields.base import Item
+from sennit.data.fields.excerpts import Side
 from sennit.data.fields.tokens import TokenField, TokenSettings, text_of
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, quote
 from sennit.hashing import digest
+
+_ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
 
 
 class TextField(TokenField):
@@ -21,6 +25,10 @@ class TextField(TokenField):
         allow_empty: bool = False
         """Take rows whose text is empty, rather than leave them out."""
 
+    @property
+    def truncation_side(self) -> Side:
+        return self.tokenizer.truncation_side
+
     def texts(self, sample: Sample) -> str | tuple[str, str]:
         texts = []
         for column in self.columns():
@@ -32,7 +40,7 @@ class TextField(TokenField):
         return texts[0] if len(texts) == 1 else (texts[0], " ".join(texts[1:]))
 
     def load(self, sample: Sample) -> Item:
-        return self._item(self.cutting.encode(*as_list(self.texts(sample))))
+        return self._item(self.cutting.encode(*as_list(self.shortened(self.texts(sample)))))
 
     def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
         if type(self).load is not TextField.load:
@@ -49,7 +57,7 @@ class TextField(TokenField):
 
     def _texts_or_bad(self, sample: Sample) -> str | tuple[str, str] | BadSample:
         try:
-            return self.texts(sample)
+            return self.shortened(self.texts(sample))
         except BadSample as bad:
             return bad
 
@@ -68,7 +76,7 @@ class TextField(TokenField):
         ]
 
     def identity(self, sample: Sample) -> str:
-        return " ".join(" ".join(as_list(self.texts(sample))).lower().split())
+        return _ODD_SPACE.sub(" ", " ".join(as_list(self.texts(sample))).lower()).strip()
 
     def version(self, sample: Sample) -> str:
         return digest(self.texts(sample), self.tokenizer.fingerprint)
@@ -76,4 +84,4 @@ class TextField(TokenField):
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         if len(item["input_ids"]) < self.max_length:
             return 0
-        return len(self.tokenizer.whole.encode(*as_list(self.texts(sample)))) - len(item["input_ids"])
+        return self.tokens_over(self.texts(sample))

@@ -1,7 +1,7 @@
 """What the fields that tokenise have in common."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
@@ -15,10 +15,11 @@ import torch
 
 from sennit.batch import IGNORE, Input
 from sennit.config.settings import NameOrFolder, as_list
+from sennit.data.fields import excerpts
 from sennit.data.fields.base import Field, FieldSettings, Item, pad
 from sennit.data.sample import Sample
 from sennit.data.tokenizer import Tokenizer, count_words
-from sennit.errors import BadSample, note, quote
+from sennit.errors import BadSample, ConfigError, note, quote
 
 _OWN_VOCABULARY = 30_000
 _DEFAULT_LIMIT = 512
@@ -39,6 +40,8 @@ class TokenField(Field):
     modality = "text"
     threadsafe = True
     pads_left = False
+    _derived: ClassVar[tuple[str, ...]] = ("cutting",)
+    """What is worked out from the settings, and must be again under others."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -51,16 +54,55 @@ class TokenField(Field):
     def max_length(self) -> int:
         return self.settings.max_length or self.tokenizer.max_length or _DEFAULT_LIMIT
 
+    @property
+    def truncation_side(self) -> excerpts.Side:
+        return "right"
+
     @cached_property
     def cutting(self) -> tokenizers.Tokenizer:
         """The backend that cuts to `max_length`."""
-        return self.tokenizer.backend(self.max_length)
+        return self.tokenizer.backend(self.max_length, self.truncation_side)
+
+    def shortened(self, texts: str | tuple[str, str]) -> str | tuple[str, str]:
+        """As much of a text or a pair as `cutting` needs, to give the tokens that it would give for the whole."""
+        backend, side = self.tokenizer.whole, self.truncation_side
+        if isinstance(texts, str):
+            return excerpts.excerpt(backend, texts, self.max_length, side)
+        return excerpts.pair_excerpts(backend, *texts, self.max_length, side)
+
+    def tokens_over(self, texts: str | tuple[str, str]) -> int:
+        """By how many tokens a text or a pair passes `max_length`. For a very long text it is an estimate."""
+        backend = self.tokenizer.whole
+        special = backend.num_special_tokens_to_add(is_pair=not isinstance(texts, str))
+        tokens = sum(excerpts.estimate_tokens(backend, text) for text in as_list(texts))
+        return max(0, special + tokens - self.max_length)
 
     def variant(self, **changes: Any) -> Self:
         other = super().variant(**changes)
-        if "max_length" in changes:
-            other.__dict__.pop("cutting", None)
+        other._forget_derived()
+        if "tokenizer" in vars(self) and changes.keys() & {"tokenizer", "add_tokens"}:
+            wanted = Tokenizer.load(other.settings.tokenizer, other.settings.add_tokens)
+            if wanted.whole.get_vocab() != self.tokenizer.whole.get_vocab():
+                message = (
+                    f'a source gives "{self.name}" other tokens than the rest have, and a model has one vocabulary.'
+                )
+                fix = f"set `tokenizer` and `add_tokens` in data.fields.{self.name}, and not for a source."
+                raise ConfigError("config-value", message, fix)
         return other
+
+    def fit_as(self, overrides: Mapping[str, Any], surveys: list[Any], example: Sample | None) -> None:
+        super().fit_as(overrides, surveys, example)
+        if overrides:
+            self._forget_derived()
+
+    def _forget_derived(self) -> None:
+        for name in self._derived:
+            vars(self).pop(name, None)
+
+    def refuse_idle(self, setting: str, reason: str, fix: str = "remove it.") -> None:
+        """Raise if a setting differs from its default, where the other settings leave it nothing to act on."""
+        if getattr(self.settings, setting) != type(self.settings).model_fields[setting].default:
+            raise ConfigError("config-value", f'`{setting}` of the field "{self.name}" has no effect {reason}.', fix)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "cutting"}
@@ -84,7 +126,7 @@ class TokenField(Field):
         if self.settings.tokenizer is None:
             made = Tokenizer.of_words(sum(map(Counter, surveys), Counter()), _OWN_VOCABULARY)
             self.settings = self.settings.changed(tokenizer=str(made.folder))
-        self.cutting  # noqa: B018 - made now, not by several threads at once
+        self.cutting, self.tokenizer.whole  # noqa: B018 - made now, not by several threads at once
 
     def as_item(self, ids: Sequence[int] | np.ndarray, type_ids: Sequence[int] | None = None) -> Item:
         item = {"input_ids": np.array(ids, np.int64), "attention_mask": np.ones(len(ids), np.int64)}
@@ -156,5 +198,9 @@ def text_of(value: Any, column: str, allow_empty: bool = False) -> str:
     if not allow_empty and not value.strip():
         fix = "fill it in or remove the row. A `text` field takes such rows with `allow_empty: true`."
         raise BadSample("cell-empty", f"column {quote(column)} is empty.", fix)
-    # Half an emoji, as a cut tweet leaves in JSON, is not text that a tokenizer takes.
-    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return well_formed(value)
+
+
+def well_formed(text: str) -> str:
+    """Half an emoji, as a cut tweet leaves in JSON, is not text that a tokenizer takes."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
