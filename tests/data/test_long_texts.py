@@ -56,9 +56,9 @@ class Counting:
         self.lengths += map(len, texts)
         return self.backend.encode(*texts, **options)
 
-    def encode_batch_fast(self, inputs):
+    def encode_batch_fast(self, inputs, **options):
         self.lengths += [len("".join(texts)) for texts in inputs]
-        return self.backend.encode_batch_fast(inputs)
+        return self.backend.encode_batch_fast(inputs, **options)
 
 
 @pytest.fixture

@@ -34,6 +34,9 @@ class _Database:
         self._documents: dict[str, int] = {}
         self._bytes = 0
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._documents
+
     def select(self, document: "Parts", query: str, *values: int | bytes) -> tuple[int | bytes | None, ...] | None:
         """The first row that `query` finds. Its first parameter is the document's number."""
         parts = None if document.key in self._documents else list(document.split())  # Other threads need not wait.
@@ -65,6 +68,10 @@ _databases: dict[int, _Database] = {}
 def _database() -> _Database:
     process = os.getpid()
     return _databases.get(process) or _databases.setdefault(process, _Database())
+
+
+def holds(key: str) -> bool:
+    return key in _database()
 
 
 class Parts:

@@ -153,4 +153,4 @@ def estimate_tokens(backend: tokenizers.Tokenizer, text: str) -> int:
 
 
 def _count(backend: tokenizers.Tokenizer, text: str) -> int:
-    return len(backend.encode(text, add_special_tokens=False))
+    return len(backend.encode_batch_fast([text], add_special_tokens=False)[0])

@@ -93,20 +93,21 @@ class SentencePairsField(TokenField):
         text = text_of(value, column)
         return _split_short(text) if len(text) < documents.LONG else sentences.split(text)
 
-    def _name_if_long(self, sample: Sample) -> str | None:
-        """A name for the content of a long document."""
-        column = self._column(sample)
-        value = sample[column]
+    def _key_if_long(self, sample: Sample, *purpose: str | int) -> str | None:
+        """Names what is made of a long document. The row of a file is not even read once that is kept."""
+        fingerprint = sample.source.fingerprint
+        key = fingerprint and digest(fingerprint, sample.row, self.settings.column, self.name, purpose)
+        if key and documents.holds(key):
+            return key
+        value = None if _is_pair(sample) else sample[self._column(sample)]
         text = "\0".join(map(str, value)) if isinstance(value, list | tuple) else value
         if not isinstance(text, str) or len(text) < documents.LONG:
             return None
-        if sample.source.fingerprint:
-            return digest(sample.source.fingerprint, sample.row, column)
-        return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+        return key or digest(xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass")), purpose)
 
     def _document(self, sample: Sample) -> Document:
-        name = self._name_if_long(sample)
-        return documents.Sentences(name, lambda: self._sentences(sample)) if name else self._sentences(sample)
+        key = self._key_if_long(sample, "sentences")
+        return documents.Sentences(key, lambda: self._sentences(sample)) if key else self._sentences(sample)
 
     def texts(self, sample: Sample) -> tuple[str, ...]:
         return _written_pair(sample)[:2] if _is_pair(sample) else self._sentences(sample)
@@ -138,10 +139,9 @@ class SentencePairsField(TokenField):
         return [encoding, *encoding.overflowing]
 
     def _long_pieces(self, sample: Sample) -> documents.Parts | None:
-        name = None if _is_pair(sample) else self._name_if_long(sample)
-        if name is None:
+        key = self._key_if_long(sample, "pieces", self.tokenizer.fingerprint, self.max_length)
+        if key is None:
             return None
-        key = digest(name, self.tokenizer.fingerprint, self.max_length)
         return documents.Parts(key, lambda: (_Piece.of(piece).pack() for piece in self._pieces(sample)))
 
     def _piece(self, sample: Sample) -> _Piece:
@@ -149,7 +149,7 @@ class SentencePairsField(TokenField):
         return _Piece.of(self._pieces(sample)[sample.part]) if parts is None else _Piece.unpack(parts[sample.part])
 
     def pair(self, sample: Sample) -> Pair:
-        if _is_pair(sample):
+        if sample.part == 0 and _is_pair(sample):
             return _written_pair(sample)
         document, rng = self._document(sample), self._rng(sample, "pair")
         if rng.random() < 0.5:
@@ -206,8 +206,8 @@ class SentencePairsField(TokenField):
         def content() -> list[str]:
             return [digest(" ".join(self.texts(sample)))]
 
-        name = None if _is_pair(sample) else self._name_if_long(sample)
-        return documents.Sentences(f"identity {name}", content)[0] if name else content()[0]
+        key = self._key_if_long(sample, "identity")
+        return documents.Sentences(key, content)[0] if key else content()[0]
 
     def describe(self, sample: Sample, item: Item) -> Any:
         is_next = {"is_next": int(item["next_sentence_label"]) == NEXT} if self.settings.next_sentence else {}
