@@ -35,7 +35,7 @@ class Tokenizer:
         """Where it was read from, which may be gone since."""
         files = [file for file in folder.rglob("*") if file.is_file() and _is_the_tokenizers(file.relative_to(folder))]
         self._files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-        facts = json.loads(self._files[_FACTS])
+        facts = json.loads((folder / _FACTS).read_text())  # Last, so that it fails if the folder went meanwhile.
         self.ids: dict[str, Any] = facts["ids"]
         """The id of each special token by its role, or None."""
         self.pad_id: int = facts["ids"]["pad"]
@@ -58,7 +58,7 @@ class Tokenizer:
             _from_pretrained(source)
             files = _local_files(source)
         key = digest(source, files, added, version("transformers"), code_digest(cls))
-        return cls(cache.folder("tokenizer", key, lambda folder: _write(_from_pretrained(source), added, folder)))
+        return cache.opened("tokenizer", key, lambda folder: _write(_from_pretrained(source), added, folder), cls)
 
     @classmethod
     def _of_object(cls, tokenizer: Any, added: list[str]) -> "Tokenizer":
@@ -68,7 +68,7 @@ class Tokenizer:
         with tempfile.TemporaryDirectory() as scratch:
             _write(tokenizer, added, Path(scratch))
             key = digest(sorted(file_digest(file) for file in Path(scratch).iterdir() if file.is_file()))
-            return cls(cache.folder("tokenizer", key, lambda out: shutil.copytree(scratch, out, dirs_exist_ok=True)))
+            return cache.opened("tokenizer", key, lambda out: shutil.copytree(scratch, out, dirs_exist_ok=True), cls)
 
     @classmethod
     def of_words(cls, counts: Counter[str], size: int) -> "Tokenizer":
@@ -88,7 +88,7 @@ class Tokenizer:
             (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
             _write_facts(folder, dict(zip(_SPECIAL, [0, 1, 2, 3, 4, None, None], strict=True)), True, None, [])
 
-        return cls(cache.folder("tokenizer", digest(vocabulary, code_digest(cls)), write))
+        return cache.opened("tokenizer", digest(vocabulary, code_digest(cls)), write, cls)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("whole", "full")}
@@ -214,6 +214,7 @@ def _write(tokenizer: Any, added: list[str], folder: Path) -> None:
 def _write_facts(
     folder: Path, ids: dict[str, Any], type_ids: bool, limit: int | None, repairs: list[str], side: str = "right"
 ) -> None:
-    fingerprint = digest([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
+    files = [file for file in sorted(folder.iterdir()) if file.is_file() and _is_the_tokenizers(Path(file.name))]
+    fingerprint = digest(list(map(file_digest, files)))
     facts = {"ids": ids, "type_ids": type_ids, "max_length": limit, "repairs": repairs, "fingerprint": fingerprint}
     (folder / _FACTS).write_text(json.dumps(facts | {"truncation_side": side}))

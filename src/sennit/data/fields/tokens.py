@@ -126,6 +126,8 @@ class TokenField(Field):
         if self.settings.tokenizer is None:
             made = Tokenizer.of_words(sum(map(Counter, surveys), Counter()), _OWN_VOCABULARY)
             self.settings = self.settings.changed(tokenizer=str(made.folder))
+            if not self.settings.add_tokens:
+                self.tokenizer = made
         self.cutting, self.tokenizer.whole  # noqa: B018 - made now, not by several threads at once
 
     def as_item(self, ids: Sequence[int] | np.ndarray, type_ids: Sequence[int] | None = None) -> Item:
