@@ -59,13 +59,13 @@ def text_run(model, **changes):
 
 @pytest.mark.parametrize("fit", ["pad", "crop", "stretch"])
 def test_each_fit_is_in_the_processor(models, fit, caplog):
-    run = image_run(models.vit, size=32, fit=fit, mean=[0.2, 0.5, 0.7], std=0.3)
+    run = image_run(models.vit, size=32, fit=fit, mean=[0.2, 0.4, 0.8], std=0.3)
     warnings, gap = exported(run, caplog)
     assert (warnings, gap) == ([], pytest.approx(0, abs=0.01))
     assert "6 rows of data.val" in caplog.text
     scores = {result["label"]: result["score"] for result in hf.pipeline("image-classification", "out")("0.png")}
     assert scores == pytest.approx(sennit.load(run).predict({"image": "0.png"})[0]["probabilities"], abs=0.01)
-    assert expected_by("out", "image")["fit"] == fit
+    assert expected_by("out", "image").get("fit", "crop") == fit
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ class Reference:
 def weight_digests(model: torch.nn.Module) -> dict[str, str]:
     digests = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
-        digests[name] = xxhash.xxh3_128_hexdigest(weight.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        digests[name] = xxhash.xxh3_128_hexdigest(weight.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digests
 
 

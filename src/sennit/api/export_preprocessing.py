@@ -70,7 +70,7 @@ def _write_chat(field: ChatField, folder: Path) -> list[str]:
 
     settings, limits = field.settings, []
     _save_tokenizer(field, folder, padding_side="left")
-    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False) if settings.processor else None
+    processor: Any = settings.processor and AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     template = settings.template or (processor.chat_template if processor else field.tokenizer.full.get_chat_template())
     if settings.system:
         content = [{"type": "text", "text": settings.system}] if processor else settings.system

@@ -7,7 +7,10 @@ from sennit.errors import note
 from sennit.models.pretrained import read_json, timm_name
 
 PADDING_PROCESSOR = "DeepseekVLImageProcessor"
-"""It resizes and then adds bars of the mean colour, as `fit: pad` does. LLaVA's pads first, which blurs the edge."""
+"""It resizes and then adds bars of the mean colour, as `fit: pad` does, though it rounds that colour down.
+
+LLaVA's adds the bars first, which blurs and shifts the picture's edge.
+"""
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
