@@ -19,6 +19,7 @@ from sennit.data import storage
 from sennit.data.columns import Record
 from sennit.data.fields.base import Field, MediaField
 from sennit.data.sample import Sample
+from sennit.data.sources import listing
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.objects import HeldRows
 from sennit.data.sources.opening import read
@@ -181,7 +182,7 @@ def _files_of(settings: Any) -> Iterator[str]:
             yield from (*source.files, *source.also_reads())
             return
         for path in as_list(settings.path):
-            yield from storage.walk(path)
+            yield from listing.walk(path).paths
 
 
 def _media_of(settings: Any, fields: Mapping[str, Field]) -> Iterator[str]:

@@ -4,7 +4,6 @@ import errno
 import glob
 import gzip
 import os
-import re
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -200,20 +199,10 @@ def is_folder(location: str) -> bool:
     return bool(retrying(location, lambda: system.isdir(path)))
 
 
-def walk(folder: str) -> list[str]:
-    """The files beneath a folder in a fixed order, without hidden ones and what file managers leave behind."""
-    if is_url(folder):
-        system, path = _remote(folder)
-        names = [name[len(path) :].lstrip("/") for name in retrying(folder, lambda: system.find(path))]
-    else:
-        names = [
-            f"{inside}{os.sep}{name}"[len(folder) :].lstrip(os.sep)
-            for inside, _, files in os.walk(folder, followlinks=True)
-            for name in files
-        ]
-    clutter = re.compile(r"(^|[/\\])(\.|__MACOSX|Thumbs\.db$|desktop\.ini$|~\$)")
-    kept = sorted((name for name in names if not clutter.search(name)), key=lambda name: name.replace("\\", "/"))
-    return [join(folder.rstrip("/"), name) for name in kept]
+def remote_files(folder: str) -> list[str]:
+    """The names of all files beneath a URL, relative to it."""
+    system, path = _remote(folder)
+    return [name[len(path) :].lstrip("/") for name in retrying(folder, lambda: system.find(path))]
 
 
 def expand(pattern: str) -> list[str]:

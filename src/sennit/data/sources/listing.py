@@ -28,7 +28,8 @@ class Listing:
 
 
 def extension(file: str) -> str:
-    return os.path.splitext(file.lower().removesuffix(".gz"))[1][1:]  # noqa: PTH122 - a Path for each of millions
+    name = file.partition("?")[0] if file.startswith(("http://", "https://")) else file
+    return os.path.splitext(name.lower().removesuffix(".gz"))[1][1:]  # noqa: PTH122 - a Path for each of millions
 
 
 def expand(patterns: Iterable[str]) -> Listing:
@@ -67,8 +68,9 @@ def _add_matches(pattern: str, matches: list[str], listing: Listing) -> None:
 def walk(folder: str) -> Listing:
     """The files beneath a folder in a fixed order, without hidden ones and what file managers leave behind."""
     if is_url(folder):
-        return Listing(storage.walk(folder))
-    listing, entered = Listing(), {}
+        names = [name for name in storage.remote_files(folder) if not any(map(_CLUTTER.match, name.split("/")))]
+        return Listing([storage.join(folder.rstrip("/"), name) for name in sorted(names)])
+    listing, entered = Listing(), dict[str, str]()
     waiting, links = deque([folder]), deque[str]()
     while waiting or links:
         inside = waiting.popleft() if waiting else links.popleft()
