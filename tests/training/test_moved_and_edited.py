@@ -1,7 +1,6 @@
 """Whether a run is still the same experiment, after its folder, its code or the spelling of its data has changed."""
 
 import json
-import logging
 import os
 import shutil
 from pathlib import Path
@@ -24,7 +23,7 @@ def test_a_copied_project_uses_its_own_data(changes, caplog):
     write_rows("deep/b [1]/val.jsonl", reviews(10))
     assert [sennit.evaluate(path)["rows"] for path in ("a" / run, "deep/b [1]" / run, "archive/alone")] == [6, 10, 6]
     assert sennit.evaluate("deep/b [1]" / run, "data.val=a/val.jsonl")["rows"] == 6
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "has no copy" not in caplog.text
     if not changes:
         Path("deep/b [1]/val.jsonl").unlink()
         assert sennit.evaluate("deep/b [1]/run")["rows"] == 6

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import sennit
+from sennit.data import cache
 from sennit.training import replacing
 from sennit.training.run_folder import RunFolder
-from tests.helpers import ROOT, assert_same, curve, interrupted, refused, weights
-from tests.training.small_runs import contents, small_config, write_files
+from tests.helpers import ROOT, assert_same, classify_config, curve, interrupted, refused, weights, write_rows
+from tests.training.small_runs import contents, reviews, small_config, write_files
 
 NOTES = dict.fromkeys(
     [
@@ -133,3 +134,31 @@ def test_a_config_with_a_password_is_private():
     interrupted(config, 1)
     assert Path("run/config.yaml").stat().st_mode & 0o077 == 0
     assert len(curve(sennit.train("run"))) == 2
+
+
+def test_a_run_that_replaces_one_in_format_1_follows_the_newest_rules():
+    shutil.copytree(ROOT / "tests/compatibility/format_1", "old")
+    rows = [row | {"label": f"['{row['label']}']"} for row in reviews()]
+    config = small_config(data__train=write_rows("t.jsonl", rows), data__val="t.jsonl")
+    fresh, replaced = sennit.train(config), sennit.train(config, "output=old/run", overwrite=True)
+    assert Path(replaced, "model/model.json").read_text() == Path(fresh, "model/model.json").read_text()
+
+
+@sennit.register("remove_cache")
+class RemoveCache(sennit.Callback):
+    def on_step(self, step):
+        shutil.rmtree(cache.root(), ignore_errors=True)
+
+
+def test_a_run_goes_on_though_its_cache_is_removed_after_each_step(memes, models, cold_cache, caplog):
+    config = classify_config(
+        memes,
+        data__workers=2,
+        data__fields__image__cache=True,
+        model__encoders__text={"name": models.bert, "frozen": True},
+        trainer__eval_every=3,
+    )
+    disturbed = sennit.train(config, "trainer.callbacks=[remove_cache]")
+    assert curve(disturbed) == pytest.approx(curve(sennit.train(config, "output=calm")), abs=1e-4)
+    assert len(sennit.load(disturbed).predict(memes / "val.jsonl")) == 32
+    assert "cache-" not in caplog.text

@@ -8,12 +8,13 @@ from itertools import islice
 from os import PathLike
 from typing import Any
 
+from sennit.config.settings import as_list
 from sennit.data.columns import Record, match
 from sennit.data.fields.base import Field, MediaField
 from sennit.data.sample import Sample
 from sennit.data.sources.objects import HeldRows
 from sennit.data.sources.streams import Placed, Stream
-from sennit.errors import BadSample, Place, redacted
+from sennit.errors import BadSample, Place, redacted_tree
 
 _EXACT = ("id", "question_id", "qid", "identifier")
 """If a row has one of these it gets no other, since challenges take files with just these columns."""
@@ -41,7 +42,9 @@ class Identities:
         if any(_is_own_id(column) and value is not None and str(value).strip() for column, value in ids.items()):
             return ids
         # An id such as user_id belongs to something else, which several rows may share.
-        return ids | (self._file_names(sample) or self._line(sample.place))
+        names = self._file_names(sample)
+        shown = redacted_tree(names)
+        return ids | shown | ({} if names and shown == names else self._line(sample.place))
 
     def of_streamed(self, number: int) -> dict[str, Any]:
         """For a row that failed, which a stream no longer holds. Files are read again, once for all such rows."""
@@ -73,12 +76,9 @@ class Identities:
         """Rows that are in memory have none, and are told apart by their order."""
         if not self._has_lines:
             return {}
-        file = {} if place.file == self._source.name and not _names_several(self._source) else {"file": place.file}
+        is_one_file = place.file == self._source.name and len(as_list(self._source.settings.path)) == 1
+        file = {} if is_one_file else {"file": place.file}
         return file | ({"line": place.line} if place.line else {})
-
-
-def _names_several(source: Any) -> bool:
-    return isinstance(source.settings.path, list) and len(source.settings.path) > 1
 
 
 def _words(column: str) -> list[str]:
@@ -102,4 +102,4 @@ def _file_name(value: Any) -> str | None:
     if not isinstance(value, str | PathLike):
         return None
     name = str(value)
-    return None if len(name) > _LONGEST_NAME or name.startswith("data:") else redacted(name)
+    return None if len(name) > _LONGEST_NAME or name.startswith("data:") else name

@@ -64,7 +64,8 @@ class Predictor:
         _require_fit_changes(saved, changed_task, changed_fields)
         fields = saved.fields(_with_moved_files(saved, changed_fields))
         self._targets = [column for field in fields.values() if field.is_target for column in field.columns()]
-        settings = validated(lambda keys: saved.task_settings.changed(**keys), changed_task, ("task",))
+        stored = registry.lookup("task", saved.task_settings.type).stored_settings(saved.task_settings, fields)
+        settings = validated(lambda keys: stored.changed(**keys), changed_task, ("task",))
         self._task = registry.lookup("task", settings.type)(settings, fields)
         self.fields = {name: own for name, field in fields.items() if (own := field.for_prediction())}
         self.model = saved.model(self._task.head, True, self._compute).to(self._compute.device)

@@ -14,9 +14,10 @@ from sennit.config.loading import ConfigLike
 from sennit.data.feed import worker_count
 from sennit.data.prefill import fill_features
 from sennit.doctor import Report, examine
+from sennit.doctor.learning import learning_findings
 from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
-from sennit.experiment import resuming
+from sennit.experiment import resuming, starting
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.code import code_of, trained_code
 from sennit.experiment.saved import read_weights, save_model
@@ -32,7 +33,7 @@ from sennit.training.engine import Engine
 from sennit.training.meter import metrics_line
 from sennit.training.optimizer import build_optimizer
 from sennit.training.run_files import MODEL_ABOUT
-from sennit.training.run_folder import RunFolder
+from sennit.training.run_folder import FORMAT, RunFolder
 from sennit.training.trainer import Trainer
 
 
@@ -77,6 +78,8 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         experiment = Experiment(settings, tree, ranks=ranks)
         launchers = sorted(set(filter(None, ranks.gather(distributed.launcher(), patient=True))))
         if ranks.on_first(lambda: _prepare(experiment, folder, report, overwrite, launchers, held)):
+            decided = ranks.on_first(lambda: (experiment.resumes, experiment.run_format))
+            experiment.resumes, experiment.run_format = decided
             ranks.together(lambda: _assemble(experiment))
             _run(experiment, folder, report)
     return Run(folder.path)
@@ -106,16 +109,16 @@ def _prepare(
     if not experiment.stated.data.train:
         raise ConfigError("config-required", "data.train is missing.", "add it, or give data.train=FILE.")
     resuming.require_own(folder)
-    resumes = False
     if was_there := folder.exists():
         held.enter_context(folder.locked())
         replacing.recover(folder)
         # torchrun restarts with the same flags, and must not wipe out the run that it is recovering.
         is_restart = bool(set(launchers) & set(folder.summary().get("launchers", ())))
-        resumes = folder.has_results() and (is_restart or not overwrite)
+        experiment.resumes = folder.has_results() and (is_restart or not overwrite)
+    experiment.run_format = folder.summary()["format"] if experiment.resumes else FORMAT
     for finding in unused_settings(experiment, experiment.ranks.size):
         announce(finding)
-    if resumes:
+    if experiment.resumes:
         resuming.require_same(folder, experiment)
         if _is_trained(experiment, folder):
             log.info("%s is already trained. To go on, raise trainer.epochs or trainer.steps.", display(folder.path))
@@ -135,7 +138,7 @@ def _prepare(
                 "run-locked", f"another process has just trained in {display(folder.path)}.", "run it again."
             )
     held.enter_context(replacing.keeping_earlier(folder))
-    _record_start(experiment, folder, resumes, launchers)
+    _record_start(experiment, folder, launchers)
     return True
 
 
@@ -148,11 +151,13 @@ def _is_trained(experiment: Experiment, folder: RunFolder) -> bool:
     return summary["step"] >= experiment.total_steps and (folder.path / "report.html").exists()
 
 
-def _record_start(experiment: Experiment, folder: RunFolder, resumes: bool, launchers: list[str]) -> None:
+def _record_start(experiment: Experiment, folder: RunFolder, launchers: list[str]) -> None:
     config = experiment.settings.as_yaml()
     libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
-    if not resumes:
+    if not experiment.resumes:
         replacing.begin(folder, config)
+        folder.update(has_frozen_copy=bool(experiment.settings.model.init_from))
+        starting.record(experiment.model, folder)
     folder.tidy()
     folder.write_config(config)
     summary = folder.summary()
@@ -286,8 +291,14 @@ def _conclude(experiment: Experiment, trainer: Trainer, report: Report) -> None:
         trainer.engine.load_whole(read_weights(folder.model, only_trained=True))
     results = {"val": trainer.best or trainer.evaluate("val")} if "val" in trainer.feeds else {}
     results |= {"test": trainer.evaluate("test")} if "test" in trainer.feeds else {}
+    for split, result in results.items():
+        for finding in learning_findings(experiment.task, result, split):
+            announce(finding)
 
     def write() -> None:
+        if folder.summary().get("has_frozen_copy"):
+            starting.drop_copy(folder)
+            folder.update(has_frozen_copy=False)
         folder.save_ledgers(trainer.ledgers)
         folder.update(
             status="finished",

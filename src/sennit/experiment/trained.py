@@ -52,6 +52,7 @@ def open_run(run: Path, overrides: Sequence[str] = (), trust_code: bool = False)
         stored = from_tree(run_tree(folder, _WITHOUT_CODE, quiet=True))
         _review(stored, settings)
         trained.overrides = _field_changes(stored, settings, list(trained.about["fields"]))
+        settings = settings.model_copy(update={"output": stored.output})
     return Experiment(settings, tree, trained)
 
 

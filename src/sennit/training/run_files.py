@@ -15,7 +15,8 @@ RECORDS = ("metrics.jsonl", "skipped.jsonl", "report.html", CONFIG)
 RUN_FILES = ("checkpoints", "model", "tensorboard", *RECORDS)
 """With the summary, the names that a run takes in its folder."""
 
-_MODEL_FILES = ("model.safetensors", "frozen.safetensors", "parts.json", MODEL_ABOUT)
+_FROZEN = "frozen.safetensors"
+_MODEL_FILES = ("model.safetensors", _FROZEN, "parts.json", MODEL_ABOUT)
 _FIELD_FILES = (
     "*tokenizer.json",
     "*tokenizer_config.json",
@@ -39,6 +40,8 @@ def owned_files(run: Path) -> list[Path]:
     files += sorted((run / "tensorboard").glob("events.out.tfevents.*"))
     for checkpoint in checkpoints(run / "checkpoints", "damaged-step-") + checkpoints(run / "checkpoints"):
         files += [checkpoint] if checkpoint.is_symlink() else checkpoint_files(checkpoint)
+    if _json(run / SUMMARY).get("has_frozen_copy") and (run / "checkpoints" / _FROZEN).is_file():
+        files.append(run / "checkpoints" / _FROZEN)
     return files + model_files(run / "model")
 
 
@@ -88,7 +91,12 @@ def leftovers(run: Path) -> list[Path]:
     """The scratch files and folders of writes that were killed."""
     found = [run / f".{name}{PARTIAL}" for name in (*RUN_FILES, MICRO_BATCH)]
     found.append(run / "checkpoints" / f".writing{PARTIAL}")
-    for folder, names in ((run, (*RUN_FILES, SUMMARY, MICRO_BATCH)), (run / "model", (*_MODEL_FILES, "model"))):
+    written = {
+        run: (*RUN_FILES, SUMMARY, MICRO_BATCH),
+        run / "model": (*_MODEL_FILES, "model"),
+        run / "checkpoints": (_FROZEN,),
+    }
+    for folder, names in written.items():
         found += [path for path in folder.glob(f".*{PARTIAL}") if scratch_target(path) in names]
     return found
 
