@@ -1,139 +1,247 @@
-"""Frames and sound from a clip, by time.
+"""An open clip, and the stretch of time that each of its streams covers.
 
-Only the packets between a wanted frame and the keyframe before it are decoded, and of those only the ones that other
-frames refer to. AVI and MPEG streams carry unreliable timestamps, so they are decoded in order and counted.
+Times are seconds from the start of the clip's earliest stream, as a player counts them. Headers often state no length,
+an estimate, or the longest stream's, so a stream's end is read from its last packets, which are not decoded.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
 import av
-import numpy as np
 
-from sennit.data.fields.decode import MAX_PIXELS, check_size
+from sennit.data.fields import file_kinds
 from sennit.data.media import Media
 from sennit.errors import BadSample, first_line
 
 # Formats that hold their own data. A playlist named .mp4 would have FFmpeg fetch whatever it lists.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,gif,wav,w64,aiff,mp3,flac,ogg,aac,h264,hevc"
-_TIMED_FORMATS = ("mov", "matroska", "flv")
-_SOUND_LEAD = 0.25
-_SHORTFALL = 1.0
-"""Seconds by which a stream may end before its header says that it does."""
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,gif,wav,w64,aiff,mp3,flac,ogg,aac,h264,hevc,ivf"
+_WITHOUT_DISPLAY_TIMES = ("avi", "asf", "mpegvideo")
+_WITH_INFERRED_TIMES = ("mpeg", "mpegvideo", "h264", "hevc")
+"""Formats in which a frame's time may follow from earlier frames, and so be wrong after a seek."""
+_STATING_THEIR_END = ("mov", "matroska", "flv", "flac")
+_JOINABLE = ("mpeg", "mpegts")
+"""Formats whose files people join end to end, after which their times may start again."""
+_JOINABLE_BYTES_READ_WHOLE = 16 << 20
+_LEADS = (0, 1, 4, 16, 64, 256)
+"""Seconds by which a seek aims early. Some formats land on any packet, and not on the keyframe before it."""
+_SHORTFALL = 0.3
+"""Seconds by which a whole clip may end before its header says that it does."""
+_UNKNOWN_RIFF_SIZE = 0x7FFF0000
+"""Programs that write to a pipe state a size from this up."""
+_ENDLESS = 1e9
+
+
+@dataclass(frozen=True)
+class Span:
+    start: float
+    last: float
+    """When the last frame begins."""
+    end: float
+    is_cut: bool
+    """Whether the file lacks a part that should follow `end`."""
+
+    @property
+    def promised_end(self) -> float:
+        """Where a sample's window may reach. `Clip.require` refuses one that reaches into a lost part."""
+        return _ENDLESS if self.is_cut else self.end
+
+
+@dataclass
+class _Tail:
+    """What a run of packets up to the end of the file shows."""
+
+    last: float | None = None
+    """When the stream's last frame begins."""
+    end: float = 0.0
+    end_of_any_stream: float = 0.0
+    has_keyframe: bool = False
+    is_broken: bool = False
+
+
+class Clip:
+    def __init__(self, file: IO[bytes], media: Media) -> None:
+        self._file, self.media = file, media
+        head = file.read(file_kinds.HEAD)
+        self._size = file.seek(0, io.SEEK_END)
+        self._lacks_bytes = self._is_shorter_than_stated(head)
+        try:
+            self.container = self._open()
+        except (av.FFmpegError, OSError) as error:
+            if kind := file_kinds.other_kind(head):
+                raise self.damaged(f"it is {kind[0]}", kind[1]) from error
+            raise
+        self._is_fresh = True
+        self.format: str = self.container.format.name.partition(",")[0]
+        self.origin: float = (self.container.start_time or 0) / av.time_base
+        self.stated_duration: float = max(0, self.container.duration or 0) / av.time_base
+        self.has_display_times = self.format not in _WITHOUT_DISPLAY_TIMES
+        self.can_seek_frames = self.format not in _WITH_INFERRED_TIMES
+
+    def _open(self) -> Any:
+        self._file.seek(0)
+        return av.open(self._file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+
+    def _is_shorter_than_stated(self, head: bytes) -> bool:
+        """FFmpeg takes what is left of an AVI, a WAV or a GIF for the whole."""
+        if head.startswith(b"RIFF"):
+            return self._size + file_kinds.HEAD < int.from_bytes(head[4:8], "little") < _UNKNOWN_RIFF_SIZE
+        if head.startswith(b"GIF8"):
+            self._file.seek(max(0, self._size - 8))
+            return not self._file.read().rstrip().endswith((b";", b"\0"))
+        return False
+
+    def damaged(self, cause: str, fix: str = file_kinds.COPY_AGAIN) -> BadSample:
+        return BadSample("media-damaged", f"{self.media} is not a whole clip: {cause}.", fix)
+
+    def require(self, span: Span, end: float) -> None:
+        if span.is_cut and end > span.end:
+            raise self.damaged(f"it is cut short after {span.end:.2f} s")
+
+    @property
+    def streams(self) -> Any:
+        return self.container.streams
+
+    def picture(self) -> int:
+        """The number of the first video stream that is not cover art."""
+        cover = av.stream.Disposition.attached_pic
+        return self._first([stream for stream in self.streams.video if cover not in stream.disposition], "picture")
+
+    def sound(self) -> int:
+        return self._first(self.streams.audio, "sound")
+
+    def _first(self, streams: list[Any], what: str) -> int:
+        if not streams:
+            raise BadSample("media-damaged", f"{self.media} has no {what}.", "remove the row.")
+        if streams[0].codec_context is None:
+            message = f"{self.media} has its {what} in a codec that FFmpeg cannot decode."
+            raise BadSample("media-damaged", message, "convert it to H.264 and AAC.")
+        return streams[0].index
+
+    def seconds(self, ticks: int, stream: Any) -> float:
+        return ticks * stream.time_base.numerator / stream.time_base.denominator - self.origin
+
+    def time_of(self, packet: Any) -> float | None:
+        """When a packet is shown or, in formats that do not store that, when it is decoded."""
+        ticks = packet.pts if self.has_display_times else packet.dts
+        return None if ticks is None else self.seconds(ticks, packet.stream)
+
+    def from_start(self, *indices: int) -> Iterator[Any]:
+        """The packets of some streams, or of all. Seeking to the start would lose the first in some formats."""
+        if not self._is_fresh:
+            self.container.close()
+            self.container = self._open()
+        return self._packets(indices)
+
+    def from_before(self, time: float, index: int, all_streams: bool = False) -> Iterator[Iterator[Any]]:
+        """Runs of packets that begin at about `time`, and then ever earlier, for a reader to try in turn."""
+        for lead in _LEADS:
+            if time - lead < 0:
+                return
+            stream, self._is_fresh = self.streams[index], False
+            try:
+                self.container.seek(int((self.origin + time - lead) / stream.time_base + 1e-3), stream=stream)
+            except av.FFmpegError:
+                continue
+            yield self._packets(() if all_streams else (index,))
+
+    def _packets(self, indices: tuple[int, ...]) -> Iterator[Any]:
+        self._is_fresh = False
+        packets = self.container.demux([self.streams[index] for index in indices])
+        return (packet for packet in packets if packet.size)
+
+    def span(self, index: int) -> Span:
+        start = self._start(index)
+        tail = self._tail(index, start)
+        if tail.last is None:
+            raise self.damaged("it is cut short before its first frame")
+        stream, end = self.streams[index], tail.end
+        if self.format == "mov" and stream.duration:
+            stated = self.seconds((stream.start_time or 0) + stream.duration, stream)
+            is_cut = tail.is_broken or tail.end < stated - _SHORTFALL
+            # A packet's duration follows the order of decoding here, and may not be that of the last frame shown.
+            end = stated if stated > tail.last and not is_cut else end
+        else:
+            is_cut = self._lacks_bytes or self._ends_early(tail)
+        return Span(start, tail.last, end, is_cut)
+
+    def _ends_early(self, tail: _Tail) -> bool:
+        # These formats count their length from time 0, wherever their streams start.
+        is_short = self.origin + tail.end_of_any_stream < self.stated_duration - _SHORTFALL
+        return self.format in _STATING_THEIR_END and (is_short or tail.is_broken)
+
+    def _start(self, index: int) -> float:
+        stream = self.streams[index]
+        start = 0.0 if stream.start_time is None else max(0.0, self.seconds(stream.start_time, stream))
+        if stream.type != "video":
+            return start
+        # A recording that was joined midway shows nothing before its first keyframe.
+        keyframe = next((packet for packet in self.from_start(index) if packet.is_keyframe), None)
+        time = None if keyframe is None else self.time_of(keyframe)
+        return start if time is None else max(start, time)
+
+    def _tail(self, index: int, start: float) -> _Tail:
+        is_read_whole = self.format in _JOINABLE and self._size <= _JOINABLE_BYTES_READ_WHOLE
+        if self.stated_duration > _LEADS[1] and not is_read_whole:
+            for packets in self.from_before(self.stated_duration - _LEADS[1], index, all_streams=True):
+                tail = self._scan(packets, index, start)
+                # Outside MP4, a subtitle that began long before may be what ends the clip.
+                if tail.has_keyframe and (self.format == "mov" or not self._ends_early(tail)):
+                    return tail
+        return self._scan(self.from_start(), index, start)
+
+    def _scan(self, packets: Iterator[Any], index: int, start: float) -> _Tail:
+        tail = _Tail(end=start)
+        try:
+            for packet in packets:
+                tail.is_broken = packet.is_corrupt
+                if not packet.is_discard:
+                    self._extend(tail, packet, index)
+        except av.FFmpegError:
+            tail.is_broken = True
+        return tail
+
+    def _extend(self, tail: _Tail, packet: Any, index: int) -> None:
+        time, length = self.time_of(packet), length_of(packet)
+        if time is not None:
+            tail.end_of_any_stream = max(tail.end_of_any_stream, time + length)
+        if packet.stream_index != index:
+            return
+        if time is None:
+            time = tail.end
+        else:
+            tail.has_keyframe |= packet.is_keyframe
+        if self.format in _JOINABLE and packet.is_keyframe and time < (tail.last or 0) - _SHORTFALL:
+            fix = "give it one run of times, with `ffmpeg -i FILE -c copy NEW.mp4`."
+            raise self.damaged(f"its times start again after {tail.end:.2f} s", fix)
+        tail.last = time if tail.last is None else max(tail.last, time)
+        tail.end = max(tail.end, time + length)
+
+
+def length_of(packet: Any) -> float:
+    """In seconds."""
+    stream = packet.stream
+    if packet.duration:
+        return packet.duration * stream.time_base.numerator / stream.time_base.denominator
+    return frame_length(stream) if stream.type == "video" else 0.0
+
+
+def frame_length(stream: Any) -> float:
+    """In seconds, for a frame that states none."""
+    return 1 / float(stream.guessed_rate or stream.average_rate or 25)
 
 
 @contextmanager
-def opened(media: Media) -> Iterator[Any]:
+def opened(media: Media) -> Iterator[Clip]:
     try:
-        with (
-            media.open() as file,
-            av.open(file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as clip,
-        ):
-            yield clip
+        with media.open() as file:
+            clip = Clip(file, media)
+            try:
+                yield clip
+            finally:
+                clip.container.close()
     except av.FFmpegError as error:
-        raise _damaged(media, error.strerror or first_line(error)) from error
-
-
-def _damaged(media: Media, cause: str) -> BadSample:
-    return BadSample("media-damaged", f"{media} is not a whole clip: {cause}.", "copy it again, or remove the row.")
-
-
-def duration(clip: Any) -> float:
-    if clip.duration and clip.duration > 0:
-        return clip.duration / av.time_base
-    # A recording that was never closed, as browsers make, states none.
-    ends = [(p.pts + (p.duration or 0)) * p.time_base for p in clip.demux() if p.pts is not None]
-    clip.seek(0)
-    return float(max(ends, default=0)) - _start(clip)
-
-
-def _start(clip: Any) -> float:
-    return (clip.start_time or 0) / av.time_base
-
-
-def frames_at(clip: Any, media: Media, times: Sequence[float]) -> list[np.ndarray]:
-    """The upright frames on show at rising `times`, in seconds from the clip's start."""
-    if not clip.streams.video:
-        raise BadSample("media-damaged", f"{media} has no picture.", "remove the row.")
-    stream = clip.streams.video[0]
-    stream.thread_count = 1  # The loader's workers are the parallelism.
-    check_size(stream.width, stream.height, MAX_PIXELS, media)
-    is_timed = clip.format.name.startswith(_TIMED_FORMATS)
-    frames = list((_by_seeking if is_timed else _by_counting)(clip, stream, media, times))
-    if len(frames) < len(times):
-        raise _damaged(media, "its frames cannot be decoded")
-    pictures = {id(f): np.rot90(f.to_ndarray(format="rgb24"), round(f.rotation / 90)) for f in dict.fromkeys(frames)}
-    return [pictures[id(frame)] for frame in frames]
-
-
-def _by_seeking(clip: Any, stream: Any, media: Media, times: Sequence[float]) -> Iterator[Any]:
-    pending = [int((_start(clip) + time) / stream.time_base + 1e-6) for time in times]
-    codec = stream.codec_context
-    while pending:
-        clip.seek(pending[0], stream=stream)
-        group: list[Any] = []
-        end = None
-        for packet in clip.demux(stream):
-            if packet.pts is None:
-                continue
-            if packet.is_keyframe and group and packet.pts > pending[0]:
-                end = packet.pts
-                break
-            if packet.is_keyframe:
-                group = []
-            group.append(packet)
-        shown = sorted(packet.pts for packet in group if packet.pts >= group[0].pts and not packet.is_discard)
-        stated_end = stream.duration and (stream.start_time or 0) + stream.duration
-        last_end = max((packet.pts + (packet.duration or 0) for packet in group), default=0)
-        if not shown or (end is None and stated_end and (stated_end - last_end) * stream.time_base > _SHORTFALL):
-            raise _damaged(media, "it is cut short")
-        here = [time for time in pending if end is None or time < end]
-        wanted = [shown[max(0, bisect_right(shown, time) - 1)] for time in here]
-        decoded: dict[int, Any] = {}
-        for packet in group[: 1 + max(at for at, packet in enumerate(group) if packet.pts in wanted)]:
-            codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            decoded |= {frame.pts: frame for frame in codec.decode(packet) if frame.pts in wanted}
-        decoded |= {frame.pts: frame for frame in codec.decode(None)}
-        codec.flush_buffers()
-        yield from (decoded[time] for time in wanted if time in decoded)
-        pending = pending[len(here) :]
-
-
-def _by_counting(clip: Any, stream: Any, media: Media, times: Sequence[float]) -> Iterator[Any]:
-    rate = float(stream.guessed_rate or stream.average_rate or 25)
-    pending = [int(time * rate + 1e-6) for time in times]
-    frame, count = None, 0
-    for count, frame in enumerate(clip.decode(stream)):
-        while pending and pending[0] <= count:
-            yield frame
-            pending.pop(0)
-        if not pending:
-            return
-    if frame and (pending[-1] - count) / rate < _SHORTFALL:
-        yield from [frame] * len(pending)
-
-
-def sound(clip: Any, media: Media, start: float, end: float, rate: int) -> np.ndarray:
-    """Mono samples from `start` to `end`, or to where the sound stops."""
-    if not clip.streams.audio:
-        raise BadSample("media-damaged", f"{media} has no sound.", "remove the row.")
-    stream, origin = clip.streams.audio[0], _start(clip)
-    if start > _SOUND_LEAD:  # A decoder needs a few frames to settle.
-        clip.seek(int((origin + start - _SOUND_LEAD) / stream.time_base), stream=stream)
-    resampler = av.AudioResampler("fltp", rate=rate)
-    pieces, first = [], None
-    for frame in clip.decode(stream):
-        time = (frame.time if frame.time is not None else origin) - origin
-        first = time if first is None else first
-        pieces += resampler.resample(frame)
-        if time > end:
-            break
-    pieces += resampler.resample(None)
-    if first is None or not pieces:
-        raise _damaged(media, "its sound cannot be decoded")
-    samples = np.concatenate([piece.to_ndarray().mean(0) for piece in pieces])
-    skipped = round((start - first) * rate)
-    samples = samples[skipped:] if skipped >= 0 else np.pad(samples, (-skipped, 0))
-    return samples[: round((end - start) * rate)]
+        message = f"{media} is not a whole clip: {error.strerror or first_line(error)}."
+        raise BadSample("media-damaged", message, file_kinds.COPY_AGAIN) from error

@@ -5,48 +5,51 @@ Plain JPEGs go through simplejpeg, which releases the GIL and refuses a truncate
 
 import io
 import struct
-import warnings
 from typing import Any
 
 import numpy as np
 import simplejpeg
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
+from sennit.data.fields.depth import DIM, Depth
+from sennit.data.fields.image_files import check_size, damaged, open_image
+from sennit.data.fields.pixels import MAX_PIXELS
 from sennit.data.media import Media
 from sennit.errors import BadSample, first_line
 
-MAX_PIXELS = 250_000_000
 _MARGIN = 1.5
 """A JPEG is decoded at 1/2, 1/4 or 1/8 only while it stays this much larger than needed."""
-_ORIENTATION = 0x0112
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
+_PNG_BITS_AT = 24
+_IN_MEMORY = "the image"
+_USUAL_DEPTH = Depth()
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error)
 
 
-def decode(value: Any, folder: str, needed: int | None = None, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+def decode(
+    value: Any, folder: str, needed: int | None = None, max_pixels: int = MAX_PIXELS, depth: Depth = _USUAL_DEPTH
+) -> np.ndarray:
     """[height, width, 3] bytes. With `needed`, a large JPEG may come smaller, but with a short side well above it."""
-    if isinstance(value, Image.Image):
-        return _from_pillow(value)
     if isinstance(value, np.ndarray | torch.Tensor):
-        return _from_array(np.asarray(value))
+        value = _from_array(np.asarray(value), depth)
+    if isinstance(value, Image.Image):
+        check_size(*value.size, max_pixels, _IN_MEMORY)
+        return _from_pillow(value, depth, _IN_MEMORY)
     media = Media.of(value, folder)
     data = media.read()
     try:
         pixels = _plain_jpeg(data, needed, max_pixels, media) if data[:2] == b"\xff\xd8" else None
-        return _any_format(data, max_pixels, media) if pixels is None else pixels
-    except (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error) as error:
-        cause = (
-            "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
-        )
-        cause = "it is empty" if not data else "it is a web page" if data.lstrip()[:1] == b"<" else cause
-        message = f"{media} is not a whole image: {cause}."
-        raise BadSample("media-damaged", message, "copy or download it again, or remove the row.") from error
+        return _any_format(data, max_pixels, depth, media) if pixels is None else pixels
+    except _UNREADABLE as error:
+        raise damaged(media, "it is cut short" if _is_cut_short(data, error) else first_line(error)) from error
 
 
-def check_size(width: int, height: int, max_pixels: int, media: Media) -> None:
-    if width * height > max_pixels:
-        message = f"{media} is {width:,} x {height:,} pixels, over the limit of {max_pixels:,}."
-        raise BadSample("limit-pixels", message, "shrink it, or raise the field's `max_pixels`.")
+def _is_cut_short(data: bytes, error: Exception) -> bool:
+    if data.startswith(b"RIFF"):
+        return len(data) < 8 + int.from_bytes(data[4:8], "little")
+    if data.startswith(b"\x89PNG"):
+        return b"IEND" not in data
+    return "truncated" in str(error).lower()
 
 
 def _plain_jpeg(data: bytes, needed: int | None, max_pixels: int, media: Media) -> np.ndarray | None:
@@ -62,74 +65,91 @@ def _plain_jpeg(data: bytes, needed: int | None, max_pixels: int, media: Media) 
         if "premature end" in str(error).lower() and b"\xff\xd9" not in data[-64:]:
             raise OSError("it is cut short") from error
         return None  # Pillow forgives what viewers forgive, such as stray bytes between segments.
-    return _upright(pixels, _exif_orientation(data))
+    if b"Exif\0\0" not in data:  # Pillow reads a header in Python, which would hold the GIL for every JPEG.
+        return pixels
+    return _upright(pixels, JpegImagePlugin.JpegImageFile(io.BytesIO(data)))
 
 
-def _exif_orientation(data: bytes) -> int:
-    at = 2
-    while data[at : at + 1] == b"\xff" and data[at + 1] != 0xDA:
-        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if data[at + 1] == 0xE1 and data[at + 4 : at + 10] == b"Exif\0\0":
-            tiff = data[at + 10 : end]
-            order = "<" if tiff[:2] == b"II" else ">"
-            try:
-                (start,) = struct.unpack_from(f"{order}I", tiff, 4)
-                for entry in range(struct.unpack_from(f"{order}H", tiff, start)[0]):
-                    tag, kind, _ = struct.unpack_from(f"{order}HHI", tiff, start + 2 + 12 * entry)
-                    if tag == _ORIENTATION:
-                        return struct.unpack_from(order + "HI"[kind == 4], tiff, start + 10 + 12 * entry)[0]
-            except struct.error:
-                break
-        at = end
-    return 1
-
-
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    if not 2 <= orientation <= 8:
+def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except _UNREADABLE:
+        return pixels  # A viewer shows a picture whose EXIF is broken.
+    if orientation not in range(2, 9):
         return pixels
     turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     down, across = -1 if orientation in (3, 4, 7, 8) else 1, -1 if orientation in (2, 3, 6, 7) else 1
     return np.ascontiguousarray(turned[::down, ::across])
 
 
-def _any_format(data: bytes, max_pixels: int, media: Media) -> np.ndarray:
-    Image.init()
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-    except Image.DecompressionBombError as error:
-        raise BadSample("limit-pixels", f"{media} is too large: {first_line(error)}.", "shrink it.") from error
-    check_size(*image.size, max_pixels, media)
-    if image.format == "PNG":
-        Image.open(io.BytesIO(data)).verify()  # Decoding alone passes over wrong checksums.
-        if image.mode == "L" and "transparency" in image.info and data[24] < 8:
-            image.info["transparency"] *= 255 // (2 ** data[24] - 1)  # Pillow widens the pixels, but not this.
-        if image.mode == "RGB" and "transparency" in image.info and data[24] == 16:
+def _any_format(data: bytes, max_pixels: int, depth: Depth, media: Media) -> np.ndarray:
+    image = open_image(data, max_pixels, media)
+    bits = _bits(image, data)
+    has_deep_colour = bits == 16 and image.mode in ("RGB", "RGBA")
+    if has_deep_colour and depth.value_range:
+        return _upright(_deep_colour(image, data, depth, str(media)), image)
+    if image.format == "PNG" and "transparency" in image.info:
+        if image.mode == "L" and bits < 8:
+            image.info["transparency"] *= 255 // (2**bits - 1)  # Pillow widens the pixels, but not this.
+        if image.mode == "RGB" and bits == 16:
             image.info["transparency"] = tuple(value >> 8 for value in image.info["transparency"])
-    return _from_pillow(image)
+    if has_deep_colour and np.asarray(image)[..., :3].max() < DIM * 256:
+        values = _deep_values(image, data)[..., :3]
+        depth.check(float(values.min()), float(values.max()), 65535, str(media))
+    return _from_pillow(image, depth, str(media), 12 if bits == 12 else 16)
 
 
-def _from_pillow(image: Image.Image) -> np.ndarray:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        deep = np.asarray(image)
-        top = 65535 if image.mode != "F" else 1 if deep.max() <= 1 else 255
-        grey = (deep.clip(0, top) * (255 / top) + 0.5).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[deep == image.info["transparency"]] = 255
-        return np.repeat(grey[..., None], 3, axis=2)
+def _bits(image: Image.Image, data: bytes) -> int:
+    """Of one channel, as the file stores it."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
+    return data[_PNG_BITS_AT] if image.format == "PNG" else 8
+
+
+def _deep_values(image: Image.Image, data: bytes) -> np.ndarray:
+    """[height, width, 4] of 16 bits. Pillow keeps only the upper 8 of a colour."""
+    import av
+
+    codec = av.CodecContext.create(str(image.format).lower(), "r")
+    try:
+        (frame,) = codec.decode(av.Packet(data)) + codec.decode(None)  # type: ignore[attr-defined]
+    except av.FFmpegError as error:
+        raise OSError(error.strerror) from error
+    return frame.to_ndarray(format="rgba64le")
+
+
+def _deep_colour(image: Image.Image, data: bytes, depth: Depth, name: str) -> np.ndarray:
+    values = _deep_values(image, data)
+    opacity = (values[..., 3:] >> 8).astype(np.uint8)
+    return _on_white(Image.fromarray(np.concatenate([depth.to_bytes(values[..., :3], name), opacity], 2)))
+
+
+def _from_pillow(image: Image.Image, depth: Depth, name: str, bits: int = 16) -> np.ndarray:
+    if not (image.mode.startswith("I") or image.mode == "F"):
+        return _upright(_on_white(image), image)
+    values = np.asarray(image)
+    grey = depth.to_bytes(values, name, bits)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return _upright(np.repeat(grey[..., None], 3, axis=2), image)
+
+
+def _on_white(image: Image.Image) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
 
 
-def _from_array(array: np.ndarray) -> np.ndarray:
+def _from_array(array: np.ndarray, depth: Depth) -> Image.Image:
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (3, 4):
         array = array.transpose(1, 2, 0)
-    if array.dtype.kind == "f" and array.size and array.min() >= 0 and array.max() <= 1:
-        array = (array * 255 + 0.5).astype(np.uint8)
+    if array.dtype != np.uint8 and array.dtype.kind in "fiu" and array.size:
+        is_unit = array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1
+        if is_unit or depth.value_range or array.dtype == np.uint16:
+            array = depth.to_bytes(array, _IN_MEMORY)
     array = array[..., 0] if array.shape[2:] == (1,) else array
     if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
         message = f"an array of {array.dtype}{list(array.shape)} is not an image of bytes, or of numbers from 0 to 1."
-        raise BadSample("cell-type", message, "give the image before it is normalised, or use an `array` field.")
-    return _from_pillow(Image.fromarray(array))
+        fix = "give the image before it is normalised, set the field's `value_range`, or use an `array` field."
+        raise BadSample("cell-type", message, fix)
+    return Image.fromarray(array)

@@ -1,10 +1,10 @@
 """Images, alone or in pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -13,14 +13,16 @@ import torch
 
 from sennit.batch import Batch, Input
 from sennit.config.plugins import Function, load_function
-from sennit.config.settings import NameOrFolder
+from sennit.config.settings import NameOrFolder, invalid
 from sennit.data.fields import pixels
 from sennit.data.fields.base import Item, MediaField, MediaSettings, as_array
-from sennit.data.fields.decode import MAX_PIXELS, decode
+from sennit.data.fields.decode import decode
+from sennit.data.fields.depth import Depth, Range
+from sennit.data.fields.unused_settings import warn_of_unused
 from sennit.data.media import Media
 from sennit.data.sample import Sample
 from sennit.data.store import Store
-from sennit.errors import BadSample, SennitError, first_line, plural
+from sennit.errors import BadSample, Finding, SennitError, announce, first_line, plural
 from sennit.hashing import code_digest, digest
 
 
@@ -34,11 +36,21 @@ class ImageField(MediaField):
         """Your function of a PIL image, as `file.py:name`. A tensor that it returns is used as it is."""
         processor: NameOrFolder | Any = None
         """A transformers image processor or its name, to do all the work in place of these settings."""
-        max_pixels: Annotated[int, pydantic.Field(ge=1)] = MAX_PIXELS
-        """A larger image is refused before it is decoded."""
+        value_range: Range | None = None
+        """The values of black and white in images of more than 8 bits, such as [0, 4095]. Others are clipped."""
+
+        @pydantic.field_validator("value_range")
+        @classmethod
+        def _rises(cls, value_range: Range | None) -> Range | None:
+            if value_range and value_range[0] >= value_range[1]:
+                raise invalid("does not rise.", "write the value of black first, as in [0, 4095].")
+            return value_range
 
     modality = "image"
     _count: int | None = None
+    _has_reported_dim = False
+    _awaits_review = False
+    """Whether the first batch has yet to show which settings a transform or a processor overrules."""
 
     @property
     def threadsafe(self) -> bool:  # type: ignore[override]
@@ -53,6 +65,19 @@ class ImageField(MediaField):
     def fit(self, surveys: list[Any], example: Sample | None) -> None:
         with suppress(BadSample):
             self._count = len(self.values(example)) if example else None
+        if example:
+            warn_of_unused(self.name, self.settings.unused())
+            self._awaits_review = True
+
+    def decode(self, value: Any, folder: str, needed: int | None = None) -> np.ndarray:
+        """One of a row's images, under this field's limit and range of values."""
+        depth = Depth(self.settings.value_range, self._report_dim)
+        return decode(value, folder, needed, self.settings.max_pixels, depth)
+
+    def _report_dim(self, finding: Finding) -> None:
+        if not self._has_reported_dim:
+            self._has_reported_dim = True
+            announce(finding)
 
     def load(self, sample: Sample) -> Item:
         (item,) = self._load([sample])
@@ -107,7 +132,7 @@ class ImageField(MediaField):
         needed = None if settings.transform or settings.processor or not settings.shape else max(settings.shape)
         if needed and not fitted:
             needed = round(needed / settings.crop_area**0.5)
-        image = decode(value, folder, settings.presize or needed, settings.max_pixels)
+        image = self.decode(value, folder, settings.presize or needed)
         image = pixels.shrink(image, settings.presize) if settings.presize else image
         return pixels.channels_first(pixels.fit(image, settings)) if fitted else image
 
@@ -140,7 +165,8 @@ class ImageField(MediaField):
 
     @cached_property
     def _stores(self) -> dict[bool, Store]:
-        kept = self.settings.model_dump(include={"size", "fit", "mean", "presize", "crop_area", "max_pixels"})
+        keys = {"size", "fit", "mean", "presize", "crop_area", "max_pixels", "value_range"}
+        kept = self.settings.model_dump(include=keys)
         about = code_digest(ImageField), kept, bool(self.settings.transform or self.settings.processor)
         return {fitted: Store("pixels", digest(about, fitted)) for fitted in (False, True)}
 
@@ -163,9 +189,32 @@ class ImageField(MediaField):
 
     def finish(self, batch: Batch) -> None:
         key, mask = self.key("pixel_values"), self.key("pixel_mask")
+        if self._awaits_review:
+            self._awaits_review = False
+            warn_of_unused(self.name, self._overruled(batch[key]))
         batch[key] = pixels.normalise(batch[key], self.settings)
         if mask in batch:
             batch[key] *= batch[mask].unsqueeze(-3)
+
+    def _overruled(self, pictures: torch.Tensor) -> Iterator[tuple[str, str]]:
+        """A pretrained model fills in `size`, `mean` and `std`, so these count only where the result differs."""
+        settings, defaults = self.settings, pixels.PixelSettings()
+        if settings.processor:
+            reason = "`processor` does that work"
+            for key in ("mean", "std"):
+                stated, applied = getattr(settings, key), getattr(self._processor, f"image_{key}", None)
+                if stated != getattr(defaults, key) and applied is not None and not np.allclose(stated, applied):
+                    yield key, reason
+        elif settings.transform and pictures.is_floating_point():
+            reason = "`transform` returns a tensor of floats, which is used as it is"
+            if settings.augment:
+                yield "augment", reason
+        else:
+            return
+        if settings.shape not in (None, defaults.shape, tuple(pictures.shape[-2:])):
+            yield "size", reason
+        if settings.fit == "pad" and settings.shape:
+            yield "fit", reason
 
     def identity(self, sample: Sample) -> str | None:
         values = self.values(sample)

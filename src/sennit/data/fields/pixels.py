@@ -5,14 +5,15 @@ sample, and a quarter as much crosses the bus.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
-from sennit.config.settings import Settings, as_list
+from sennit.config.settings import Settings, as_list, invalid
 from sennit.config.tree import typed
 from sennit.data.buffers import empty_floats
 
@@ -23,6 +24,7 @@ Channels = Annotated[
 ]
 Side = Annotated[int, Field(ge=1)]
 
+MAX_PIXELS = 250_000_000
 _CROP_RATIOS = (math.log(3 / 4), math.log(4 / 3))
 _MOST_STRETCH = 8
 _PIXELS_AT_ONCE = 400_000
@@ -48,6 +50,23 @@ class PixelSettings(Settings):
     """The least share of the image that a random crop keeps."""
     color_strength: Annotated[float, Field(ge=0, le=1)] = 0.3
     """How far brightness, contrast and saturation may change."""
+    max_pixels: Annotated[int, Field(ge=1)] = MAX_PIXELS
+    """A larger picture is refused before it is decoded."""
+
+    @field_validator("std")
+    @classmethod
+    def _divides(cls, std: tuple[float, float, float]) -> tuple[float, float, float]:
+        if 0 in std:
+            raise invalid("holds 0, and pixels are divided by it.", "write 1 to leave their spread as it is.")
+        return std
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """The settings that were changed but cannot act, each with the reason."""
+        for key, change in (("crop_area", "crop"), ("color_strength", "color")):
+            if getattr(self, key) != type(self).model_fields[key].default and change not in self.augment:
+                yield key, f"`augment` does not include {change}"
+        if self.size is None and self.fit == "pad":
+            yield "fit", "`size` is null"
 
     @property
     def shape(self) -> Size | None:

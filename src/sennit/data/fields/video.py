@@ -8,7 +8,9 @@ import pydantic
 from sennit.batch import Batch, Input
 from sennit.data.fields import clips, pixels
 from sennit.data.fields.base import Item
+from sennit.data.fields.frames import frames_at
 from sennit.data.fields.timed import TimedField, WindowSettings
+from sennit.data.fields.unused_settings import further_clips, warn_of_unused
 from sennit.data.sample import Sample
 
 
@@ -19,18 +21,26 @@ class VideoField(TimedField):
         frames: Annotated[int, pydantic.Field(ge=1)] = 8
         """How many in a sample."""
         sampling: Literal["uniform", "random"] = "uniform"
-        """The clip is cut into equal stretches. Each gives its middle frame, or in training a random one."""
+        """The picture is cut into equal stretches. Each gives its middle frame, or in training a random one."""
 
     modality = "video"
+
+    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+        if example:
+            warn_of_unused(self.name, [*self.settings.unused(), *further_clips(self.settings)])
 
     def load(self, sample: Sample) -> Item:
         settings, media = self.settings, self.media(sample)
         rng = sample.rng(self.name)
         offsets = rng.random(settings.frames) if sample.training and settings.sampling == "random" else 0.5
         with clips.opened(media) as clip:
-            start, end = self.window(sample, media, clips.duration(clip))
+            stream = clip.picture()
+            span = clip.span(stream)
+            start, end = self.window(sample, media, span.promised_end)
+            clip.require(span, end)
+            start = max(start, span.start) if span.start < end else start
             times = start + (np.arange(settings.frames) + offsets) * (end - start) / settings.frames
-            frames = clips.frames_at(clip, media, times.tolist())
+            frames = frames_at(clip, stream, span, times.tolist(), settings.max_pixels)
         augment = settings.augment if sample.training else []
         if "crop" not in augment:
             frames = [pixels.fit(frame, settings) for frame in frames]
