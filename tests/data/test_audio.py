@@ -117,7 +117,7 @@ def loud_seconds(found):
     return loud[0], loud[-1]
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.mpg"])
 def test_sound_that_starts_late_keeps_its_time(name):
     write(name, range(50), first=100, sound=(12, 14))
     assert loud_seconds(of_cell(name)) == pytest.approx((2, 4), abs=0.04)

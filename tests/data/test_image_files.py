@@ -4,6 +4,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -32,9 +33,9 @@ def deep(name, values):
     if values.ndim == 2:
         Image.fromarray(values).save(name)
         return name
-    height, width, _ = values.shape
+    height, width, channels = values.shape
     chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
+        b"IHDR": struct.pack(">IIBBBBB", width, height, 16, 2 if channels == 3 else 4, 0, 0, 0),
         b"IDAT": zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)),
         b"IEND": b"",
     }
@@ -66,6 +67,22 @@ def test_deep_images_are_named_until_their_range_is_stated(name, kind, low, high
     assert np.abs(load(name, value_range=[low, high])[0] - np.atleast_3d(shares) * 255).max() <= 1.01
 
 
+def test_deep_grey_with_transparency():
+    values = np.dstack([RAMP * 4095, np.where(RAMP < 0.5, 65535, 0)]).astype(np.uint16)
+    found = load(deep("a.png", values), value_range=[0, 4095])[0, ..., 0]
+    assert np.abs(found - np.where(RAMP < 0.5, RAMP, 1) * 255).max() <= 1
+
+
+@pytest.mark.parametrize("compression", ["raw", "lzw"])
+def test_deep_colour_in_a_tiff(compression):
+    shares = np.dstack([RAMP, RAMP.T, RAMP[::-1]])
+    codec = av.CodecContext.create("tiff", "w")
+    codec.width, codec.height, codec.pix_fmt, codec.options = 32, 32, "rgb48le", {"compression_algo": compression}
+    (packet,) = codec.encode(av.VideoFrame.from_ndarray((shares * 4095).astype(np.uint16), "rgb48le"))
+    refused("image-range", load, bytes(packet))
+    assert np.abs(load(bytes(packet), value_range=[0, 4095])[0] - shares * 255).max() <= 1
+
+
 def test_one_range_serves_every_image_and_the_cache_follows_it(cold_cache):
     files = deep("bright.png", (RAMP * 4095).astype(np.uint16)), deep("dark.png", (RAMP * 1023).astype(np.uint16))
     for white, peaks in ((4095, [255, 64]), (1023, [255, 255]), (65535, [16, 4])):
@@ -81,6 +98,16 @@ def test_14_bits_are_warned_of_once_and_full_ranges_are_quiet(caplog):
     assert not caplog.text
     load(*[deep("dim.png", (RAMP * 16383).astype(np.uint16))] * 3)
     assert (caplog.text.count("image-dim"), "[0, 16383]" in caplog.text) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.tif", "a.png", "a.webp"])
+def test_frames_after_the_first_are_named(name, caplog):
+    caplog.set_level("INFO", "sennit")
+    first, second = Image.new("RGB", (8, 8), "white"), Image.new("RGB", (8, 8))
+    first.save(name)
+    assert (load(name).min() > 250, caplog.text) == (True, "")
+    first.save(name, save_all=True, append_images=[second])
+    assert (load(name, name).min() > 250, caplog.text.count("image-frames")) == (True, 1)
 
 
 def test_nan_pixels_are_named():

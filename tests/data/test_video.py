@@ -78,6 +78,10 @@ def test_times_count_from_the_start_of_the_clip(name):
     assert_equals_a_full_decode(write(name, UNEVEN, options=B_FRAMES, first=5000), UNEVEN)
 
 
+def test_long_pauses_in_an_avi_are_no_damage():
+    assert numbers(write("a.avi", [0, 20, 40, 60], options=B_FRAMES), 8)[::7] == [0, 60]
+
+
 def test_an_edit_list_hides_frames():
     assert_equals_a_full_decode(write("a.mp4", EVEN, options=B_FRAMES, first=-5), EVEN[5:])
 

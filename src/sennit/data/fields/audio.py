@@ -18,7 +18,7 @@ from sennit.data.sample import Sample
 from sennit.errors import BadSample, warn
 
 _WINDOW_SECONDS, _HOP_SECONDS = 0.025, 0.01
-_PADDING = 0.25
+_PADDING = 0.1
 """Seconds by which encoders pad sound, and so by which packets may differ from an exact length in the header."""
 _FLOOR = 1e-6
 _USUAL_MEAN, _USUAL_SPREAD = -5.0, 4.5

@@ -17,7 +17,7 @@ from sennit.data.media import Media
 from sennit.errors import BadSample, first_line
 
 # Formats that hold their own data. A playlist named .mp4 would have FFmpeg fetch whatever it lists.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,gif,wav,w64,aiff,mp3,flac,ogg,aac,h264,hevc,ivf"
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,gif,apng,wav,w64,aiff,mp3,flac,ogg,aac,h264,hevc,ivf"
 _WITHOUT_DISPLAY_TIMES = ("avi", "asf", "mpegvideo")
 _WITH_INFERRED_TIMES = ("mpeg", "mpegvideo", "h264", "hevc")
 """Formats in which a frame's time may follow from earlier frames, and so be wrong after a seek."""
@@ -72,17 +72,21 @@ class Clip:
         except (av.FFmpegError, OSError) as error:
             if kind := file_kinds.other_kind(head):
                 raise self.damaged(f"it is {kind[0]}", kind[1]) from error
+            if isinstance(error, av.ArgumentError):
+                raise self.damaged("it is in no format that is read as a clip", "convert it to MP4.") from error
             raise
         self._is_fresh = True
+        self._ticks: dict[int, float] = {}
         self.format: str = self.container.format.name.partition(",")[0]
         self.origin: float = (self.container.start_time or 0) / av.time_base
         self.stated_duration: float = max(0, self.container.duration or 0) / av.time_base
         self.has_display_times = self.format not in _WITHOUT_DISPLAY_TIMES
-        self.can_seek_frames = self.format not in _WITH_INFERRED_TIMES
+        self.can_seek = self.format not in _WITH_INFERRED_TIMES
 
     def _open(self) -> Any:
         self._file.seek(0)
-        return av.open(self._file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+        # With `options`, PyAV up to 16 crashes on formats whose header lists no streams.
+        return av.open(self._file, "r", container_options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
 
     def _is_shorter_than_stated(self, head: bytes) -> bool:
         """FFmpeg takes what is left of an AVI, a WAV or a GIF for the whole."""
@@ -120,13 +124,23 @@ class Clip:
             raise BadSample("media-damaged", message, "convert it to H.264 and AAC.")
         return streams[0].index
 
-    def seconds(self, ticks: int, stream: Any) -> float:
-        return ticks * stream.time_base.numerator / stream.time_base.denominator - self.origin
+    def seconds(self, ticks: int, index: int) -> float:
+        return ticks * self._tick(index) - self.origin
+
+    def _tick(self, index: int) -> float:
+        if index not in self._ticks:  # PyAV makes a Fraction at each look, which costs more than reading a packet.
+            self._ticks[index] = float(self.streams[index].time_base)
+        return self._ticks[index]
+
+    def frame_length(self, index: int) -> float:
+        """In seconds, for a frame that states none."""
+        stream = self.streams[index]
+        return 1 / float(stream.guessed_rate or stream.average_rate or 25) if stream.type == "video" else 0.0
 
     def time_of(self, packet: Any) -> float | None:
         """When a packet is shown or, in formats that do not store that, when it is decoded."""
         ticks = packet.pts if self.has_display_times else packet.dts
-        return None if ticks is None else self.seconds(ticks, packet.stream)
+        return None if ticks is None else self.seconds(ticks, packet.stream_index)
 
     def from_start(self, *indices: int) -> Iterator[Any]:
         """The packets of some streams, or of all. Seeking to the start would lose the first in some formats."""
@@ -142,7 +156,7 @@ class Clip:
                 return
             stream, self._is_fresh = self.streams[index], False
             try:
-                self.container.seek(int((self.origin + time - lead) / stream.time_base + 1e-3), stream=stream)
+                self.container.seek(int((self.origin + time - lead) / self._tick(index) + 1e-3), stream=stream)
             except av.FFmpegError:
                 continue
             yield self._packets(() if all_streams else (index,))
@@ -159,10 +173,12 @@ class Clip:
             raise self.damaged("it is cut short before its first frame")
         stream, end = self.streams[index], tail.end
         if self.format == "mov" and stream.duration:
-            stated = self.seconds((stream.start_time or 0) + stream.duration, stream)
+            stated = self.seconds((stream.start_time or 0) + stream.duration, index)
             is_cut = tail.is_broken or tail.end < stated - _SHORTFALL
             # A packet's duration follows the order of decoding here, and may not be that of the last frame shown.
             end = stated if stated > tail.last and not is_cut else end
+        elif self.format == "avi":  # Its index comes last, and can be done without.
+            is_cut = self._lacks_bytes and tail.end + _SHORTFALL < self.seconds(stream.frames, index)
         else:
             is_cut = self._lacks_bytes or self._ends_early(tail)
         return Span(start, tail.last, end, is_cut)
@@ -174,7 +190,7 @@ class Clip:
 
     def _start(self, index: int) -> float:
         stream = self.streams[index]
-        start = 0.0 if stream.start_time is None else max(0.0, self.seconds(stream.start_time, stream))
+        start = 0.0 if stream.start_time is None else max(0.0, self.seconds(stream.start_time, index))
         if stream.type != "video":
             return start
         # A recording that was joined midway shows nothing before its first keyframe.
@@ -204,10 +220,11 @@ class Clip:
         return tail
 
     def _extend(self, tail: _Tail, packet: Any, index: int) -> None:
-        time, length = self.time_of(packet), length_of(packet)
+        time, number = self.time_of(packet), packet.stream_index
+        length = packet.duration * self._tick(number) if packet.duration else self.frame_length(number)
         if time is not None:
             tail.end_of_any_stream = max(tail.end_of_any_stream, time + length)
-        if packet.stream_index != index:
+        if number != index:
             return
         if time is None:
             time = tail.end
@@ -218,19 +235,6 @@ class Clip:
             raise self.damaged(f"its times start again after {tail.end:.2f} s", fix)
         tail.last = time if tail.last is None else max(tail.last, time)
         tail.end = max(tail.end, time + length)
-
-
-def length_of(packet: Any) -> float:
-    """In seconds."""
-    stream = packet.stream
-    if packet.duration:
-        return packet.duration * stream.time_base.numerator / stream.time_base.denominator
-    return frame_length(stream) if stream.type == "video" else 0.0
-
-
-def frame_length(stream: Any) -> float:
-    """In seconds, for a frame that states none."""
-    return 1 / float(stream.guessed_rate or stream.average_rate or 25)
 
 
 @contextmanager

@@ -12,24 +12,37 @@ import simplejpeg
 import torch
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
-from sennit.data.fields.depth import DIM, Depth
-from sennit.data.fields.image_files import check_size, damaged, open_image
+from sennit.data.fields.depth import DIM, Depth, Range, Report
+from sennit.data.fields.image_files import check_size, damaged, lower_bytes, open_image
 from sennit.data.fields.pixels import MAX_PIXELS
 from sennit.data.media import Media
-from sennit.errors import BadSample, first_line
+from sennit.errors import BadSample, Finding, first_line
 
 _MARGIN = 1.5
 """A JPEG is decoded at 1/2, 1/4 or 1/8 only while it stays this much larger than needed."""
 _PNG_BITS_AT = 24
+_WHITE_IS_ZERO = 0
 _IN_MEMORY = "the image"
-_USUAL_DEPTH = Depth()
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error)
 
 
+def _ignore(finding: Finding) -> None:
+    pass
+
+
 def decode(
-    value: Any, folder: str, needed: int | None = None, max_pixels: int = MAX_PIXELS, depth: Depth = _USUAL_DEPTH
+    value: Any,
+    folder: str,
+    needed: int | None = None,
+    max_pixels: int = MAX_PIXELS,
+    value_range: Range | None = None,
+    report: Report = _ignore,
 ) -> np.ndarray:
-    """[height, width, 3] bytes. With `needed`, a large JPEG may come smaller, but with a short side well above it."""
+    """[height, width, 3] bytes. With `needed`, a large JPEG may come smaller, but with a short side well above it.
+
+    `report` is told of a picture that can be used, but perhaps not as it was meant.
+    """
+    depth = Depth(value_range, report)
     if isinstance(value, np.ndarray | torch.Tensor):
         value = _from_array(np.asarray(value), depth)
     if isinstance(value, Image.Image):
@@ -39,7 +52,14 @@ def decode(
     data = media.read()
     try:
         pixels = _plain_jpeg(data, needed, max_pixels, media) if data[:2] == b"\xff\xd8" else None
-        return _any_format(data, max_pixels, depth, media) if pixels is None else pixels
+        if pixels is not None:
+            return pixels
+        image = open_image(data, max_pixels, media)
+        pixels = _any_format(image, data, max_pixels, depth, media)
+        if _has_further_frames(image):
+            message = f"{media} holds several frames or pages. Of such files, only the first is used."
+            report(Finding("image-frames", "info", message, "save each as a file, or read a GIF with a `video` field."))
+        return pixels
     except _UNREADABLE as error:
         raise damaged(media, "it is cut short" if _is_cut_short(data, error) else first_line(error)) from error
 
@@ -82,20 +102,22 @@ def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
     return np.ascontiguousarray(turned[::down, ::across])
 
 
-def _any_format(data: bytes, max_pixels: int, depth: Depth, media: Media) -> np.ndarray:
-    image = open_image(data, max_pixels, media)
+def _has_further_frames(image: Image.Image) -> bool:
+    try:
+        return getattr(image, "is_animated", False)
+    except (*_UNREADABLE, Image.DecompressionBombError):
+        return True
+
+
+def _any_format(image: Image.Image, data: bytes, max_pixels: int, depth: Depth, media: Media) -> np.ndarray:
     bits = _bits(image, data)
-    has_deep_colour = bits == 16 and image.mode in ("RGB", "RGBA")
-    if has_deep_colour and depth.value_range:
-        return _upright(_deep_colour(image, data, depth, str(media)), image)
     if image.format == "PNG" and "transparency" in image.info:
         if image.mode == "L" and bits < 8:
             image.info["transparency"] *= 255 // (2**bits - 1)  # Pillow widens the pixels, but not this.
         if image.mode == "RGB" and bits == 16:
             image.info["transparency"] = tuple(value >> 8 for value in image.info["transparency"])
-    if has_deep_colour and np.asarray(image)[..., :3].max() < DIM * 256:
-        values = _deep_values(image, data)[..., :3]
-        depth.check(float(values.min()), float(values.max()), 65535, str(media))
+    if bits == 16 and image.mode in ("RGB", "RGBA"):
+        return _deep_colour(image, open_image(data, max_pixels, media), depth, media)
     return _from_pillow(image, depth, str(media), 12 if bits == 12 else 16)
 
 
@@ -106,22 +128,20 @@ def _bits(image: Image.Image, data: bytes) -> int:
     return data[_PNG_BITS_AT] if image.format == "PNG" else 8
 
 
-def _deep_values(image: Image.Image, data: bytes) -> np.ndarray:
-    """[height, width, 4] of 16 bits. Pillow keeps only the upper 8 of a colour."""
-    import av
-
-    codec = av.CodecContext.create(str(image.format).lower(), "r")
-    try:
-        (frame,) = codec.decode(av.Packet(data)) + codec.decode(None)  # type: ignore[attr-defined]
-    except av.FFmpegError as error:
-        raise OSError(error.strerror) from error
-    return frame.to_ndarray(format="rgba64le")
-
-
-def _deep_colour(image: Image.Image, data: bytes, depth: Depth, name: str) -> np.ndarray:
-    values = _deep_values(image, data)
-    opacity = (values[..., 3:] >> 8).astype(np.uint8)
-    return _on_white(Image.fromarray(np.concatenate([depth.to_bytes(values[..., :3], name), opacity], 2)))
+def _deep_colour(image: Any, twin: Any, depth: Depth, media: Media) -> np.ndarray:
+    """Pillow keeps the upper 8 of a colour's 16 bits. `twin` is the same file, from which the rest may be read."""
+    is_planar = image.format == "TIFF" and image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+    if is_planar and (depth.value_range or not image.use_load_libtiff):
+        message = f"{media} holds colours of 16 bits in separate planes, which Pillow cannot read whole."
+        raise BadSample("media-damaged", message, "convert it to PNG.")
+    upper = np.asarray(image)[..., :3].astype(np.uint16)
+    if depth.value_range or upper.max() < DIM * 256:
+        values = upper << 8 | (0 if is_planar else lower_bytes(twin))
+        colours = Image.fromarray(depth.to_bytes(values, str(media)))
+        if image.has_transparency_data:
+            colours.putalpha(image.convert("RGBA").getchannel("A"))
+        return _upright(_on_white(colours), image)
+    return _upright(_on_white(image), image)
 
 
 def _from_pillow(image: Image.Image, depth: Depth, name: str, bits: int = 16) -> np.ndarray:
@@ -129,6 +149,8 @@ def _from_pillow(image: Image.Image, depth: Depth, name: str, bits: int = 16) ->
         return _upright(_on_white(image), image)
     values = np.asarray(image)
     grey = depth.to_bytes(values, name, bits)
+    if getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        grey = 255 - grey
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return _upright(np.repeat(grey[..., None], 3, axis=2), image)

@@ -12,6 +12,7 @@ import numpy as np
 from sennit.errors import BadSample, Finding
 
 Range = tuple[float, float]
+Report = Callable[[Finding], None]
 
 _BLACK, DIM = 1 / 16, 1 / 4
 """Shares of the range. 12-bit data stays under the first, and 14-bit data under the second."""
@@ -21,8 +22,8 @@ _OVERSHOOT = 0.05
 
 @dataclass(frozen=True)
 class Depth:
-    value_range: Range | None = None
-    on_dim: Callable[[Finding], None] | None = None
+    value_range: Range | None
+    report: Report
     """Told of a picture that is usable, but probably has fewer bits than its file."""
 
     def to_bytes(self, values: np.ndarray, name: str, bits: int = 16) -> np.ndarray:
@@ -33,11 +34,11 @@ class Depth:
             low, high = self.value_range
         else:
             low, high = 0, (2**bits - 1 if values.dtype.kind != "f" else 1 if peak <= 1 + _OVERSHOOT else 255)
-            self.check(least, peak, high, name)
+            self._check(least, peak, high, name)
         return ((values.astype(np.float32).clip(low, high) - low) * (255 / (high - low)) + 0.5).astype(np.uint8)
 
-    def check(self, least: float, peak: float, white: float, name: str) -> None:
-        """Whether values from `least` to `peak` make a picture when 0 is black."""
+    def _check(self, least: float, peak: float, white: float, name: str) -> None:
+        """Refuses values that make no picture when 0 is black."""
         found = f"{name} has values from {least:g} to {peak:g}, and with {white:g} as white"
         fix = "set the image field's `value_range` to the values of black and white in all your pictures"
         if least >= 0:
@@ -51,5 +52,5 @@ class Depth:
         fix += f", or to [0, {white:g}] if it is meant to be dark."
         if 0 < peak < _BLACK * white:
             raise BadSample("image-range", f"{found}, it comes out black.", fix)
-        if 0 < peak < DIM * white and self.on_dim:
-            self.on_dim(Finding("image-dim", "warning", f"{found}, it comes out dim. Others may too.", fix))
+        if 0 < peak < DIM * white:
+            self.report(Finding("image-dim", "warning", f"{found}, it comes out dim. Others may too.", fix))

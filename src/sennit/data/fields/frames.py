@@ -12,7 +12,7 @@ from typing import Any
 import av
 import numpy as np
 
-from sennit.data.fields.clips import Clip, Span, frame_length
+from sennit.data.fields.clips import Clip, Span
 from sennit.data.fields.image_files import check_size
 
 Timed = tuple[float, Any]
@@ -33,7 +33,7 @@ def frames_at(clip: Clip, index: int, span: Span, times: Sequence[float], max_pi
     check_size(codec.width, codec.height, max_pixels, clip.media)
     times = [max(time, span.start) + _EPSILON for time in times]
     frames: list[Any] = []
-    while clip.has_display_times and clip.can_seek_frames and len(frames) < len(times):
+    while clip.has_display_times and clip.can_seek and len(frames) < len(times):
         found = _from_one_keyframe(clip, index, times[len(frames) :])
         if not found:
             break
@@ -143,14 +143,14 @@ def _in_order(clip: Clip, index: int, span: Span, times: Sequence[float]) -> lis
     # Without display times, a frame is known by the packet that pushes it out of the decoder, a fixed delay later.
     delay = 0 if clip.has_display_times else first[0] - span.start
     times = [time + delay for time in times]
-    if clip.can_seek_frames and times[0] - delay > span.start + _SETTLING:
+    if clip.can_seek and times[0] - delay > span.start + _SETTLING:
         packets = _from_keyframe_before(clip, index, times[0] - delay - _SETTLING)
         timed = _timed_frames(clip, index, packets or (), None)
         first = next(timed, None)
         if first is None or first[0] > times[0]:
             timed = _timed_frames(clip, index, _from_first_keyframe(clip, index), span.start)
             first = next(timed)
-    return _on_show(clip, first, timed, times, span.last + delay)
+    return _on_show(clip, first, timed, times, span.last)
 
 
 def _on_show(clip: Clip, first: Timed, rest: Iterable[Timed], times: Sequence[float], last: float) -> list[Any]:
@@ -176,14 +176,14 @@ def _on_show(clip: Clip, first: Timed, rest: Iterable[Timed], times: Sequence[fl
 
 def _timed_frames(clip: Clip, index: int, packets: Iterable[Any], start: float | None) -> Iterator[Timed]:
     """Frames as they are shown. One without a time follows the one before. `start` is None after a seek."""
-    stream, codec = clip.streams[index], _decoder(clip, index)
+    codec, length = _decoder(clip, index), clip.frame_length(index)
     due = start
     for packet in chain(packets, [None]):
         for frame in codec.decode(packet):
             ticks = frame.pts if clip.has_display_times else frame.dts
             if due is None and (ticks is None or not frame.key_frame):
                 continue
-            time = due if ticks is None else clip.seconds(ticks, stream)
+            time = due if ticks is None else clip.seconds(ticks, index)
             assert time is not None
-            due = time + frame_length(stream)
+            due = time + length
             yield time, frame

@@ -17,7 +17,7 @@ from sennit.config.settings import NameOrFolder, invalid
 from sennit.data.fields import pixels
 from sennit.data.fields.base import Item, MediaField, MediaSettings, as_array
 from sennit.data.fields.decode import decode
-from sennit.data.fields.depth import Depth, Range
+from sennit.data.fields.depth import Range
 from sennit.data.fields.unused_settings import warn_of_unused
 from sennit.data.media import Media
 from sennit.data.sample import Sample
@@ -48,7 +48,7 @@ class ImageField(MediaField):
 
     modality = "image"
     _count: int | None = None
-    _has_reported_dim = False
+    _reported: frozenset[str] = frozenset()
     _awaits_review = False
     """Whether the first batch has yet to show which settings a transform or a processor overrules."""
 
@@ -71,12 +71,11 @@ class ImageField(MediaField):
 
     def decode(self, value: Any, folder: str, needed: int | None = None) -> np.ndarray:
         """One of a row's images, under this field's limit and range of values."""
-        depth = Depth(self.settings.value_range, self._report_dim)
-        return decode(value, folder, needed, self.settings.max_pixels, depth)
+        return decode(value, folder, needed, self.settings.max_pixels, self.settings.value_range, self._report_once)
 
-    def _report_dim(self, finding: Finding) -> None:
-        if not self._has_reported_dim:
-            self._has_reported_dim = True
+    def _report_once(self, finding: Finding) -> None:
+        if finding.code not in self._reported:
+            self._reported |= {finding.code}
             announce(finding)
 
     def load(self, sample: Sample) -> Item:

@@ -3,11 +3,13 @@
 import io
 import re
 import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 from PIL import Image, TiffImagePlugin
 
 from sennit.data.fields import file_kinds
@@ -17,6 +19,7 @@ from sennit.errors import BadSample, SennitError, require
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO", "TGA")
 _HEIF = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,24}avi[fs]))")
 _CLIP = re.compile(rb"(?s).{4}ftyp(?!avi[fs]|m[is]f1)|\x1aE\xdf\xa3|RIFF.{4}(AVI |WAVE)|OggS|fLaC|ID3|FLV")
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _limit_lock = threading.Lock()
 
 
@@ -51,6 +54,19 @@ def open_image(data: bytes, max_pixels: int, media: Media) -> Image.Image:
     if image.format == "PNG":
         _identify(data, media).verify()  # Decoding alone passes over wrong checksums.
     return image
+
+
+def lower_bytes(image: Any) -> np.ndarray:
+    """[height, width, 3] of an unread file with colours of 16 bits, got by decoding it in the wrong byte order."""
+    if image.tile[0].args == "LA;16B":  # It has no other order, but its four bytes can be taken for four channels.
+        image.tile = [tile._replace(args="RGBA") for tile in image.tile]
+        return np.asarray(image)[..., [1, 1, 1]]
+    tiles = []
+    for tile in image.tile:
+        mode, *others = (tile.args,) if isinstance(tile.args, str) else tile.args
+        tiles.append(tile._replace(args=(mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]], *others)))
+    image.tile = tiles
+    return np.asarray(image)[..., :3]
 
 
 @contextmanager

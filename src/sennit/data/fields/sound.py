@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any
 
 import av
@@ -39,23 +39,36 @@ def samples_between(clip: Clip, index: int, start: float, end: float, rate: int)
 
 
 def _packets(clip: Clip, index: int, start: float) -> Iterator[Any]:
-    if start > _SETTLING:
+    if clip.can_seek and start > _SETTLING:
         for packets in clip.from_before(start - _SETTLING, index):
             first = next(packets, None)
             time = None if first is None else clip.time_of(first)
             if time is not None and time <= start - _SETTLING / 2:
                 return chain([first], packets)
-    return clip.from_start(index)
+    return dropwhile(lambda packet: _is_before(clip.time_of(packet), start - 2 * _SETTLING), clip.from_start(index))
+
+
+def _is_before(time: float | None, limit: float) -> bool:
+    return time is not None and limit > 0 and time < limit
+
+
+def _decoded(clip: Clip, index: int, start: float) -> Iterator[Any]:
+    packets = _packets(clip, index, start)
+    codec = clip.streams[index].codec_context
+    for number, packet in enumerate(chain(packets, [None])):
+        try:
+            yield from codec.decode(packet)
+        except av.InvalidDataError:
+            if number:  # A seek, or a recording that was joined midway, may begin within a frame.
+                raise
 
 
 def _runs(clip: Clip, index: int, start: float, end: float, rate: int) -> Iterator[tuple[float, np.ndarray]]:
     """Stretches of unbroken sound in one format, each with the time at which it starts."""
-    packets = _packets(clip, index, start)
-    stream = clip.streams[index]
     run: _Run | None = None
-    for frame in chain.from_iterable(map(stream.codec_context.decode, chain(packets, [None]))):
+    for frame in _decoded(clip, index, start):
         due = run.end if run else 0.0
-        time = due if frame.pts is None else clip.seconds(frame.pts, stream)
+        time = due if frame.pts is None else clip.seconds(frame.pts, index)
         if run is None or time > due + _LEAST_GAP or _form(frame) != run.form:
             if run:
                 yield run.start, run.samples()
