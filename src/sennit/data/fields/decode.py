@@ -92,7 +92,7 @@ def _plain_jpeg(data: bytes, needed: int | None, max_pixels: int, media: Media) 
 
 def _upright(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
     try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except _UNREADABLE:
         return pixels  # A viewer shows a picture whose EXIF is broken.
     if orientation not in range(2, 9):

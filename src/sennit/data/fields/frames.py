@@ -165,7 +165,7 @@ def _on_show(clip: Clip, first: Timed, rest: Iterable[Timed], times: Sequence[fl
             if frame is None and min(times[len(frames)], last) - since > _SETTLING:
                 raise clip.damaged(f"its frames cannot be decoded after {since:.2f} s")
             frames.append(current)
-        if len(frames) == len(times):
+        if frame is None or len(frames) == len(times):
             break
         since, current = time, frame
         damaged_at = None if frame.key_frame else damaged_at

@@ -141,7 +141,7 @@ def _mono(values: Any) -> np.ndarray:
 
 
 def _from_minus_one_to_one(array: np.ndarray) -> np.ndarray:
-    samples = array.astype(np.float32)
+    samples: np.ndarray = array.astype(np.float32)
     if array.dtype == np.uint8:
         samples = (samples - 128) / 128
     elif array.dtype.kind == "i":
