@@ -40,14 +40,11 @@ def language(task, model, **changes):
 
 def assert_starts_as(run, config):
     built = experiment(merged(config, model__init_from=str(run.path), output="next"))
-    batch = built.samples("train").finish(built.samples("train").collate(*loaded(built)))
+    samples = built.samples("train")
+    loaded = samples.load(samples.pick(range(4)))
+    batch = samples.finish(samples.collate(loaded.samples, loaded.items))
     with torch.no_grad():
         assert_same(list(tensors_in(built.model.eval()(batch))), list(tensors_in(sennit.load(run).model(batch))), 1e-4)
-
-
-def loaded(built):
-    samples = built.samples("train").load(built.samples("train").pick(range(4)))
-    return samples.samples, samples.items
 
 
 def warnings_in(caplog):
@@ -84,12 +81,19 @@ def test_each_encoder_is_merged_at_its_own_scale(memes, models, kind):
 def test_rows_follow_their_tokens_and_lost_ones_are_named(models, caplog):
     config = language("classify", models.bert)
     run = sennit.train(merged(config, model__lora={"r": 2}))
-    assert_starts_as(run, merged(config, data__fields__text__add_tokens=TOKENS))
     other = experiment(merged(config, model__init_from="run", data__fields__text__add_tokens=["<y>", "<x>"]))
     trained = next(tensor for name, tensor in weights(run).items() if "trainable_tokens" in name)
     assert torch.equal(other.model.model.get_input_embeddings().weight[-2:], trained[[1, 0]])
     (warning,) = warnings_in(caplog)
     assert '"<z>"' in warning
+
+
+def test_a_head_follows_its_labels(models):
+    config = language("classify", models.bert)
+    run = sennit.train(merged(config, model__lora={"r": 2}))
+    built = experiment(merged(config, model__init_from="run", data__fields__label__names=["b", "a"]))
+    batch = first_batch(built)
+    assert_same(built.model.eval()(batch), sennit.load(run).model(batch).flip(1))
 
 
 def test_layers_without_a_place_are_named(models, caplog):

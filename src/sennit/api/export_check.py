@@ -246,7 +246,7 @@ def check_export(folder: Path, reference: Reference, place: Place) -> None:
 
 
 def _differs(cause: str, reference: Reference, place: Place) -> SennitError:
-    fix = "use the run's model/ folder, which sennit.load opens anywhere."
+    fix = "use the run's model/ folder, which sennit.load opens anywhere. If LoRA adapts tied layers, try --adapter."
     if reference.base:
         fix = (
             f"leave out --adapter: the frozen weights are not those of {reference.base}, or peft cannot hold the rest."

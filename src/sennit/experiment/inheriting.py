@@ -31,7 +31,7 @@ _BODY = re.compile(r"^(model\.(bert|roberta|distilbert|electra|mpnet|model|trans
 
 @torch.no_grad()
 def start_from(model: Model, run: str, fields: Mapping[str, Field], with_adapters: bool = True) -> None:
-    """Weights match by name and shape, and a token's rows by the token. A head for other labels is left new."""
+    """Weights match by name and shape, and rows by their token or label. A head for other labels is left new."""
     transfer = _Transfer(model, StoredWeights(run), fields)
     transfer.copy_weights()
     if not transfer.filled:
@@ -60,9 +60,14 @@ class _Transfer:
         for name, weight in self.weights.items():
             plain = plain_name(name)
             source = plain if plain in tensors else by_tail.get(_tail(plain))
-            if source is None or self._is_head_for_other_labels(name):
+            if source is None:
                 continue
-            rows = self._token_rows(plain, source, weight)
+            if not self._is_head_for_other_labels(name):
+                rows = self._token_rows(plain, source, weight)
+            elif tensors[source].shape == weight.shape and (by_label := self._label_rows()):
+                rows = by_label
+            else:
+                continue
             if rows is None and tensors[source].shape != weight.shape:
                 continue
             self.filled[name] = source
@@ -78,6 +83,13 @@ class _Transfer:
         if self.has_same_labels or name in self.model.pretrained_names:
             return False
         return getattr(self._layer(name), "out_features", None) == self.model.head.size
+
+    def _label_rows(self) -> dict[int, int] | None:
+        """The stored row for each label, if only their order differs."""
+        before = {label: row for row, label in enumerate(self.stored.labels)}
+        if len(before) != len(self.stored.labels) or before.keys() != set(self.model.head.labels):
+            return None
+        return {row: before[label] for row, label in enumerate(self.model.head.labels)}
 
     def _layer(self, name: str) -> nn.Module:
         return self.model.get_submodule(name.rpartition(".")[0])
