@@ -19,7 +19,8 @@ def warned(config):
 @pytest.fixture
 def configs(memes, models):
     pretrained = {"text": {"name": models.bert}, "image": {"name": models.vit}}
-    text_only = classify_config(memes, model={"type": "hf", "name": models.bert}, data__fields__image=False)
+    text_only = classify_config(memes, model={"type": "hf", "name": models.bert})
+    del text_only["data"]["fields"]["image"]
     return {
         "built-in": classify_config(memes),
         "concat": classify_config(memes, model__encoders=pretrained),
