@@ -172,7 +172,7 @@ def test_a_class_label_brings_its_names_and_its_no_label_value(form):
     field = LabelField()
     numbers, said = loaded({"object": data, "parquet": "d.parquet", "stream": data.to_iterable_dataset()}[form], field)
     assert (field.names, numbers) == (["negative", "positive", "neutral"], [1, 0, 1])
-    assert said == ["label-absent"]
+    assert said == ["row-unlabelled"]
     assert form == "stream" or len(Loader(data, {"label": LabelField()}, max_bad_rows=0)) == 3
 
 

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+import sennit
 from sennit.doctor.learning import learning_findings
 from tests.helpers import read_rows, write_rows
 from tests.tasks.text_runs import evaluated, text_config
@@ -56,3 +59,12 @@ def test_a_threshold_is_offered_to_a_model_that_ranks_well_and_not_held_against_
 def test_a_split_of_one_class_proves_nothing():
     config = text_config(["a", "b"], data__val=write_rows("v.jsonl", [{"text": "x", "label": "a"}] * 2))
     assert codes(config, [FIRST] * 2) == []
+
+
+def test_the_end_of_a_run_says_so(caplog):
+    config = text_config(["a", "a", "a", "b"] * 4, trainer__steps=20, trainer__eval_every=20)
+    assert sennit.train(config, "output=good").summary["findings"] == []
+    write_rows("t.jsonl", [row | {"text": "the same"} for row in read_rows("t.jsonl")])
+    assert [found["code"] for found in sennit.train(config).summary["findings"]] == ["predicts-one-class"]
+    assert "predicts-one-class" in caplog.text
+    assert "predicts-one-class" in Path("run/report.html").read_text(encoding="utf-8")

@@ -50,3 +50,13 @@ def test_vqa_settings_that_cannot_act_are_named(caplog):
     assert "setting-unused" not in caplog.text
     sennit.evaluate(config, "task.answer_type=n")
     assert "24 values" in caplog.text
+
+
+def test_a_stored_run_with_a_threshold_that_never_acted_opens_and_resumes(monkeypatch):
+    config = text_config(list("abc"), task={"type": "classify", "threshold": 0.7})
+    with monkeypatch.context() as patched:
+        patched.setattr("sennit.tasks.classify._ignores_threshold", lambda *_: False)
+        run = sennit.train(config)
+    assert len(sennit.load(run).predict("t.jsonl")) == sennit.evaluate(run.path)["rows"] == 3
+    refused("config-value", sennit.evaluate, run.path, "task.threshold=0.8")
+    assert sennit.train(config, "trainer.steps=3").summary["step"] == 3

@@ -122,7 +122,7 @@ class Samples:
         if unlabelled:
             message = "the data set marks the row as having no label, so it is left out."
             place = source.place(unlabelled[0])
-            self.findings.append(Finding("label-absent", "info", message, "", *place, len(unlabelled)))
+            self.findings.append(Finding("row-unlabelled", "info", message, "", *place, len(unlabelled)))
             kept = np.delete(np.arange(len(source)), unlabelled)
             self.sources[origin] = View(source, ["without", digest(unlabelled)], lambda: kept)
 

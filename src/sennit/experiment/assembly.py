@@ -170,7 +170,10 @@ class Experiment:
     def task(self) -> Task:
         self._first_samples  # noqa: B018 - the task needs fitted fields
         with self.at("task"):
-            return registry.lookup("task", self.settings.task.type)(self.settings.task, self.fields)
+            task_class, settings = registry.lookup("task", self.settings.task.type), self.settings.task
+            if self.resumes or (self.trained and settings.model_dump() == self.trained.task_settings.model_dump()):
+                settings = task_class.stored_settings(settings, self.fields)
+            return task_class(settings, self.fields)
 
     @cached_property
     def inputs(self) -> dict[str, Input]:

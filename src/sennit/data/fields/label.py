@@ -114,7 +114,7 @@ class LabelField(Field):
         """A ClassLabel's numbers as its names, unless the model's classes have other names."""
         if numbers == [_NO_LABEL] and _NO_LABEL not in (self.settings.names or ()):
             message = f"column {quote(self.columns()[0])} is -1, which this data set uses for no label."
-            raise BadSample("label-absent", message, "drop such rows with `where`.")
+            raise BadSample("row-unlabelled", message, "drop such rows with `where`.")
         if not self._has_classes(class_names):
             return numbers
         return [as_text(class_names[int(n)]) if n.isdigit() and int(n) < len(class_names) else n for n in numbers]
@@ -139,7 +139,7 @@ class LabelField(Field):
             try:
                 items = self._items(sample)
             except BadSample as bad:
-                unlabelled += [sample.row] * (bad.findings[0].code == "label-absent")
+                unlabelled += [sample.row] * (bad.findings[0].code == "row-unlabelled")
                 continue
             rows += bool(items)
             if len(items) > 1:
