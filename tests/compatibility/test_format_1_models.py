@@ -38,5 +38,8 @@ def test_it_predicts_the_same_and_resumes(name):
     assert sennit.evaluate(run, trust_code=True)["metrics"] == close_to(expected["val"])
     resumed = sennit.train(f"{name}.yaml")
     assert curve(resumed) == close_to(expected["losses"])
-    assert (resumed.metrics["val"], resumed.summary["best_step"]) == (close_to(expected["final"]), expected["best_step"])
+    assert (resumed.metrics["val"], resumed.summary["best_step"]) == (
+        close_to(expected["final"]),
+        expected["best_step"],
+    )
     assert sennit.evaluate(run, trust_code=True)["metrics"] == close_to(expected["final"])

@@ -2,6 +2,7 @@ import base64
 import functools
 import http.server
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 import torch
 
+import sennit
 from sennit.data import ImageField, Loader, Media, read, storage
 from tests.data.test_sources import pixels, write_tar
 from tests.helpers import as_file, classify_config, picture, read_rows, refused, write_rows
@@ -218,6 +220,16 @@ def test_no_secret_of_a_url_is_shown_or_stored(server, memes, cli, monkeypatch):
             shown[str(file)] = file.read_bytes()
     assert b"***@127.0.0.1" in shown["run/report.html"]
     assert [name for name, text in shown.items() if b"hunter2" in text or b"s3cr3t" in text] == []
+
+
+def test_a_saved_model_holds_no_secret_of_a_path(server, memes, caplog):
+    Path("site/img").symlink_to(memes / "img")
+    path = server.url.replace("//", "//ann:hunter2@") + "/img/{id}.jpg?sig=s3cr3t"
+    run = sennit.train(classify_config(memes, data__fields__image={"path": path, "size": 32}, trainer__steps=1))
+    assert not re.search("hunter2|s3cr3t", Path("run/model/model.json").read_text())
+    assert "label" in sennit.load(run).predict([{"id": 1, "text": "a cat"}])[0]
+    sennit.load(Path("run/model").rename("alone"))
+    assert "secret-missing" in caplog.text
 
 
 def test_s3(files, monkeypatch):

@@ -20,12 +20,13 @@ from safetensors.torch import load_file, save_file
 
 from sennit import __version__, registry
 from sennit.batch import Head, Input
+from sennit.config.loading import load_tree
 from sennit.config.plugins import is_imported, load_plugins
 from sennit.config.settings import component
 from sennit.config.validation import validated
 from sennit.data.fields.base import Field
-from sennit.errors import Place, SennitError, first_line, listing
-from sennit.files import atomically, display, read_versioned, write_json
+from sennit.errors import Place, SennitError, first_line, listing, quote, redacted_tree, warn
+from sennit.files import atomically, display, is_run_folder, read_versioned, write_json
 from sennit.models import Blueprint, Model
 from sennit.models.pretrained import Pretrained
 from sennit.tasks import Task
@@ -87,6 +88,8 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
     fields = {}
     for at, (name, field) in enumerate(task.fields.items()):
         fields[name] = {key: inside(value) for key, value in field.save(folder / "fields" / str(at)).items()}
+        if path := fields[name].get("path"):  # The model folder is meant to be handed on.
+            fields[name]["path"] = redacted_tree(path)
         if transform := fields[name].get("transform"):
             home, _, function = transform.rpartition(":")
             fields[name]["transform"] = [copied(home), function]
@@ -150,11 +153,25 @@ class SavedModel:
             node = stored | ({"transform": ":".join(stored["transform"])} if stored.get("transform") else {})
             own = (changes or {}).get(name, {})
             node |= ({"path": None} if "column" in own and "path" in node else {}) | dict(own)
+            if "***" in str(node.get("path")):
+                node["path"] = self._path_with_secrets(name, node["path"])
             field = fields[name] = build_field(
                 name, validated(lambda each: component("field", each), node, ("fields", name))
             )
             field.fit_as({}, [], None)
         return fields
+
+    def _path_with_secrets(self, name: str, path: str | list[str]) -> str | list[str]:
+        """A field's URL as the run beside this model has it."""
+        config = self.folder.parent / "config.yaml"
+        if is_run_folder(self.folder.parent) and config.is_file():
+            stated = load_tree(config)["data"]["fields"].get(name, {}).get("path")
+            if redacted_tree(stated) == path:
+                return stated
+        message = f"does not hold the password or query of {quote(path)}, so no file can be fetched from there."
+        fix = f"give the whole URL as data.fields.{name}.path, or give each row its `{name}`."
+        warn("secret-missing", message, fix, Place(display(self.folder)))
+        return path
 
     def model(self, head: Head, packed: bool, compute: Compute) -> Model:
         inputs = {name: Input(**_with_tuples(given)) for name, given in self.about["inputs"].items()}
