@@ -223,8 +223,8 @@ def test_no_secret_of_a_url_is_shown_or_stored(server, memes, cli, monkeypatch):
 
 
 def test_a_saved_model_holds_no_secret_of_a_path(server, memes, caplog):
-    Path("site/img").symlink_to(memes / "img")
-    path = server.url.replace("//", "//ann:hunter2@") + "/img/{id}.jpg?sig=s3cr3t"
+    Path("site/memes").symlink_to(memes)
+    path = server.url.replace("//", "//ann:hunter2@") + "/memes/img/{id}.jpg?sig=s3cr3t"
     run = sennit.train(classify_config(memes, data__fields__image={"path": path, "size": 32}, trainer__steps=1))
     assert not re.search("hunter2|s3cr3t", Path("run/model/model.json").read_text())
     assert "label" in sennit.load(run).predict([{"id": 1, "text": "a cat"}])[0]
