@@ -12,6 +12,7 @@ import sennit
 from sennit.api.results import write_results
 from sennit.demo import write_demo
 from tests.helpers import as_file, picture, refused, write_rows
+from tests.tasks.test_tasks import retrieval_config
 from tests.training.small_runs import contents, reviews, small_config, write_files
 
 
@@ -134,3 +135,10 @@ def test_extract_leaves_other_files_among_its_parts(models, monkeypatch):
     write_files("f.h5.parts", {"mine.h5": b"mine"})
     assert sennit.extract("img", "f.h5", detector=models.detr, regions=2) == 0
     assert contents("f.h5.parts") == {"mine.h5": b"mine"}
+
+
+def test_zero_shot_results_name_their_pictures(memes):
+    predictor = sennit.load(sennit.train(retrieval_config(memes, trainer__steps=1)))
+    write_rows("rows.jsonl", [{"img": picture("a.png"), "Image ID": 7}, {"img": "a.png"}, {"img": "gone.png"}])
+    results = predictor.zero_shot("rows.jsonl", ["red", "blue"])
+    assert identities(results) == [{"Image ID": 7}, {"img": "a.png"}, {"img": "gone.png"}]

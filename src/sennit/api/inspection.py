@@ -7,6 +7,7 @@ from typing import Any
 from sennit.api.outputs import Output
 from sennit.api.training import fill_caches
 from sennit.config.loading import ConfigLike
+from sennit.data import cache
 from sennit.data.feed import worker_count
 from sennit.data.fields.sentence_pairs import SentencePairsField
 from sennit.data.prefill import fill_pixels
@@ -48,7 +49,7 @@ def show(
 ) -> dict[str, Any]:
     """What the model sees at a step, counted from 1. `sheet` names a PNG file for its pictures."""
     settings, tree = read_config_or_run(config, overrides)
-    if sheet:
+    if sheet and not Path(sheet).is_relative_to(cache.sheets()):
         Output(sheet).apart_from_config(settings, tree)
     seen = see_step(Experiment(settings, tree), split, step)
     return seen.as_json() | ({"sheet": str(sheet)} if sheet and seen.write_sheet(Path(sheet)) else {})

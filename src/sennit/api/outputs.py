@@ -176,7 +176,7 @@ def _files_of(settings: Any) -> Iterator[str]:
     for pattern in filter(os.path.isabs, as_list(settings.path)):
         with suppress(SennitError):  # What is missing cannot be replaced.
             yield from storage.expand(pattern)
-    with suppress(SennitError):
+    with suppress(SennitError, OSError):
         source = read(settings.changed(join=[], where={}, explode=None, stream=False))
         if isinstance(source, FileSource):
             yield from (*source.files, *source.also_reads())
@@ -190,7 +190,7 @@ def _media_of(settings: Any, fields: Mapping[str, Field]) -> Iterator[str]:
     if not _is_local(settings):
         return
     variants = [field.variant(**settings.fields.get(name, {})) for name, field in fields.items()]
-    with suppress(SennitError):
+    with suppress(SennitError, OSError):
         for record, folder in _records(read(settings.changed(where={}))):
             yield from _media_in(record, folder, variants)
 

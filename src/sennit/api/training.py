@@ -1,15 +1,14 @@
 """Training, from a config to a finished run folder."""
 
-import os
 import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sennit import __version__, registry
-from sennit.api.outputs import config_files, require_inputs_outside
+from sennit import registry
+from sennit.api import recording
+from sennit.api.outputs import require_inputs_outside
 from sennit.config.loading import ConfigLike
 from sennit.data.feed import worker_count
 from sennit.data.prefill import fill_features
@@ -19,8 +18,7 @@ from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
 from sennit.experiment import resuming, starting
 from sennit.experiment.assembly import Experiment
-from sennit.experiment.code import code_of, trained_code
-from sennit.experiment.saved import read_weights, save_model
+from sennit.experiment.saved import read_weights
 from sennit.experiment.schema import ExperimentSettings
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.unused import overruling_keys, unused_by_parts, unused_settings
@@ -32,7 +30,6 @@ from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 from sennit.training.meter import metrics_line
 from sennit.training.optimizer import build_optimizer
-from sennit.training.run_files import MODEL_ABOUT
 from sennit.training.run_folder import FORMAT, RunFolder
 from sennit.training.trainer import Trainer
 
@@ -99,7 +96,7 @@ def _launch(settings: ExperimentSettings, tree: dict[str, Any], overwrite: bool)
                 with suppress(SennitError), folder.locked():
                     replacing.recover(folder)
             raise
-    folder.update(configs=_config_names(folder, tree))
+    recording.record_configs(folder, tree)
 
 
 def _prepare(
@@ -120,7 +117,7 @@ def _prepare(
         announce(finding)
     if experiment.resumes:
         resuming.require_same(folder, experiment)
-        if _is_trained(experiment, folder):
+        if resuming.is_trained(folder, experiment):
             log.info("%s is already trained. To go on, raise trainer.epochs or trainer.steps.", display(folder.path))
             return False
         resuming.require_checkpoint(folder)
@@ -138,63 +135,8 @@ def _prepare(
                 "run-locked", f"another process has just trained in {display(folder.path)}.", "run it again."
             )
     held.enter_context(replacing.keeping_earlier(folder))
-    _record_start(experiment, folder, launchers)
+    recording.record_start(experiment, folder, launchers)
     return True
-
-
-def _is_trained(experiment: Experiment, folder: RunFolder) -> bool:
-    summary = folder.summary()
-    if summary["status"] != "finished" or experiment.fingerprints().get("test") != summary["data"].get("test"):
-        return False
-    if not folder.has_checkpoints():
-        return bool(summary["total_steps"] == experiment.total_steps)
-    return summary["step"] >= experiment.total_steps and (folder.path / "report.html").exists()
-
-
-def _record_start(experiment: Experiment, folder: RunFolder, launchers: list[str]) -> None:
-    config = experiment.settings.as_yaml()
-    libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
-    if not experiment.resumes:
-        replacing.begin(folder, config)
-        folder.update(has_frozen_copy=bool(experiment.settings.model.init_from))
-        starting.record(experiment.model, folder)
-    folder.tidy()
-    folder.write_config(config)
-    summary = folder.summary()
-    folder.update(
-        status="running",
-        total_steps=experiment.total_steps,
-        data=experiment.fingerprints(),
-        code=code_of(experiment.settings),
-        model_code=summary.get("model_code", trained_code(folder)),
-        configs=sorted({*summary.get("configs", ()), *_config_names(folder, experiment.tree)}),
-        launchers=launchers,
-        versions=libraries,
-    )
-
-
-def _config_names(folder: RunFolder, tree: dict[str, Any]) -> list[str]:
-    """Relative to the run, so that they follow a project folder that is moved."""
-    run = folder.path.resolve()
-    return [os.path.relpath(file.resolve(), run) for file in config_files(tree) if file.anchor == run.anchor]
-
-
-def _save_model(experiment: Experiment, folder: RunFolder, engine: Engine, step: int) -> None:
-    """The weights alone, or the whole folder if there is none yet or its copies of the user's code are out of date."""
-
-    def place_for_whole() -> Path | None:
-        summary = folder.summary()
-        is_current = (folder.model / MODEL_ABOUT).exists() and summary["model_code"] == summary["code"]
-        return None if is_current else folder.new_model_place()
-
-    def adopt(written: Path) -> None:
-        folder.adopt_model(written)
-        folder.update(model_code=folder.summary()["code"])
-
-    whole = experiment.ranks.on_first(place_for_whole)
-    save_model(whole or folder.model, engine, experiment.task, experiment.settings.plugins, step)
-    if whole:
-        experiment.ranks.on_first(lambda: adopt(whole))
 
 
 def _check(experiment: Experiment, report: Report) -> None:
@@ -246,7 +188,7 @@ def _run(experiment: Experiment, folder: RunFolder, report: Report) -> None:
             feeds,
             {split: experiment.ledger(split) for split in splits},
             folder,
-            lambda step: _save_model(experiment, folder, engine, step),
+            lambda step: recording.record_model(experiment, folder, engine, step),
             callbacks,
         )
         for callback in callbacks:

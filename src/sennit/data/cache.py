@@ -124,12 +124,16 @@ def claim(path: Path) -> None:
     touch(path)
 
 
+def sheets() -> Path:
+    """The entry for pictures that are only to be looked at."""
+    return root() / "sheet" / digest("show")
+
+
 def last_sheet() -> Path:
     """Where `show` draws its pictures, unless it is given a file."""
-    path = root() / "sheet" / digest("show")
     with writing(root(), _UNWRITABLE):
-        claim(path)
-    return path / "last-step.png"
+        claim(sheets())
+    return sheets() / "last-step.png"
 
 
 def value(key: str | None, compute: Callable[[], T]) -> T:

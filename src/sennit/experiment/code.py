@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sennit.config.settings import absolute, as_list
+from sennit.config.tree import Written
 from sennit.experiment.schema import ExperimentSettings
 from sennit.hashing import digest
 from sennit.training.run_folder import RunFolder
@@ -52,7 +54,15 @@ def edited(before: Code, now: Code) -> list[str]:
 def _transforms(settings: ExperimentSettings) -> list[Any]:
     """Each as a callable, or as the file or module that holds it."""
     transforms = [getattr(field, "transform", None) for field in settings.data.fields.values()]
-    return [item if callable(item) else item.rpartition(":")[0] for item in transforms if item]
+    for source in [*as_list(settings.data.train), *as_list(settings.data.val)]:
+        transforms += [keys.get("transform") for keys in getattr(source, "fields", {}).values()]
+    homes = []
+    for transform in filter(None, transforms):
+        home = transform if callable(transform) else str(transform).rpartition(":")[0]
+        if isinstance(transform, Written) and home.endswith(".py"):
+            home = absolute(Written.at(home, transform.origin))
+        homes.append(home)
+    return homes
 
 
 def _is_installed(file: Path) -> bool:

@@ -45,6 +45,16 @@ def require_own(folder: RunFolder) -> None:
         raise SennitError("output-occupied", message, "choose another `output`.", Place(display(folder.path)))
 
 
+def is_trained(folder: RunFolder, experiment: Experiment) -> bool:
+    """Whether the run has finished, and this config asks nothing more of it."""
+    summary = folder.summary()
+    if summary["status"] != "finished" or experiment.fingerprints().get("test") != summary["data"].get("test"):
+        return False
+    if not folder.has_checkpoints():
+        return bool(summary["total_steps"] == experiment.total_steps)
+    return summary["step"] >= experiment.total_steps and (folder.path / "report.html").exists()
+
+
 def require_checkpoint(folder: RunFolder) -> None:
     """A run that was killed before its first checkpoint repeats its steps. One that has lost them must not."""
     if (step := folder.summary().get("step")) and not folder.has_checkpoints():

@@ -1,0 +1,65 @@
+"""What training writes into its run folder about the experiment: at the start, and with each better model."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sennit import __version__
+from sennit.api.outputs import config_files
+from sennit.experiment import starting
+from sennit.experiment.assembly import Experiment
+from sennit.experiment.code import code_of, trained_code
+from sennit.experiment.saved import save_model
+from sennit.training import replacing
+from sennit.training.engine import Engine
+from sennit.training.run_files import MODEL_ABOUT
+from sennit.training.run_folder import RunFolder
+
+
+def record_start(experiment: Experiment, folder: RunFolder, launchers: list[str]) -> None:
+    config = experiment.settings.as_yaml()
+    libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
+    if not experiment.resumes:
+        replacing.begin(folder, config)
+        folder.update(has_frozen_copy=bool(experiment.settings.model.init_from))
+        starting.record(experiment.model, folder)
+    folder.tidy()
+    folder.write_config(config)
+    summary = folder.summary()
+    folder.update(
+        status="running",
+        total_steps=experiment.total_steps,
+        data=experiment.fingerprints(),
+        code=code_of(experiment.settings),
+        model_code=summary.get("model_code", trained_code(folder)),
+        launchers=launchers,
+        versions=libraries,
+    )
+    record_configs(folder, experiment.tree)
+
+
+def record_configs(folder: RunFolder, tree: dict[str, Any]) -> None:
+    """So that no output replaces them. They are named relative to the run, to follow a project that is moved."""
+    run = folder.path.resolve()
+    names = {name for name in folder.summary().get("configs", ()) if (run / name).exists()}
+    names |= {os.path.relpath(file.resolve(), run) for file in config_files(tree) if file.anchor == run.anchor}
+    folder.update(configs=sorted(names))
+
+
+def record_model(experiment: Experiment, folder: RunFolder, engine: Engine, step: int) -> None:
+    """The weights alone, or the whole folder if there is none yet or its copies of the user's code are out of date."""
+
+    def place_for_whole() -> Path | None:
+        summary = folder.summary()
+        is_current = (folder.model / MODEL_ABOUT).exists() and summary["model_code"] == summary["code"]
+        return None if is_current else folder.new_model_place()
+
+    def adopt(written: Path) -> None:
+        folder.adopt_model(written)
+        folder.update(model_code=folder.summary()["code"])
+
+    whole = experiment.ranks.on_first(place_for_whole)
+    save_model(whole or folder.model, engine, experiment.task, experiment.settings.plugins, step)
+    if whole:
+        experiment.ranks.on_first(lambda: adopt(whole))
