@@ -31,6 +31,13 @@ def test_the_answers_of_reading_go_into_the_config(cli):
     assert (list(again), again.findings) == (list(read("t.csv")), [])
 
 
+def test_an_answer_that_it_asks_for_can_be_given(cli):
+    Path("t.csv").write_text("text,label\n" + "a fine thing here,犬\na poor thing here,猫\n" * 3, "cp932")
+    status, _, err = cli("init", "t.csv")
+    assert (status, "source.encoding=" in err) == (1, True)
+    assert init(cli, "t.csv", "source.encoding=cp932")[0]["train"] == {"path": "t.csv", "encoding": "cp932"}
+
+
 def workbook(**sheets):
     book = openpyxl.Workbook()
     book.active.append(["Exported from the shop"])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import sennit
 from sennit.data import ImageField, LabelField, Loader, VideoField, read
 from tests.helpers import classify_config, experiment, picture, refused, write_clip, write_rows
 
@@ -102,3 +103,19 @@ def test_dropping_a_field_keeps_the_validation_rows(memes):
 def test_a_test_split_with_an_empty_label_column_is_not_scored(memes, label, scored):
     test = write_rows("test.jsonl", [{"img": "a.png", "text": "a", "label": label}])
     assert ("test" in experiment(classify_config(memes, data__test=test)).scored_splits) == scored
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "data.train.weight=2",
+        "data.val.weight=2",
+        "data.train.shuffle_buffer=5",
+        "data.group_by=colour",
+        "data.fields.image.path=img/{id}.jpg",
+        "optimizer.pretrained_lr=0.1",
+    ],
+)
+def test_a_data_setting_that_has_no_effect_is_named(memes, override):
+    run = sennit.train(classify_config(memes, trainer__steps=1), override)
+    assert "setting-unused" in [finding["code"] for finding in run.summary["findings"]]

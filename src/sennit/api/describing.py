@@ -12,12 +12,13 @@ from sennit.config.loading import ConfigLike
 from sennit.config.tree import dotted, leaves, origin_of
 from sennit.errors import SennitError
 from sennit.experiment.assembly import Experiment
-from sennit.experiment.schema import SPLITS, ExperimentSettings, read_config
+from sennit.experiment.schema import SPLITS, ExperimentSettings
+from sennit.experiment.stored_config import read_config_or_run
 
 
 def resolved(config: ConfigLike, overrides: Sequence[str]) -> tuple[dict[str, Any], list[tuple[str, Any, str]]]:
     """The whole tree, and a row for each value with where it comes from."""
-    stated, tree = read_config(config, overrides)
+    stated, tree = read_config_or_run(config, overrides)
     settings = stated
     with suppress(SennitError):  # Without the model at hand, the fields show their own defaults.
         settings = Experiment(stated, tree).settings

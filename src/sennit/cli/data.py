@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from sennit.cli.app import AsJson, Config, Device, Overrides, app, print_json, say
-from sennit.errors import log, printable, quote
+from sennit.errors import ConfigError, log, printable, quote
 from sennit.files import display
 
 
@@ -34,6 +34,9 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path
 @app.command(epilog="Example: sennit init products/ --label category")
 def init(
     data: Annotated[str, typer.Argument(help="A file or folder of data.")],
+    settings: Annotated[
+        list[str] | None, typer.Argument(help="How to read it, as source.encoding=gbk.", show_default=False)
+    ] = None,
     output: Annotated[Path, typer.Option("-o", "--output", help="The config to write.")] = Path("config.yaml"),
     label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
     task: Annotated[
@@ -41,9 +44,15 @@ def init(
     ] = None,
 ) -> None:
     """Look at data, and write a config for it with the guesses marked."""
+    from sennit.config.loading import load_tree
     from sennit.scaffold import write_config
 
-    say(printable(write_config(data, output, label, task)))
+    stated = load_tree({}, settings or ())
+    source = stated.pop("source", {})
+    if stated or not isinstance(source, dict) or "path" in source:
+        fix = "give one DATA, and then only settings such as source.encoding=gbk."
+        raise ConfigError("config-override", f"{quote(settings)} does not say how to read the data.", fix)
+    say(printable(write_config(data, output, label, task, source)))
     log.info("Wrote %s. Next: sennit train %s", display(output), display(output))
 
 

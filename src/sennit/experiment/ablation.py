@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sennit import registry
-from sennit.config.tree import Dropped, is_false
+from sennit.config.tree import Dropped, Written, is_false
 from sennit.errors import Place, closest, warn
 
 _MEDIA = ("image", "video", "audio", "regions")
@@ -37,9 +37,10 @@ def without_dropped_fields(tree: dict[str, Any]) -> dict[str, Any]:
     before = {name: node.was if isinstance(node, Dropped) else node for name, node in fields.items()}
     before = {name: field_node(name, node) for name, node in before.items() if not is_false(node)}
     for name in sorted(dropped - before.keys()):
-        fix = f'did you mean "{near}"?' if (near := closest(name, before)) else "remove it."
-        place = name.origin.place if hasattr(name, "origin") else Place()
-        warn("setting-unused", f'"{name}" is set to false, and there is no such field to drop.', fix, place)
+        place, near = name.origin.place if isinstance(name, Written) else Place(), closest(name, before)
+        if near or place.file == "override":  # A file may switch off a field that it never describes.
+            fix = f'did you mean "{near}"?' if near else "remove it."
+            warn("setting-unused", f'"{name}" is set to false, and there is no such field to drop.', fix, place)
     data = data | {"fields": _without(fields, dropped)}
     types = {name: _mapping(node).get("type") or name for name, node in before.items()}
     types = {name: kind for name, kind in types.items() if kind in registry.names("field")}

@@ -24,9 +24,10 @@ EXECUTION_KEYS = re.compile(
     re.VERBOSE,
 )
 """They change how a run is carried out, and not what it learns."""
-_COMPARED_OTHERWISE = re.compile(r"trainer\.(epochs|steps)|data\.(train|val)(\..*)?\.path|data\.test(\..*)?")
+_COMPARED_OTHERWISE = re.compile(r"trainer\.(epochs|steps)|data\.(train|val)(\..*)?\.path|data\.(test|split_by)(\..*)?")
 _HOW_TO_READ = re.compile(
-    r"data\.(?P<split>train|val)(\.\d+)?(\.join\.\d+\.source)*\.(type|encoding|delimiter|header|sheet|decimal)"
+    r"data\.(?P<split>train|val)(\.\d+)?(\.join\.\d+\.source)*\.(type|encoding|delimiter|header|sheet|decimal"
+    r"|document|image_extensions)"
 )
 """What they change shows in the fingerprint of the rows."""
 _FIX = "undo the change to resume, choose another `output`, or pass --overwrite to replace that run."

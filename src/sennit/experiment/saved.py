@@ -112,7 +112,7 @@ def model_folder(path: str | Path) -> Path:
     for folder in (Path(path), Path(path) / "model"):
         if (folder / ABOUT).is_file():
             return folder.absolute()
-    is_run = (Path(path) / "summary.json").is_file()
+    is_run = is_run_folder(path)
     fix = "train it until its first evaluation." if is_run else "give a run folder, or the model/ folder of one."
     raise SennitError("run-missing", "holds no trained model.", fix, Place(display(path)))
 

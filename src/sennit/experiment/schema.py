@@ -85,7 +85,7 @@ class DataSettings(Settings):
     workers: CountOrAuto = "auto"
     """Threads that load. `auto` is one for each core, up to 8."""
     layout: Literal["auto", "packed", "padded"] = "auto"
-    """`auto` runs without padding wherever that is proved safe."""
+    """`auto` runs without padding wherever that is proved safe. `packed` is refused where it is not."""
     max_bad_rows: CountOrShare = "1%"
     """For each split. 0 stops at the first."""
 
@@ -169,9 +169,6 @@ class ExperimentSettings(Settings):
 def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[ExperimentSettings, dict[str, Any]]:
     """The settings, and the tree that knows where each was written."""
     path = Path("run" if isinstance(config, Mapping) else config)
-    run = path.parent if path.name == "config.yaml" else path
-    if not isinstance(config, Mapping) and (run / "summary.json").is_file():
-        overrides = [f"output={run}", *overrides]  # A run that was moved goes on where it is now.
     tree = load_tree(config, overrides)
     return from_tree(tree, path.stem), tree
 

@@ -52,7 +52,7 @@ def restore_frozen(model: Model, run: RunFolder, fields: Mapping[str, Field]) ->
     frozen, earlier_run = _frozen(model), model.settings.init_from
     paths = [run.model / saved.FROZEN, *([_copy_of_frozen(run)] if earlier_run else [])]
     path = next((path for path in paths if path.exists()), None)
-    has_checkpoint = any(run.checkpoints.glob("step-*"))
+    has_checkpoint = run.has_checkpoints()
     if earlier_run and (not has_checkpoint or (frozen and not path)):
         # The checkpoint's adapters hold what came from the earlier run's, which must not count twice.
         start_from(model, earlier_run, fields, with_adapters=not has_checkpoint)

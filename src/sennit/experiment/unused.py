@@ -1,16 +1,19 @@
-"""Settings of the trainer that are valid, and that this run gives nothing to act on."""
+"""Settings of the trainer and the data that are valid, and that this run gives nothing to act on."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from sennit.config.tree import origin_of
+from sennit.config.settings import as_list
+from sennit.config.tree import Key, dotted, origin_of
+from sennit.data.sources.base import SourceSettings
 from sennit.errors import Finding
 from sennit.experiment.assembly import Experiment
-from sennit.experiment.schema import ExperimentSettings
+from sennit.experiment.schema import ExperimentSettings, is_share
 from sennit.files import is_run_folder
 from sennit.training.settings import TrainerSettings
 
 _OVERRULED_BY = {"epochs": "steps", "batch_size": "batch_tokens"}
+_FIELD_OVERRULED_BY = (("column", "path"), ("max_answers", "names"), ("min_count", "names"))
 
 
 def unused_settings(experiment: Experiment, processes: int | None) -> Iterator[Finding]:
@@ -27,6 +30,27 @@ def unused_settings(experiment: Experiment, processes: int | None) -> Iterator[F
     if "val" not in experiment.splits:
         for key in ("monitor", "patience"):
             yield from _unused(experiment, key, "there is no validation split", "remove it, or set data.val=10%.")
+    yield from _unused_by_data(experiment)
+
+
+def _unused_by_data(experiment: Experiment) -> Iterator[Finding]:
+    data, causes = experiment.stated.data, dict[Key, str]()
+    for split in experiment.splits:
+        sources = [] if is_share(getattr(data, split)) else as_list(getattr(data, split))
+        for position, source in enumerate(sources):
+            key = (split, position) if isinstance(getattr(data, split), list) else (split,)
+            if source.weight and (split != "train" or len(sources) == 1):
+                causes[*key, "weight"] = "weights share out the steps among several training sources"
+    if data.group_by and not any(is_share(getattr(data, split)) for split in experiment.splits):
+        causes["group_by",] = "no split is a share of train"
+    for name, field in data.fields.items():
+        stated = {key for key, value in field if value != type(field).model_fields[key].default}
+        for weaker, stronger in _FIELD_OVERRULED_BY:
+            if {weaker, stronger} <= stated:
+                causes["fields", name, weaker] = f"`{stronger}` is stated too, and decides"
+    for key, cause in causes.items():
+        finding = Finding("setting-unused", "warning", f"data.{dotted(key)} has no effect: {cause}.", "remove it.")
+        yield experiment.placed(finding, ("data", *key))
 
 
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
@@ -34,6 +58,16 @@ def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
     if experiment.samples("train").stream:
         fix = "remove it, or read the source without `stream`."
         yield from _unused(experiment, "group_by_length", "a stream cannot be sorted", fix)
+    else:
+        buffers = {source.shuffle_buffer for source in experiment.samples("train").settings}
+        if buffers != {SourceSettings().shuffle_buffer}:
+            message = "`shuffle_buffer` has no effect: the source is no stream, and is shuffled as a whole."
+            yield experiment.placed(Finding("setting-unused", "warning", message, "remove it."), ("data", "train"))
+    trained = {name for name, weight in experiment.model.named_parameters() if weight.requires_grad}
+    if experiment.stated.optimizer.pretrained_lr is not None and not trained & experiment.model.pretrained_names:
+        message = "optimizer.pretrained_lr has no effect: no pretrained weight trains."
+        finding = Finding("setting-unused", "warning", message, "remove it, or unfreeze an encoder.")
+        yield experiment.placed(finding, ("optimizer", "pretrained_lr"))
     if not experiment.model.blocks():
         for key in ("activation_checkpointing", "compile"):
             yield from _unused(experiment, key, "the model has no repeated layers", "remove it.")

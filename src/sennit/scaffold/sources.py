@@ -1,7 +1,8 @@
 """Opens each split, says what was noticed, and keeps the answers that reading it took."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sennit.data.sources.base import Source
@@ -9,7 +10,7 @@ from sennit.data.sources.columnar import ExcelSource, sheet_sizes
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.errors import Place, announce, listing, note, quote
+from sennit.errors import Finding, Place, SennitError, announce, listing, note, quote
 from sennit.scaffold.splits import find_splits, split_of
 
 
@@ -23,10 +24,19 @@ class Split:
 
 def open_splits(data: str, stated: Mapping[str, Any]) -> dict[str, Split]:
     paths = find_splits(data)
-    sheets = _sheets(paths["train"], stated)
-    splits = {name: _opened(path, stated) for name, path in paths.items() if name not in sheets}
-    splits |= {name: _opened(paths["train"], {**stated, "sheet": sheet}) for name, sheet in sheets.items()}
-    return splits
+    try:
+        sheets = _sheets(paths["train"], stated)
+        splits = {name: _opened(path, stated) for name, path in paths.items() if name not in sheets}
+        return splits | {name: _opened(paths["train"], {**stated, "sheet": sheet}) for name, sheet in sheets.items()}
+    except SennitError as error:
+        error.findings = list(map(_for_the_command_line, error.findings))
+        raise
+
+
+def _for_the_command_line(finding: Finding) -> Finding:
+    """There is no config yet in which to set what a message asks for."""
+    setting = re.search(r"the source's `(\w+)", finding.fix)
+    return replace(finding, fix=f"{finding.fix} Here, add source.{setting[1]}=VALUE.") if setting else finding
 
 
 def _opened(path: str, stated: Mapping[str, Any]) -> Split:

@@ -112,7 +112,7 @@ class FileSource(Source):
 
     @cached_property
     def table(self) -> Table:
-        return Table(cache.folder("index", self._index_key, lambda folder: table.write(folder, self._numbered_rows())))
+        return cache.opened("index", self._index_key, lambda folder: table.write(folder, self._numbered_rows()), Table)
 
     @cached_property
     def _index_key(self) -> str:
