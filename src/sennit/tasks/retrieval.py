@@ -17,13 +17,20 @@ def rank_matches(queries: torch.Tensor, candidates: torch.Tensor, pairs: np.ndar
 
     `pairs` lists the matches as (query, candidate). A tie counts against the model, so a collapsed one scores nothing.
     """
-    ranks, tops, size = [], [], max(1, _SCORES_AT_ONCE // len(candidates))
+    size = max(1, min(len(queries), _SCORES_AT_ONCE // len(candidates)))
+    # All arrays are made once. Small results between large blocks would keep the allocator from reusing the blocks.
+    ranks, tops = np.empty((2, len(queries)), np.int64)
+    score_buffer, mask_buffer = queries.new_empty(size, len(candidates)), np.empty((size, len(candidates)), bool)
     for start in range(0, len(queries), size):
-        scores = queries[start : start + size] @ candidates.T
-        own = torch.from_numpy(pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + size)])
-        is_match = torch.zeros(scores.shape, dtype=torch.bool)
-        is_match[own[:, 0] - start, own[:, 1]] = True
-        best = scores.masked_fill(~is_match, -torch.inf).amax(1, keepdim=True)
-        ranks.append((~(scores < best) & ~is_match).sum(1))
-        tops.append(scores.argmax(1))
-    return torch.cat(ranks).numpy(), torch.cat(tops).numpy()
+        block = queries[start : start + size]
+        end = start + len(block)
+        scores = torch.mm(block, candidates.T, out=score_buffer[: len(block)]).numpy()
+        query, candidate = (pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < end)] - [start, 0]).T
+        best = np.full(len(block), -np.inf, scores.dtype)
+        with np.errstate(invalid="ignore"):
+            np.maximum.at(best, query, scores[query, candidate])
+        is_harmless = np.less(scores, best[:, None], out=mask_buffer[: len(block)])
+        is_harmless[query, candidate] = True
+        ranks[start:end] = len(candidates) - is_harmless.sum(1)
+        tops[start:end] = scores.argmax(1)
+    return ranks, tops
