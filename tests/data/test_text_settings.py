@@ -68,7 +68,7 @@ def test_a_source_cannot_have_its_own_vocabulary(models):
     first([read(path), read(path, fields={"text": {"tokenizer": models.roberta}})], TextField(tokenizer=models.bert))
 
 
-def test_settings_with_nothing_to_act_on_are_refused(models):
+def test_settings_with_nothing_to_act_on_are_refused(models, caplog):
     rows = [talk(q="why", a="no", text="A cat. A dog.")]
     for field in (
         ChatField("messages", tokenizer=models.llama, prompt="q", response="a"),
@@ -79,8 +79,8 @@ def test_settings_with_nothing_to_act_on_are_refused(models):
         SentencePairsField(["text", "q"], tokenizer=models.bert),
     ):
         refused("config-value", first, rows, field)
-    typo = refused("config-unknown-key", first, rows, seeing(models, processor_options={"do_normalise": False}))
-    assert "do_normalize" in typo.fix
+    first(rows, seeing(models, processor_options={"do_normalise": False}))
+    assert "do_normalize" in caplog.text
 
 
 def test_chat_settings_act(models, caplog):

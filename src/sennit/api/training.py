@@ -33,6 +33,8 @@ from sennit.training.optimizer import build_optimizer
 from sennit.training.run_folder import FORMAT, RunFolder
 from sennit.training.trainer import Trainer
 
+_STEPS_OF_A_TRIAL = 10
+
 
 @dataclass(frozen=True)
 class Run:
@@ -234,7 +236,7 @@ def _conclude(experiment: Experiment, trainer: Trainer, report: Report) -> None:
     results = {"val": trainer.best or trainer.evaluate("val")} if "val" in trainer.feeds else {}
     results |= {"test": trainer.evaluate("test")} if "test" in trainer.feeds else {}
     for split, result in results.items():
-        for finding in learning_findings(experiment.task, result, split):
+        for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
             announce(finding)
 
     def write() -> None:

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, islice
@@ -128,7 +129,7 @@ class Feed:
         ahead: deque[tuple[Step, list[Future[Any]]]] = deque()
         try:
             for step, groups in shares:
-                ahead.append((step, [pool.submit(self._load, group) for group in groups]))
+                ahead.append((step, [pool.submit(copy_context().run, self._load, group) for group in groups]))
                 if len(ahead) > self.prefetch:
                     step, jobs = ahead.popleft()
                     yield self._completed(step, (job.result() for job in jobs))

@@ -9,7 +9,7 @@ from sennit.data.fields.base import Field
 from sennit.data.sources.base import SourceSettings
 from sennit.errors import ConfigError, closest, quote
 
-_OF_THE_MODEL = ("type", "prefix", "tokenizer", "add_tokens", "names", "multi", "weight", "max_answers", "min_count")
+_OF_THE_MODEL = ("type", "prefix", "names", "multi", "weight", "max_answers", "min_count")
 _OF_THE_BATCH = ("size", "frames", "mels", "padding", "processor", "dtype", "shape", "width")
 _OF_FINISHING = ("mean", "std")
 
@@ -37,7 +37,7 @@ def require_one_batch(fields: Mapping[str, Field], by_source: Sequence[Mapping[s
     for name, field in fields.items():
         for key in (*_OF_THE_MODEL, *_OF_THE_BATCH):
             values = [getattr(read[name].settings, key, None) for read in by_source]
-            if key in _OF_THE_MODEL and (field.is_fitted or key != "tokenizer"):
+            if key in _OF_THE_MODEL:
                 values.append(getattr(field.settings, key, None))
             if others := [value for value in values if value != values[0]]:
                 message = (

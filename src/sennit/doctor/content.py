@@ -8,7 +8,6 @@ from typing import Any
 
 from sennit.data.fields.answers import AnswersField
 from sennit.data.fields.base import Field, Item
-from sennit.data.fields.decode import decode
 from sennit.data.fields.image import ImageField
 from sennit.data.fields.label import LabelField
 from sennit.data.fields.tokens import TokenField
@@ -55,7 +54,7 @@ class Tallies:
             own = each.settings
             if own.fit == "crop" and own.shape and not (own.transform or own.processor):
                 with suppress(BadSample):
-                    height, width = decode(each.values(sample)[0], sample.folder, needed=1).shape[:2]
+                    height, width = each.decode(each.values(sample)[0], sample.folder, needed=1).shape[:2]
                     ratio = width / height * own.shape[0] / own.shape[1]
                     yield "cropped", 1 - min(ratio, 1 / ratio)
 

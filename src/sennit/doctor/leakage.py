@@ -1,13 +1,13 @@
 """The same content on both sides of a split, which makes scores look better than they are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from sennit.data.fields.decode import decode
 from sennit.data.fields.image import ImageField
 from sennit.data.fields.pixels import resize
 from sennit.data.samples import Samples
@@ -31,7 +31,7 @@ class Contents(NamedTuple):
 
 def contents(samples: Samples, full: bool, workers: int) -> Contents:
     found = Contents([], [], {})
-    pictures: dict[int, tuple[Any, str]] = {}
+    pictures: dict[int, Callable[..., np.ndarray]] = {}
     if not all(source.threadsafe for source in samples.sources):
         return found
     for sample in samples.pick(spread(len(samples), None if full else LOOKED_AT)):
@@ -42,11 +42,11 @@ def contents(samples: Samples, full: bool, workers: int) -> Contents:
             found.keys.append(keys)
             for name, each in samples.variants[sample.origin].items():
                 if isinstance(each, ImageField) and len(values := each.values(sample)) == 1:
-                    pictures.setdefault(keys[name], (values[0], sample.folder))
+                    pictures.setdefault(keys[name], partial(each.decode, values[0], sample.folder))
 
     def shrink(key: int) -> None:
         with suppress(BadSample):
-            small = resize(decode(*pictures[key], needed=2 * _SIDE), (_SIDE, _SIDE))
+            small = resize(pictures[key](needed=2 * _SIDE), (_SIDE, _SIDE))
             if small.std((0, 1)).max() > 4:  # Blank pictures are all alike.
                 found.thumbnails[key] = small.reshape(-1).astype(np.int16)
 

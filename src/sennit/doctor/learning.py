@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sennit.errors import Finding, plural
+from sennit.errors import Finding, Severity, plural
 from sennit.tasks.base import Task
 from sennit.training.evaluation import Evaluation
 
@@ -12,7 +12,9 @@ _FIX = (
 )
 
 
-def learning_findings(task: Task, result: Evaluation, split: str) -> Iterator[Finding]:
+def learning_findings(task: Task, result: Evaluation, split: str, is_trial: bool = False) -> Iterator[Finding]:
+    """A trial of a few steps is not expected to learn, so there the findings are only notes."""
+    severity: Severity = "info" if is_trial else "warning"
     for baseline in task.majority_baselines(result.rows, result.metrics):
         if baseline.majority_score == 1:  # Where one answer is right for all rows, no model can show more.
             continue
@@ -26,7 +28,7 @@ def learning_findings(task: Task, result: Evaluation, split: str) -> Iterator[Fi
                 f'the model predicts one class of "{baseline.target}": it says {baseline.only_prediction} '
                 f"for all {rows}, which is no better than the majority. {scores}"
             )
-            yield Finding("predicts-one-class", "warning", message, fix)
+            yield Finding("predicts-one-class", severity, message, fix)
         elif not baseline.is_beaten:
             message = f'on {rows}, the model does no better than the majority of "{baseline.target}". {scores}'
-            yield Finding("no-better-than-majority", "warning", message, fix)
+            yield Finding("no-better-than-majority", severity, message, fix)

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -89,7 +90,9 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
     threads = max(1, workers) if full and all(part.threadsafe for part in parts) else 1
     with ThreadPoolExecutor(threads) as pool, Progress(f"Checking {samples.sources[0].name}", len(ids)) as progress:
         while some := list(islice(chunks, 4 * threads)):
-            for chunk, (absent, loaded, raised, remembered) in zip(some, pool.map(one_chunk, some), strict=True):
+            jobs = [pool.submit(copy_context().run, one_chunk, chunk) for chunk in some]  # With the listener.
+            for chunk, job in zip(some, jobs, strict=True):
+                absent, loaded, raised, remembered = job.result()
                 reading.bad |= dict(absent) | dict(loaded.skipped)
                 reading.raised |= dict(raised)
                 reading.looked_at, reading.remembered = reading.looked_at + len(chunk), reading.remembered + remembered

@@ -141,9 +141,9 @@ class ChatField(TokenField):
         elif settings.processor_options:
             known = self._processor.option_names()
             for option in sorted(settings.processor_options.keys() - known):
-                message = f'the processor of "{self.name}" has no option {quote(option)}.'
+                message = f'the processor of "{self.name}" has no option {quote(option)}, so it has no effect.'
                 fix = f'did you mean "{near}"?' if (near := closest(option, known)) else "remove it."
-                raise ConfigError("config-unknown-key", message, fix)
+                warn("setting-unused", message, fix)
         if settings.images:
             column, names = self._image_column(example), example.source.columns()
             if not has_column(column, names):  # No error, since rows and sources without images may be mixed in.
