@@ -7,28 +7,42 @@ from typing import Any
 import torch
 
 from sennit.batch import IGNORE
+from sennit.doctor.own_trial import ALIGN
 from sennit.errors import Finding
 
 
 def inspect(batch: Any, model: Any, tokenizer: Any) -> Iterator[Finding]:
-    named = dict(batch) if isinstance(batch, Mapping) else {f"item {at}": each for at, each in enumerate(batch)}
+    if batch is None:
+        yield Finding("batch-empty", "error", "a batch is None.", "return the batch from the collate function.")
+        return
+    named = _named(batch)
     yield from _shapes(named)
     tensors = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
     for key, value in tensors.items():
+        if not value.numel() or value.is_sparse or value.is_nested or key.endswith("mask"):  # A mask may add -inf.
+            continue
         if value.is_floating_point() and not value.isfinite().all():
             yield Finding(
                 "features-nonfinite", "error", f'"{key}" holds NaN or infinity.', "mend or remove those rows."
             )
-        elif "pixel_values" in key or (value.ndim == 4 and value.shape[1] == 3):
+        elif ("pixel_values" in key and value.ndim > 1) or (value.ndim == 4 and value.shape[1] == 3):
             yield from _pixels(key, value)
-    if "input_ids" in tensors and tensors["input_ids"].ndim == 2:
+    if "input_ids" in tensors and tensors["input_ids"].ndim == 2 and tensors["input_ids"].numel():
         yield from _tokens(tensors, model, tokenizer)
+
+
+def _named(batch: Any) -> dict[str, Any]:
+    if isinstance(batch, Mapping):
+        return {str(key): value for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        return {f"item {at}": value for at, value in enumerate(batch)}
+    return {"the batch": batch} if isinstance(batch, torch.Tensor) else dict(getattr(batch, "__dict__", {}))
 
 
 def _shapes(named: dict[str, Any]) -> Iterator[Finding]:
     for key, value in named.items():
-        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | list):
-            if isinstance(value[0], torch.Tensor) and len({each.shape for each in value}) == 1 and value[0].ndim == 1:
+        if isinstance(value, list) and value and _holds_numbers(value[0]):
+            if all(getattr(part, "ndim", 0) == 1 and part.shape == value[0].shape for part in value):
                 message = (
                     f'"{key}" is a list of {len(value)} tensors: the default collate turns Python lists on their side.'
                 )
@@ -49,6 +63,13 @@ def _shapes(named: dict[str, Any]) -> Iterator[Finding]:
         yield Finding(
             "batch-size-mismatch", "error", message, "when one part of a sample is dropped, drop the others too."
         )
+
+
+def _holds_numbers(value: Any) -> bool:
+    """Lists of words or answers ride along in a batch, and need no padding."""
+    if isinstance(value, list):
+        return bool(value) and (isinstance(value[0], int | float) or _holds_numbers(value[0]))
+    return isinstance(value, torch.Tensor)
 
 
 def _pixels(key: str, value: torch.Tensor) -> Iterator[Finding]:
@@ -73,19 +94,28 @@ def _tokens(tensors: dict[str, torch.Tensor], model: Any, tokenizer: Any) -> Ite
     rows = getattr(config.get_text_config(), "vocab_size", None) if hasattr(config, "get_text_config") else None
     if rows and ids.max() >= rows:
         message = f'"input_ids" holds {int(ids.max()):,}, and the embedding table has {rows:,} rows.'
-        yield Finding("ids-beyond-table", "error", message, "call sennit.align_padding(model, tokenizer).")
+        is_the_tokenizers = hasattr(tokenizer, "get_vocab") and ids.max() <= max(tokenizer.get_vocab().values())
+        fix = ALIGN if is_the_tokenizers else "tokenise with the model's own tokenizer."
+        yield Finding("ids-beyond-table", "error", message, fix)
     reads_padding = str(getattr(config, "model_type", "")).startswith("siglip")
-    if reads_padding and ids.shape[1] != (length := config.text_config.max_position_embeddings):
+    if reads_padding and ids.shape[1] != (length := config.get_text_config().max_position_embeddings):
         message = f"SigLIP was trained on rows of {length} tokens, and these have {ids.shape[1]}."
-        yield Finding("padding-length", "error", message, 'tokenise with padding="max_length".')
+        fix = f'tokenise with padding="max_length", max_length={length}, truncation=True.'
+        yield Finding("padding-length", "error", message, fix)
     if mask is None and not reads_padding and pad is not None and pad != eos and (ids == pad).any():
-        yield Finding("mask-missing", "error", "the rows are padded, and there is no attention_mask.", "pass it on.")
+        yield Finding(
+            "mask-missing",
+            "error",
+            "the rows are padded, and there is no attention_mask.",
+            "put the tokenizer's into the batch.",
+        )
     real = mask.bool() if mask is not None and mask.shape == ids.shape else torch.ones_like(ids, dtype=torch.bool)
     start = getattr(tokenizer, "cls_token_id", None) if bos is None else bos
     if start is not None and any(row[kept][:2].tolist() == [start] * 2 for row, kept in zip(ids, real, strict=True)):
         message = "rows begin with two start tokens, one from the template and one from the tokenizer."
         yield Finding("start-doubled", "warning", message, "tokenise rendered text with add_special_tokens=False.")
-    if labels is not None and labels.shape == ids.shape and not labels.is_floating_point():
+    has_decoder = getattr(config, "is_encoder_decoder", False)  # Its labels are another text, of any length.
+    if labels is not None and not has_decoder and labels.shape == ids.shape and not labels.is_floating_point():
         yield from _labels(ids, real, labels, eos, bool(getattr(model, "can_generate", bool)()), tokenizer)
 
 
@@ -111,7 +141,7 @@ def _labels(
             "labels-shifted",
             "error",
             "the labels are shifted already, and the model shifts them again.",
-            "use labels = input_ids.",
+            "use a copy of input_ids as labels, with labels[attention_mask == 0] = -100.",
         )
     stops = {eos, *getattr(tokenizer, "added_tokens_decoder", {})} - {
         None,
