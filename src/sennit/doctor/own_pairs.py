@@ -172,6 +172,6 @@ def _by_shared_words(pairs: list[_Pair]) -> str | None:
     far_apart = zip(pairs, pairs[len(pairs) // 2 :] + pairs[: len(pairs) // 2], strict=True)
     by_chance = [shared(one.first, other.second) for one, other in far_apart if one.first != other.second]
     # False pairs that were chosen for their likeness share much too, but then the true pairs stand above chance.
-    if _contrast(by_label[NOT_NEXT], by_label[NEXT]) > _SIGNIFICANT and _contrast(by_label[NEXT], by_chance) < 2:
+    if _contrast(by_label[NOT_NEXT], by_label[NEXT]) > _SIGNIFICANT > _contrast(by_label[NEXT], by_chance):
         return "pairs with the label 1 share rare words, and those with 0 no more than any two sentences"
     return None
