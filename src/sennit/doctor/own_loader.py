@@ -35,7 +35,7 @@ def keeping_state(loader: Any) -> Iterator[None]:
     generators: list[Any] = [random, np.random, *(generator for _, generator in _generators(dataset))]
     for holder in holders:
         generators += [generator for _, generator in _generators(holder, depth=0)]
-    epochs = [(part, part.epoch) for part in (*holders, dataset) if "epoch" in getattr(part, "__dict__", {})]
+    epochs = [(part, vars(part)["epoch"]) for part in (*holders, dataset) if "epoch" in getattr(part, "__dict__", {})]
     states = list(map(_state, generators))
     try:
         yield

@@ -130,7 +130,7 @@ class TokenField(Field):
                 self.tokenizer = made
         self.cutting, self.tokenizer.whole  # noqa: B018 - made now, not by several threads at once
 
-    def as_item(self, ids: Sequence[int] | np.ndarray, type_ids: Sequence[int] | None = None) -> Item:
+    def as_item(self, ids: Sequence[int] | np.ndarray, type_ids: Sequence[int] | np.ndarray | None = None) -> Item:
         item = {"input_ids": np.array(ids, np.int64), "attention_mask": np.ones(len(ids), np.int64)}
         if type_ids is not None and self.tokenizer.has_type_ids:
             item["token_type_ids"] = np.array(type_ids, np.int64)
