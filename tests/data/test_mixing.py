@@ -93,6 +93,17 @@ def test_rows_that_share_one_of_their_images_stay_on_one_side():
     assert len(val) == 9 and not {name.split("-")[0] for name in train} & {name.split("-")[0] for name in val}
 
 
+def test_chats_that_share_an_image_stay_on_one_side_wherever_the_data_is():
+    def chat(text, images):
+        return {"images": images, "messages": [{"role": role, "content": text} for role in ("user", "assistant")]}
+
+    rows = [chat(f"{n} {at}", [f"{n}-{at}.png", f"{n}-{at + 1}.png"]) for n in range(12) for at in range(3)]
+    config = config_of(rows, {"chat": {"column": "messages"}})
+    train, val = sides(config, "images")
+    assert len(val) == 9 and not {name for pair in train for name in pair} & {name for pair in val for name in pair}
+    assert sides(config, "images", f"data.train={write_rows('moved/rows.jsonl', [*rows, {}])}")[1][:9] == val
+
+
 def test_dropping_a_field_keeps_the_validation_rows(memes):
     config = classify_config(memes, data__val="25%")
     assert sides(config, "id", "data.fields.image=false") == sides(config, "id")

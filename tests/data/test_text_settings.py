@@ -10,7 +10,6 @@ from PIL import Image
 
 import sennit
 from sennit.data import ChatField, Loader, SentencePairsField, TextField, read
-from sennit.data.media import Media
 from sennit.data.sample import Sample
 from sennit.data.tokenizer import Tokenizer
 from tests import tiny
@@ -140,13 +139,13 @@ def test_what_a_processor_or_a_layout_cannot_take_makes_a_bad_row(models):
 @pytest.mark.parametrize("images", [None, "images/{images}.jpg"])
 def test_the_names_of_a_chats_images_need_no_file(images):
     source = read(write_rows("data/rows.jsonl", [talk(images=["a", "b"]), talk(images="b"), talk(), talk(images=[])]))
-    field, folder = ChatField(images=images), source.folder(0)
-    a, b = (Media.of(f"images/{name}.jpg" if images else name, folder).name() for name in "ab")
-    assert [field.media_names(Sample(0, source, row)) for row in range(4)] == [[a, b], [b], [], []]
+    field = ChatField(images=images)
+    (a, b), *others = (field.files(Sample(0, source, row)) for row in range(4))
+    assert (a != b, others, source.folder(0) in a) == (True, [[b], [], []], False)
 
 
 def test_images_held_as_objects_are_named_by_their_pixels():
     black, white = np.zeros((4, 4, 3), np.uint8), Image.new("RGB", (4, 4), "white")
     source = read([talk(image=image) for image in (black, [black.copy(), white], float("nan"))])
-    one, two, none = (ChatField().media_names(Sample(0, source, row)) for row in range(3))
+    one, two, none = (ChatField().files(Sample(0, source, row)) for row in range(3))
     assert (one[0] == two[0], two[0] == two[1], none) == (True, False, [])

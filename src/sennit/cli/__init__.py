@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
             for finding in known.findings:
                 _say(finding)
         if "--json" in arguments:
-            print_json({"findings": list(map(asdict, known.findings)), "coverage": {}})
+            print_json({"findings": list(map(asdict, known.findings)), "coverage": {}, "bad_rows": []})
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             sys.stderr.flush()
             os._exit(known.exit_status)  # A broken process group can hang in its own clean-up.

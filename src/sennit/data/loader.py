@@ -9,6 +9,7 @@ import torch
 from sennit.batch import Batch
 from sennit.config.settings import CountOrAuto, CountOrShare, Settings
 from sennit.config.validation import validated
+from sennit.data.causes import grouped_by_cause
 from sennit.data.feed import Batching, Feed, Position
 from sennit.data.fields.base import Field
 from sennit.data.ledger import Ledger
@@ -128,7 +129,7 @@ class Loader:
             if not step.batches and self.world_size > 1:
                 message = f"rank {self.rank} has no good row for a batch, and the other ranks would wait for it."
                 stuck = Finding("batch-empty", "error", message, "mend the rows, or use larger batches.")
-                raise SennitError.of([*grouped(each.finding for each in step.skipped), stuck])
+                raise SennitError.of([*grouped_by_cause(each.finding for each in step.skipped), stuck])
             yield from step.batches
         self._position = Position(start.epoch + 1)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from sennit.batch import Batch
 from sennit.data import cache, variants
+from sennit.data.causes import grouped_by_cause
 from sennit.data.fields.base import Field, Item
 from sennit.data.ledger import Skipped
 from sennit.data.order import Order, WeightedOrder
@@ -236,8 +237,14 @@ class Samples:
         for origin in {sample.origin for sample in samples}:
             own = [at for at, sample in enumerate(samples) if sample.origin == origin]
             for name, each in (("", None), *self.variants[origin].items()):
-                if own := [at for at in own if at not in bad]:
-                    for at, result in zip(own, work(each, [samples[at] for at in own]), strict=True):
+                wanted = [at for at in own if at not in bad]
+                if each is None and self.sources[origin].threadsafe:
+                    for at in wanted:
+                        samples[at].fields = self.variants[origin]
+                    # A row with several samples has been read before, and its field may not need it again.
+                    wanted = [at for at in wanted if samples[at].part == 0]
+                if wanted:
+                    for at, result in zip(wanted, work(each, [samples[at] for at in wanted]), strict=True):
                         if isinstance(result, BadSample):
                             bad[at] = result
                         elif each is None:
@@ -277,7 +284,7 @@ class Samples:
             if loaded.samples:
                 return loaded
             skipped += [each.finding for each in loaded.skipped]
-        raise SennitError.of(grouped(skipped))
+        raise SennitError.of(grouped_by_cause(skipped))
 
     def identities(self, sample: Sample) -> dict[str, str]:
         """What each input field says that a sample's content is."""

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from sennit.config.plugins import MODULE_PREFIX
+from sennit.config.user_code import raised_at
 from sennit.data.fields.base import Field
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
@@ -62,9 +63,10 @@ def _blamed(field: Field | None, sample: Sample) -> Any:
         raise
     except Exception as error:
         culprit = f'field "{field.name}"' if field else sample.source.name
+        where = f" It was raised at {place}." if (place := raised_at(error)) else ""
         raise SennitError(
             "load-failed",
-            f"{culprit} raised {type(error).__name__}: {first_line(error)}.",
+            f"{culprit} raised {type(error).__name__}: {first_line(error)}.{where}",
             "mend the code, or raise sennit.BadSample there to leave the row out. --debug shows the traceback.",
             sample.place,
         ) from error

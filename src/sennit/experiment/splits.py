@@ -55,7 +55,8 @@ def _splitting_field(fields: Mapping[str, Any], source: Source) -> Field:
 
 def _split_by_media(source: Source, share: str, field: Field) -> tuple[Source, Source] | None:
     """Keep rows together that share a file: the segments of a clip, a chat's images, or one image of a pair."""
-    if not field.can_share_files:
+    samples = (Sample(0, source, row, loaded=record) for row, record in source.readable())
+    if not field.can_share_files or not any(_has_files(field, sample) for sample in samples):
         return None
 
     def files(row: int) -> str | list[str]:
@@ -75,6 +76,12 @@ def _split_by_media(source: Source, share: str, field: Field) -> tuple[Source, S
     fix = "give data.val a file of its own, or say what belongs together with data.group_by."
     warn("split-shares-files", f"{message}, so a file can be on both sides.", fix, Place(source.name))
     return None
+
+
+def _has_files(field: Field, sample: Sample) -> bool:
+    with suppress(BadSample):
+        return bool(field.files(sample))
+    return False
 
 
 def has_labels(source: Source, target: Field) -> bool:

@@ -196,15 +196,18 @@ class ChatField(TokenField):
             values = as_list(cell) if cell and cell == cell else []  # An empty cell is NaN in pandas.
         return [path.fill({**sample.record, column: value}) for value in values] if path.columns else values
 
-    def media_names(self, sample: Sample) -> list[str]:
-        """A name for each image of the row, the same in all rows that share it. No file is opened."""
+    @property
+    def can_share_files(self) -> bool:
+        return True
+
+    def files(self, sample: Sample) -> list[str]:
         names = []
         with suppress(BadSample):  # Loading names the row.
             for value in self._image_values(sample):
                 if isinstance(value, Image.Image | np.ndarray | torch.Tensor):
                     names.append(xxhash.xxh3_128_hexdigest(np.asarray(value).tobytes()))
                 else:
-                    names.append(Media.of(value, sample.folder).name())
+                    names.append(Media.of(value, sample.folder).name().removeprefix(sample.folder))
         return names
 
     def _encode_text(self, sample: Sample, text: str) -> _Encoded:

@@ -151,6 +151,9 @@ class ImageField(MediaField):
             changed = self._transform(PIL.Image.fromarray(image))
             if isinstance(changed, torch.Tensor) and changed.is_floating_point():
                 return {"pixel_values": as_array(changed)}
+            if not isinstance(changed, PIL.Image.Image | np.ndarray | torch.Tensor):
+                message = f'the transform of "{self.name}" returned {type(changed).__name__}.'
+                raise SennitError("load-failed", message, "return a PIL image, an array or a tensor.")
             image = decode(changed, "")
         if settings.processor:
             settings = settings.model_copy(update={"size": None})
