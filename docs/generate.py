@@ -13,7 +13,7 @@ from sennit.data.sources.base import SourceSettings
 from sennit.experiment.schema import DataSettings, ExperimentSettings
 from sennit.models.base import ModelSettings
 from sennit.models.encoders import EncoderSettings
-from sennit.models.lora import LoraSettings
+from sennit.models.pretrained.lora import LoraSettings
 from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
 from sennit.training.settings import TrainerSettings
 

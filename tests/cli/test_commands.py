@@ -13,7 +13,7 @@ from PIL import Image
 
 import sennit
 from sennit.cli import app
-from sennit.models.detector import Detector
+from sennit.models.pretrained.detector import Detector
 from tests.helpers import (
     ROOT,
     as_file,
@@ -169,7 +169,7 @@ def test_extract_resumes_and_its_model_takes_raw_images(memes, models, cli, monk
         return original(self, pixels)
 
     monkeypatch.setattr(Detector, "__call__", counted)
-    monkeypatch.setattr("sennit.models.detector._SHORT_SIDE", 64)
+    monkeypatch.setattr("sennit.models.pretrained.detector._SHORT_SIDE", 64)
     rows = [{"img": picture(f"img/{n}.jpg", seed=n), "text": "a cat", "label": n % 2} for n in range(24)]
     command = ("extract", "img", "-o", "f.h5", "--detector", models.detr, "--regions", "4")
     assert [cli(*command)[0] for _ in range(3)] == [130, 0, 0]

@@ -130,7 +130,7 @@ def test_the_demo_takes_no_folder_that_only_looks_like_its_own():
 
 
 def test_extract_leaves_other_files_among_its_parts(models, monkeypatch):
-    monkeypatch.setattr("sennit.models.detector._SHORT_SIDE", 64)
+    monkeypatch.setattr("sennit.models.pretrained.detector._SHORT_SIDE", 64)
     picture("img/1.jpg")
     write_files("f.h5.parts", {"mine.h5": b"mine"})
     assert sennit.extract("img", "f.h5", detector=models.detr, regions=2) == 0

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import sennit
-from sennit.data.causes import MOST_CAUSES_OF_A_CODE, grouped_by_cause
-from sennit.data.ledger import Ledger, Skipped
+from sennit.data.loading.causes import MOST_CAUSES_OF_A_CODE, grouped_by_cause
+from sennit.data.loading.ledger import Ledger, Skipped
 from sennit.errors import Finding, quote
 from tests.helpers import as_file, classify_config, picture, read_rows, write_rows
 

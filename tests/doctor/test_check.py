@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 import sennit
-from sennit.models.concat import Concat
+from sennit.models.backbones.concat import Concat
 from sennit.tasks.classify import Classify
 from tests.helpers import (
     as_file,

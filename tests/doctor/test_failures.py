@@ -11,9 +11,9 @@ from tests.helpers import classify_config, read_rows, refused, write_rows
 HEADER = """
 import sys
 import sennit
-from sennit.data.fields.text import TextField
-from sennit.data.sources.json_files import JsonLinesSource
-from sennit.models.concat import Concat
+from sennit.data.fields.text.field import TextField
+from sennit.data.sources.formats.json_files import JsonLinesSource
+from sennit.models.backbones.concat import Concat
 from sennit.tasks.classify import Classify
 """
 BASES = {"field": "TextField", "source": "JsonLinesSource", "model": "Concat", "task": "Classify"}

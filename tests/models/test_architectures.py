@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import sennit
 from sennit.batch import Batch
 from sennit.models.dropout import dropout
-from sennit.models.packing import Packing, attend
+from sennit.models.unpadded.packing import Packing, attend
 from tests.helpers import (
     assert_same,
     classify_config,

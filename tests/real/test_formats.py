@@ -14,7 +14,7 @@ from PIL import Image
 
 import sennit
 from sennit.data import AnswersField, AudioField, ChatField, ImageField, Loader, RegionsField, VideoField, read
-from sennit.data.fields.decode import decode
+from sennit.data.fields.image.decode import decode
 from tests import tiny
 from tests.helpers import language_config
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import sennit
 from sennit.cli import main
 from sennit.errors import Interrupted
-from sennit.models.concat import Concat
+from sennit.models.backbones.concat import Concat
 from sennit.training import distributed
 from tests.helpers import refused
 

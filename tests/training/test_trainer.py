@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sennit
-from sennit.models.concat import Concat
+from sennit.models.backbones.concat import Concat
 from sennit.training.optimizer import ScheduleSettings, build_optimizer
 from tests.helpers import (
     as_file,

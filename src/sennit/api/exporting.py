@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from sennit.api.export_check import Reference, check_export, record_probes, weight_digests
-from sennit.api.export_preprocessing import write_preprocessing
-from sennit.api.export_rows import example_rows
 from sennit.api.prediction import Predictor, load
 from sennit.errors import ConfigError, Place, SennitError, log
 from sennit.files import atomically, display, write_json
+from sennit.interop.export_check import Reference, check_export, record_probes, weight_digests
+from sennit.interop.export_preprocessing import write_preprocessing
+from sennit.interop.export_rows import example_rows
 from sennit.models import Model
-from sennit.models.dual_encoder import DualEncoder
-from sennit.models.hf import Hf
-from sennit.models.lora import plain_name
-from sennit.models.pretrained import quietly
+from sennit.models.backbones.dual_encoder import DualEncoder
+from sennit.models.backbones.hf import Hf
+from sennit.models.pretrained.loading import quietly
+from sennit.models.pretrained.lora import plain_name
 from sennit.tasks.sft import Sft
 
 

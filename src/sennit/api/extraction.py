@@ -13,13 +13,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from sennit.data.fields.decode import decode
-from sennit.data.fields.region_files import FORMAT, dataset_name
-from sennit.data.media import Media
+from sennit.data.fields.image.decode import decode
+from sennit.data.fields.regions.region_files import FORMAT, dataset_name
+from sennit.data.io.media import Media
 from sennit.data.sources.opening import read
 from sennit.errors import BadSample, Place, SennitError, announce, log, plural
 from sennit.files import atomically, display, remove, scratch_target
-from sennit.models.detector import DEFAULT, Detector
+from sennit.models.pretrained.detector import DEFAULT, Detector
 from sennit.progress import Progress
 from sennit.training.devices import Compute
 

@@ -8,9 +8,9 @@ from sennit.api.outputs import Output
 from sennit.api.training import fill_caches
 from sennit.config.loading import ConfigLike
 from sennit.data import cache
-from sennit.data.feed import worker_count
-from sennit.data.fields.sentence_pairs import SentencePairsField
-from sennit.data.prefill import fill_pixels
+from sennit.data.fields.text.sentence_pairs import SentencePairsField
+from sennit.data.loading.prefetcher import worker_count
+from sennit.data.loading.prefill import fill_pixels
 from sennit.doctor import Report, examine
 from sennit.doctor.reliance import reliance as measure_reliance
 from sennit.doctor.report import accepted, listening

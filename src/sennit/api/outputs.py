@@ -15,9 +15,9 @@ from typing import Any
 from sennit.config.plugins import plugin_names
 from sennit.config.settings import as_list
 from sennit.config.tree import Written, leaves
-from sennit.data import storage
 from sennit.data.columns import Record
 from sennit.data.fields.base import Field, MediaField
+from sennit.data.io import storage
 from sennit.data.sample import Sample
 from sennit.data.sources import listing
 from sennit.data.sources.files import FileSource

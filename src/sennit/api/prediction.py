@@ -14,13 +14,13 @@ from sennit.config.loading import load_tree
 from sennit.config.tree import dotted, leaves
 from sennit.config.validation import validated
 from sennit.data.columns import has_column
-from sennit.data.feed import Batching, Feed, Position, worker_count
 from sennit.data.fields.base import Field
-from sennit.data.fields.region_files import Regions
-from sennit.data.fields.regions import RegionsField
-from sennit.data.media import Media
-from sennit.data.prefill import fill_features
-from sennit.data.samples import Samples
+from sennit.data.fields.regions.field import RegionsField
+from sennit.data.fields.regions.region_files import Regions
+from sennit.data.io.media import Media
+from sennit.data.loading.prefetcher import Batching, Position, Prefetcher, worker_count
+from sennit.data.loading.prefill import fill_features
+from sennit.data.loading.samples import Samples
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.errors import ConfigError, Finding, log
@@ -29,7 +29,7 @@ from sennit.experiment.saved import SavedModel
 from sennit.experiment.stored_config import Move
 from sennit.experiment.trained import require_field
 from sennit.files import is_run_folder
-from sennit.models.detector import Detector
+from sennit.models.pretrained.detector import Detector
 from sennit.progress import Progress
 from sennit.ranks import ALONE, Ranks
 from sennit.training.devices import Compute
@@ -68,7 +68,7 @@ class Predictor:
         settings = validated(lambda keys: stored.changed(**keys), changed_task, ("task",))
         self._task = registry.lookup("task", settings.type)(settings, fields)
         self.fields = {name: own for name, field in fields.items() if (own := field.for_prediction())}
-        self.model = saved.model(self._task.head, True, self._compute).to(self._compute.device)
+        self.model = saved.model(self._task, True, self._compute).to(self._compute.device)
         self.ranks: Ranks = ALONE
         for field in self.fields.values():
             if isinstance(field, RegionsField) and field.settings.detector:
@@ -99,7 +99,7 @@ class Predictor:
             samples = samples.wrapped(self._through_frozen)
             fill_features(samples, workers, self.ranks.rank, self.ranks.size)
         ranks = self.ranks
-        feed = Feed(
+        feed = Prefetcher(
             samples, Batching(batch_size * ranks.size), workers, None, self._compute.device, ranks.rank, ranks.size
         )
         with Progress("Predicting", None if samples.stream else len(samples)) as progress:

@@ -10,8 +10,8 @@ from sennit import registry
 from sennit.api import recording
 from sennit.api.outputs import require_inputs_outside
 from sennit.config.loading import ConfigLike
-from sennit.data.feed import worker_count
-from sennit.data.prefill import fill_features
+from sennit.data.loading.prefetcher import worker_count
+from sennit.data.loading.prefill import fill_features
 from sennit.doctor import Report, examine
 from sennit.doctor.learning import learning_findings
 from sennit.doctor.report import listening

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sennit.batch import Batch
-from sennit.data.fields.answers import AnswersField
-from sennit.data.fields.array import ArrayField
 from sennit.data.fields.base import Field
-from sennit.data.fields.chat import ChatField
-from sennit.data.fields.image import ImageField
-from sennit.data.fields.label import LabelField
-from sennit.data.fields.regions import RegionsField
-from sennit.data.fields.sentence_pairs import SentencePairsField
-from sennit.data.fields.text import TextField
-from sennit.data.loader import Loader
-from sennit.data.media import Media
+from sennit.data.fields.chat.field import ChatField
+from sennit.data.fields.image.field import ImageField
+from sennit.data.fields.regions.field import RegionsField
+from sennit.data.fields.tabular.array import ArrayField
+from sennit.data.fields.targets.answers import AnswersField
+from sennit.data.fields.targets.label import LabelField
+from sennit.data.fields.text.field import TextField
+from sennit.data.fields.text.sentence_pairs import SentencePairsField
+from sennit.data.io.media import Media
+from sennit.data.loading.loader import Loader
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.data.sources.files import FileSource
@@ -22,8 +22,8 @@ from sennit.data.sources.opening import read
 from sennit.data.sources.table import Row
 
 if TYPE_CHECKING:
-    from sennit.data.fields.audio import AudioField
-    from sennit.data.fields.video import VideoField
+    from sennit.data.fields.clips.audio import AudioField
+    from sennit.data.fields.clips.video import VideoField
 
 __all__ = [
     "AnswersField",
@@ -50,5 +50,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in ("AudioField", "VideoField"):  # They load FFmpeg.
-        return getattr(import_module(f"sennit.data.fields.{name.removesuffix('Field').lower()}"), name)
+        return getattr(import_module(f"sennit.data.fields.clips.{name.removesuffix('Field').lower()}"), name)
     raise AttributeError(f"module 'sennit.data' has no attribute {name!r}")

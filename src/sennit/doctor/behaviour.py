@@ -12,8 +12,8 @@ import torch
 
 from sennit.batch import Batch
 from sennit.config.user_code import raised_at
-from sennit.data.causes import grouped_by_cause
 from sennit.data.fields.base import Item
+from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.sample import Sample
 from sennit.doctor.failures import summary
 from sennit.errors import NOWHERE, Finding, SennitError, listing, plural
@@ -226,7 +226,7 @@ class Bench:
             save_model(Path(scratch) / "model", self.engine, self.task, [], 0)
             try:
                 stored = SavedModel(scratch, trust_code=True)
-                again = stored.model(self.task.head, packed=False, compute=self.experiment.compute)
+                again = stored.model(self.task, packed=False, compute=self.experiment.compute)
                 stored.fields()
             except SennitError as error:
                 message = f"the model could not be used after training: {error.findings[0].message}"

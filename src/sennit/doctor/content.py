@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sennit.data.fields.answers import AnswersField
 from sennit.data.fields.base import Field, Item
-from sennit.data.fields.image import ImageField
-from sennit.data.fields.label import LabelField
-from sennit.data.fields.tokens import TokenField
+from sennit.data.fields.image.field import ImageField
+from sennit.data.fields.targets.answers import AnswersField
+from sennit.data.fields.targets.label import LabelField
+from sennit.data.fields.text.tokens import TokenField
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, Finding, Place
 

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from sennit.config.user_code import raised_at
-from sennit.data.causes import grouped_by_cause
-from sennit.data.feed import worker_count
+from sennit.data.loading.causes import grouped_by_cause
+from sennit.data.loading.prefetcher import worker_count
 from sennit.doctor import behaviour, content, leakage, rows, setup
 from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted

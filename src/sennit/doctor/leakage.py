@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.data.fields.image import ImageField
-from sennit.data.fields.pixels import resize
-from sennit.data.samples import Samples
+from sennit.data.fields.image.field import ImageField
+from sennit.data.fields.image.pixels import resize
+from sennit.data.loading.samples import Samples
 from sennit.doctor.rows import LOOKED_AT, spread
 from sennit.errors import BadSample, Finding, Place
 from sennit.hashing import number

@@ -7,10 +7,10 @@ import numpy as np
 
 from sennit.batch import Batch
 from sennit.data.fields.base import Field, Item
-from sennit.data.ledger import Ledger
-from sennit.data.order import permuted
+from sennit.data.loading.ledger import Ledger
+from sennit.data.loading.samples import Samples
 from sennit.data.sample import Sample
-from sennit.data.samples import Samples
+from sennit.data.sampling.order import permuted
 from sennit.errors import BadSample, ConfigError
 from sennit.experiment.assembly import Experiment
 from sennit.training.engine import Engine

@@ -10,15 +10,15 @@ from itertools import islice
 
 import numpy as np
 
-from sennit.data.causes import grouped_by_cause
+from sennit.data.cache.store import Store
 from sennit.data.fields.base import Field, Item, MediaField
-from sennit.data.ledger import Ledger, Skipped
-from sennit.data.order import permuted
+from sennit.data.loading.causes import grouped_by_cause
+from sennit.data.loading.ledger import Ledger, Skipped
+from sennit.data.loading.samples import Loaded, Samples
 from sennit.data.sample import Sample
-from sennit.data.samples import Loaded, Samples
+from sennit.data.sampling.order import permuted
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
-from sennit.data.store import Store
 from sennit.doctor import content
 from sennit.doctor.failures import explained
 from sennit.errors import BadSample, Finding, SennitError, plural

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sennit.config.settings import share_of
-from sennit.data.fields.tokens import TokenField
-from sennit.data.tokenizer import Tokenizer
+from sennit.data.fields.text.tokenizer import Tokenizer
+from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import Finding, Place, listing
 from sennit.experiment.assembly import Experiment
 from sennit.files import display

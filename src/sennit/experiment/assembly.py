@@ -6,24 +6,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from sennit import registry
 from sennit.batch import Input
 from sennit.config.settings import as_list
 from sennit.config.tree import Key, origin_of
-from sennit.data.feed import Batching, Feed
 from sennit.data.fields.base import Field
-from sennit.data.ledger import Ledger
-from sennit.data.samples import Samples
+from sennit.data.loading.ledger import Ledger
+from sennit.data.loading.prefetcher import Batching, Prefetcher
+from sennit.data.loading.samples import Samples
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.errors import ConfigError, Finding, SennitError, announce, closest, grouped, listing, note
-from sennit.experiment import frozen, inheriting, model_checks, saved, starting
+from sennit.experiment import frozen, model_checks, saved
+from sennit.experiment.new_model import new_model
 from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
 from sennit.experiment.splits import has_labels, shares
-from sennit.models import Blueprint, Model
-from sennit.models.pretrained import Pretrained
+from sennit.models import Model
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import Task
 from sennit.training.devices import Compute
@@ -185,32 +183,13 @@ class Experiment:
     @cached_property
     def model(self) -> Model:
         """On the host. Without a trained one, new weights depend on the seed alone."""
-        settings, head = self.settings, self.task.head
-        packed = settings.data.layout != "padded"
         if self.trained:
-            return self.trained.model(head, packed, self.compute)
-        is_sharded = settings.trainer.strategy == "fsdp" and self.ranks.size > 1
-        hollow = is_sharded and not self.ranks.is_first
-        run = RunFolder(settings.output)
-        # A rank that loads no checkpoint cannot see what it lacks, and reads the first rank's record.
-        recorded = starting.recorded_new_weights(run) if self.resumes or hollow else None
-        pretrained = Pretrained(None, settings.model.dropout, trains_new=not self.resumes or recorded is not None)
-        blueprint = Blueprint(self.inputs, head, pretrained, packed, self.compute.dtype, hollow)
-        with self.at("model"), torch.random.fork_rng([]):
-            if self.model_class.heads and head.kind not in self.model_class.heads:
-                fits = {"embeddings": "dual_encoder", "logits": "concat"}.get(head.kind, "hf")
-                message = f"the model {settings.model.type} cannot do the task {settings.task.type}."
-                raise ConfigError("model-unfit", message, f"set model.type to {fits}.")
-            torch.default_generator.manual_seed(settings.seed)
-            model = self.model_class(settings.model, blueprint)
-            model.settle()
-            model.unfreeze((recorded or ()) if self.resumes or hollow else model.new_weights)
-            if self.resumes:
-                starting.restore_frozen(model, run, self.fields)
-            elif settings.model.init_from:
-                inheriting.start_from(model, settings.model.init_from, self.fields)
+            return self.trained.model(self.task, self.settings.data.layout != "padded", self.compute)
+        inputs, task = self.inputs, self.task
+        with self.at("model"):
+            model = new_model(self.settings, inputs, task, self.compute, self.ranks, self.resumes)
         if self.ranks.is_first:
-            model_checks.report(model, settings.data.layout, self.placed, may_refuse=not self.resumes)
+            model_checks.report(model, self.settings.data.layout, self.placed, may_refuse=not self.resumes)
         return model
 
     def batching(self, split: str) -> Batching:
@@ -218,11 +197,11 @@ class Experiment:
         size = None if trainer.batch_tokens else trainer.batch_size
         return Batching(size, trainer.batch_tokens, shuffle=trains, group_by_length=trains and trainer.group_by_length)
 
-    def feed(self, split: str, wrap: Callable[[Field], Field] | None = None) -> Feed:
+    def feed(self, split: str, wrap: Callable[[Field], Field] | None = None) -> Prefetcher:
         """With the frozen encoders' output from the cache, unless `wrap` says what to make of each field."""
         samples = self.samples(split).wrapped(wrap or self.through_frozen)
         workers, device = self.settings.data.workers, self.compute.device
-        return Feed(samples, self.batching(split), workers, None, device, self.ranks.rank, self.ranks.size)
+        return Prefetcher(samples, self.batching(split), workers, None, device, self.ranks.rank, self.ranks.size)
 
     @cached_property
     def through_frozen(self) -> Callable[[Field], Field]:
@@ -240,7 +219,7 @@ class Experiment:
         with self.at("trainer"):
             if self.samples("train").stream:
                 raise ConfigError("config-required", "a stream has no length to count epochs by.", "set trainer.steps.")
-            plan = Feed(self.samples("train"), self.batching("train"), workers=0).plan
+            plan = Prefetcher(self.samples("train"), self.batching("train"), workers=0).plan
             return sum(map(plan.count, range(trainer.epochs)))
 
     def fingerprints(self) -> Mapping[str, Any]:

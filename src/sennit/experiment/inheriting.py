@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from sennit.data.fields.base import Field
-from sennit.data.fields.tokens import TokenField
+from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import Finding, Place, SennitError, announce, listing, plural, warn
 from sennit.experiment.saved import all_weights
 from sennit.experiment.stored_weights import ADDED_ROWS, Adapter, StoredWeights, text_field_of
 from sennit.files import display
 from sennit.models import Model
-from sennit.models.lora import plain_name
-from sennit.models.pretrained import report_loading
+from sennit.models.pretrained.loading import report_loading
+from sennit.models.pretrained.lora import plain_name
 
 _BY_TOKEN = re.compile(
     r"\.(word_embeddings|embed_tokens|tok_embeddings|token_embedding|embed_in|embed_out|wte|shared"

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from sennit import __version__, registry
-from sennit.batch import Head, Input
+from sennit.batch import Input
 from sennit.config.loading import load_tree
 from sennit.config.plugins import is_imported, load_plugins
 from sennit.config.settings import component
@@ -28,7 +28,7 @@ from sennit.data.fields.base import Field
 from sennit.errors import Place, SennitError, first_line, listing, quote, redacted_tree, warn
 from sennit.files import atomically, display, is_run_folder, read_versioned, write_json
 from sennit.models import Blueprint, Model
-from sennit.models.pretrained import Pretrained
+from sennit.models.pretrained.loading import Pretrained
 from sennit.tasks import Task
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
@@ -173,10 +173,10 @@ class SavedModel:
         warn("secret-missing", message, fix, Place(display(self.folder)))
         return path
 
-    def model(self, head: Head, packed: bool, compute: Compute) -> Model:
+    def model(self, task: Task, packed: bool, compute: Compute) -> Model:
         inputs = {name: Input(**_with_tuples(given)) for name, given in self.about["inputs"].items()}
         pretrained = Pretrained(self.folder, trains_new=self.about.get("trains_new_weights", False))
-        blueprint = Blueprint(inputs, head, pretrained, packed, compute.dtype)
+        blueprint = Blueprint(inputs, task.head, pretrained, packed, compute.dtype)
         with torch.random.fork_rng([]):
             model: Model = registry.lookup("model", self.model_settings.type)(self.model_settings, blueprint)
         trained = read_weights(self.folder, only_trained=True)

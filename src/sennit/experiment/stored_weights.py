@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sennit.data.tokenizer import Tokenizer
+from sennit.data.fields.text.tokenizer import Tokenizer
 from sennit.experiment import saved
 from sennit.files import read_versioned
-from sennit.models.lora import plain_name
+from sennit.models.pretrained.lora import plain_name
 
 ADDED_ROWS = ".trainable_tokens_delta.default"
 _DOWN = re.compile(r"(.+)\.lora_(A\.default\.weight|embedding_A\.default)")

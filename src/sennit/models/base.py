@@ -14,9 +14,9 @@ from sennit.errors import ConfigError, listing
 from sennit.models.dropout import replace_dropouts
 from sennit.models.encoders import Encoder, EncoderSettings, build_encoder
 from sennit.models.ignored import Ignored
-from sennit.models.preprocessing import expected_by
-from sennit.models.pretrained import Pretrained
-from sennit.models.trunk import Trunk
+from sennit.models.pretrained.loading import Pretrained
+from sennit.models.pretrained.preprocessing import expected_by
+from sennit.models.unpadded.body import PackedBody
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,8 @@ class Model(nn.Module):
     def runs_packed(self) -> bool:
         return any(trunk.packed for trunk in self.trunks())
 
-    def trunks(self) -> list[Trunk]:
-        return [trunk for module in self.modules() if isinstance(trunk := getattr(module, "trunk", None), Trunk)]
+    def trunks(self) -> list[PackedBody]:
+        return [trunk for module in self.modules() if isinstance(trunk := getattr(module, "trunk", None), PackedBody)]
 
 
 def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:

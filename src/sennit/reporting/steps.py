@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 from PIL import Image, ImageDraw
 
-from sennit.data.feed import Feed
-from sennit.data.samples import Loaded, Samples
+from sennit.data.loading.prefetcher import Prefetcher
+from sennit.data.loading.samples import Loaded, Samples
 from sennit.errors import ConfigError, redacted_tree
 from sennit.experiment.assembly import Experiment
 from sennit.files import atomically
@@ -70,7 +70,7 @@ class SeenStep:
 
 def see_step(experiment: Experiment, split: str, step: int, most: int | None = None) -> SeenStep:
     samples = experiment.samples(split)
-    feed, left = Feed(samples, experiment.batching(split), workers=0), step - 1
+    feed, left = Prefetcher(samples, experiment.batching(split), workers=0), step - 1
     for epoch in islice(count(), None if split == "train" else 1) if step > 0 else ():
         steps = sum(1 for _ in islice(feed.planned(epoch), left + 1)) if samples.stream else feed.plan.count(epoch)
         if left < steps:

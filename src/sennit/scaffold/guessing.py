@@ -10,9 +10,9 @@ from typing import Any
 
 from sennit.data.cells import as_items
 from sennit.data.columns import Record, Template, advice, as_text, comparable, match
-from sennit.data.embedded import embedded_kind
-from sennit.data.fields import conversations
-from sennit.data.media import Media
+from sennit.data.fields.chat import conversations
+from sennit.data.io.embedded import embedded_kind
+from sennit.data.io.media import Media
 from sennit.data.sources.base import Source
 from sennit.data.sources.files import MEDIA
 from sennit.data.sources.listing import extension

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sennit.data.sources.base import Source
-from sennit.data.sources.columnar import ExcelSource, sheet_sizes
 from sennit.data.sources.files import FileSource
+from sennit.data.sources.formats.columnar import ExcelSource, sheet_sizes
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.errors import Finding, Place, SennitError, announce, listing, note, quote

@@ -153,7 +153,7 @@ class _Guess:
 
 
 def _has_sound(media: FoundMedia) -> bool:
-    from sennit.data.fields import clips
+    from sennit.data.fields.clips import clips
 
     if media.example:
         with suppress(BadSample), clips.opened(media.example) as clip:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from sennit.batch import IGNORE, Batch, Head
 from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
-from sennit.data.fields.label import LabelField
+from sennit.data.fields.targets.label import LabelField
 from sennit.errors import ConfigError, SennitError, quote, warn
 from sennit.tasks import class_metrics
 from sennit.tasks.base import Baseline, Row, Task, mean

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from sennit.batch import IGNORE, Batch, Head
 from sennit.data.fields.base import Field
-from sennit.data.fields.sentence_pairs import SentencePairsField
+from sennit.data.fields.text.sentence_pairs import SentencePairsField
 from sennit.tasks.base import Row, Task, mean
 from sennit.tasks.token_loss import hits_by_row, perplexity, report_targets, token_loss
 

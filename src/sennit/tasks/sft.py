@@ -10,7 +10,7 @@ import torch
 from sennit.batch import IGNORE, Batch, Head
 from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
-from sennit.data.fields.chat import ChatField
+from sennit.data.fields.chat.field import ChatField
 from sennit.errors import warn
 from sennit.tasks.base import Row, Task, mean
 from sennit.tasks.token_loss import hits_by_row, perplexity, report_targets, token_loss

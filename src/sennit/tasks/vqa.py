@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from sennit.batch import Batch, Head
 from sennit.config.settings import ComponentSettings
 from sennit.data.columns import advice, as_text, has_column
-from sennit.data.fields import vqa_scoring
-from sennit.data.fields.answers import AnswersField
 from sennit.data.fields.base import Field
+from sennit.data.fields.targets import vqa_scoring
+from sennit.data.fields.targets.answers import AnswersField
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.errors import BadSample, Finding, quote, warn

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from sennit.data.causes import grouped_by_cause
-from sennit.data.feed import Feed, Position, Step
-from sennit.data.ledger import Ledger, Skipped
+from sennit.data.loading.causes import grouped_by_cause
+from sennit.data.loading.ledger import Ledger, Skipped
+from sennit.data.loading.prefetcher import Position, Prefetcher, Step
 from sennit.errors import SennitError, announce
 from sennit.progress import Progress
 from sennit.ranks import Ranks
@@ -36,13 +36,13 @@ class _Totals:
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def with_fillers(step: Step, feed: Feed) -> tuple[list[Any], list[float]]:
+def with_fillers(step: Step, feed: Prefetcher) -> tuple[list[Any], list[float]]:
     """As many micro-batches as any other rank has, and their weights."""
     missing = step.slots - len(step.batches)
     return step.batches + [feed.filler for _ in range(missing)], [1.0] * len(step.batches) + [0.0] * missing
 
 
-def evaluate(engine: Engine, task: Task, feed: Feed, ledger: Ledger, micro_batch_size: int | None) -> Evaluation:
+def evaluate(engine: Engine, task: Task, feed: Prefetcher, ledger: Ledger, micro_batch_size: int | None) -> Evaluation:
     for finding in task.review_columns(feed.samples.sources):
         announce(finding)
     while True:
@@ -72,7 +72,7 @@ def evaluate(engine: Engine, task: Task, feed: Feed, ledger: Ledger, micro_batch
 
 
 def _own_part(
-    engine: Engine, task: Task, feed: Feed, micro_batch_size: int | None, spool: Spool
+    engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None, spool: Spool
 ) -> tuple[list[Row], _Totals]:
     rows: list[Row] = []
     totals = _Totals()

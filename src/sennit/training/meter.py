@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from sennit.data.feed import Step
+from sennit.data.loading.prefetcher import Step
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sennit.batch import Batch
-from sennit.data.feed import Feed
+from sennit.data.loading.prefetcher import Prefetcher
 from sennit.errors import Finding, SennitError
 from sennit.ranks import ALONE
 from sennit.tasks import Task
@@ -23,7 +23,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(each)
 
 
-def explain(engine: Engine, task: Task, feed: Feed, batches: list[Batch], step: int, loss: float) -> SennitError:
+def explain(engine: Engine, task: Task, feed: Prefetcher, batches: list[Batch], step: int, loss: float) -> SennitError:
     """Called by all ranks together."""
     gradients = ((name, each.grad) for name, each in engine.model.named_parameters() if each.grad is not None)
     in_backward = [name for name, gradient in gradients if not local(gradient).isfinite().all()][-1:]

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sennit.data.ledger import Ledger
+from sennit.data.loading.ledger import Ledger
 from sennit.errors import Place, SennitError, redacted
 from sennit.files import (
     display,

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from sennit.data.feed import Feed, Position, Step
-from sennit.data.ledger import Ledger
+from sennit.data.loading.ledger import Ledger
+from sennit.data.loading.prefetcher import Position, Prefetcher, Step
 from sennit.errors import ConfigError, Interrupted, SennitError, listing, log, note, warn
 from sennit.hashing import number
 from sennit.progress import Progress, console
@@ -55,7 +55,7 @@ class Trainer:
     engine: Engine
     optimizer: torch.optim.Optimizer
     task: Task
-    feeds: Mapping[str, Feed]
+    feeds: Mapping[str, Prefetcher]
     ledgers: Mapping[str, Ledger]
     folder: RunFolder
     save_model: Callable[[int], None]

@@ -13,7 +13,7 @@ from sennit.config.settings import ComponentSettings, OneOrMore, as_list
 from sennit.config.validation import validated
 from sennit.data.cells import parse_list
 from sennit.data.columns import Template
-from sennit.data.media import Media
+from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.errors import BadSample, Finding, SennitError

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sennit.batch import Batch
+from sennit.data.cache.store import HeldStore, Store
 from sennit.data.fields.base import Field, Item
 from sennit.data.sample import Sample
-from sennit.data.store import HeldStore, Store
 from sennit.errors import BadSample
 from sennit.hashing import code_digest, digest
 

@@ -4,11 +4,11 @@ import json
 import re
 from collections import Counter
 
-from sennit.data import storage
-from sennit.data.sources.decoding import wide_encoding
-from sennit.data.sources.delimited import is_prose, sniff
+from sennit.data.io import storage
 from sennit.data.sources.files import MEDIA, TABLES
-from sennit.data.sources.hub import is_saved
+from sennit.data.sources.formats.decoding import wide_encoding
+from sennit.data.sources.formats.delimited import is_prose, sniff
+from sennit.data.sources.formats.hub import is_saved
 from sennit.data.sources.listing import extension, walk
 from sennit.errors import Place, SennitError
 from sennit.files import display

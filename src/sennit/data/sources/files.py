@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from sennit.config.settings import as_list
-from sennit.data import cache, storage
+from sennit.data import cache
 from sennit.data.columns import Record
+from sennit.data.io import storage
 from sennit.data.sources import listing, table
 from sennit.data.sources.base import Source, SourceSettings
 from sennit.data.sources.table import Guess, Row, Table

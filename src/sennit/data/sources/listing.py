@@ -9,7 +9,8 @@ from functools import cache as remembered
 from pathlib import Path
 
 from sennit.config.settings import is_url
-from sennit.data import cache, storage
+from sennit.data import cache
+from sennit.data.io import storage
 from sennit.errors import Finding, Severity, plural
 from sennit.files import display, is_run_folder
 

@@ -12,7 +12,7 @@ from sennit.data.sources.base import AnyFormat, Source, SourceSettings, source_s
 from sennit.data.sources.detect import detect
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.filters import filtered
-from sennit.data.sources.hub import DatasetsSource
+from sennit.data.sources.formats.hub import DatasetsSource
 from sennit.data.sources.joins import Joined
 from sennit.data.sources.objects import ObjectSource
 from sennit.data.sources.streams import Stream

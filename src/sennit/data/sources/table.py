@@ -17,7 +17,7 @@ import xxhash
 
 from sennit.data import cache
 from sennit.data.columns import Record
-from sennit.data.media import Media
+from sennit.data.io.media import Media
 from sennit.errors import BadSample, Finding, grouped
 
 _ROWS_IN_A_CHUNK = 16_384

@@ -6,7 +6,7 @@ from sennit.models.encoders.base import Encoder, EncoderSettings, Tokens
 from sennit.models.encoders.features import ArrayEncoder, AudioEncoder, RegionEncoder
 from sennit.models.encoders.text import TextEncoder
 from sennit.models.encoders.vision import VisionEncoder
-from sennit.models.pretrained import Pretrained
+from sennit.models.pretrained.loading import Pretrained
 
 __all__ = ["Encoder", "EncoderSettings", "Tokens", "build_encoder"]
 

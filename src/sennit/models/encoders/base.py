@@ -11,8 +11,8 @@ from torch import nn
 from sennit.batch import Batch, Input
 from sennit.config.settings import NameOrFolder, Settings, invalid
 from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
-from sennit.models.lora import LoraSettings
-from sennit.models.pretrained import Pretrained
+from sennit.models.pretrained.loading import Pretrained
+from sennit.models.pretrained.lora import LoraSettings
 
 Positive = Annotated[int, Field(ge=1)]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from sennit.batch import Batch
 from sennit.models.encoders.base import Encoder, Tokens
-from sennit.models.pretrained import Pretrained
+from sennit.models.pretrained.loading import Pretrained
 
 _AUDIO_LAYERS = 3
 

@@ -7,10 +7,10 @@ import torch
 from sennit.batch import Batch, Input
 from sennit.errors import ConfigError, note
 from sennit.models.encoders.base import Encoder, EncoderSettings, Tokens
-from sennit.models.lora import add_lora, train_rows
-from sennit.models.packing import Packing
-from sennit.models.pretrained import Pretrained
-from sennit.models.trunk import Trunk, is_causal, position_offset
+from sennit.models.pretrained.loading import Pretrained
+from sennit.models.pretrained.lora import add_lora, train_rows
+from sennit.models.unpadded.body import PackedBody, is_causal, position_offset
+from sennit.models.unpadded.packing import Packing
 from sennit.padding import align_model
 
 _HEAD_WIDTH = 32
@@ -105,7 +105,7 @@ class TextEncoder(Encoder):
             if getattr(model, "pooler", None) is not None:
                 model.pooler = None
             self.body.config.use_cache = False
-            self.trunk = Trunk(self.body, name, self.given.max_length)
+            self.trunk = PackedBody(self.body, name, self.given.max_length)
         if self.settings.lora:
             self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=new_ids or None),)
         self._rows_to_train = rows_to_train(new_ids, self.given, pretrained)

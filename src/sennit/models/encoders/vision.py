@@ -11,8 +11,8 @@ from torch import nn
 from sennit.batch import Batch
 from sennit.errors import SennitError
 from sennit.models.encoders.base import Encoder, Tokens
-from sennit.models.lora import add_lora
-from sennit.models.pretrained import Pretrained
+from sennit.models.pretrained.loading import Pretrained
+from sennit.models.pretrained.lora import add_lora
 
 _SIZE_TRIED = (224, 224)
 

@@ -1,0 +1,1 @@
+"""The chat field: conversations, their templates and their images."""

@@ -1,0 +1,1 @@
+"""The video and audio fields."""

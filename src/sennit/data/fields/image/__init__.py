@@ -1,0 +1,1 @@
+"""The image field: decoding, resizing and augmenting pictures."""

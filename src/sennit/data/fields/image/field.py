@@ -1,0 +1,252 @@
+"""Images, alone or in pairs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import pydantic
+import torch
+
+from sennit.batch import Batch, Input
+from sennit.config.plugins import Function, load_function
+from sennit.config.settings import NameOrFolder, invalid
+from sennit.data.cache.store import Store
+from sennit.data.fields.base import Item, MediaField, MediaSettings, as_array
+from sennit.data.fields.image import pixels
+from sennit.data.fields.image.decode import decode
+from sennit.data.fields.image.depth import Range
+from sennit.data.fields.unused_settings import warn_of_unused
+from sennit.data.io.media import Media
+from sennit.data.sample import Sample
+from sennit.errors import BadSample, Finding, SennitError, announce, first_line, plural
+from sennit.hashing import code_digest, digest
+
+
+class ImageField(MediaField):
+    class Settings(MediaSettings, pixels.PixelSettings):
+        presize: pixels.Side | None = None
+        """Shrink to this short side before anything else, which makes random crops and their cache cheaper."""
+        cache: bool = False
+        """Keep decoded pixels on disk. It changes none of them."""
+        transform: Function | None = None
+        """Your function of a PIL image, as `file.py:name`. A tensor that it returns is used as it is."""
+        processor: NameOrFolder | Any = None
+        """A transformers image processor or its name, to do all the work in place of these settings."""
+        value_range: Range | None = None
+        """The values of black and white in images of more than 8 bits, such as [0, 4095]. Others are clipped."""
+
+        @pydantic.field_validator("value_range")
+        @classmethod
+        def _rises(cls, value_range: Range | None) -> Range | None:
+            if value_range and value_range[0] >= value_range[1]:
+                raise invalid("does not rise.", "write the value of black first, as in [0, 4095].")
+            return value_range
+
+    modality = "image"
+    _count: int | None = None
+    _reported: frozenset[str] = frozenset()
+    _awaits_review = False
+    """Whether the first batch has yet to show which settings a transform or a processor overrules."""
+
+    @property
+    def threadsafe(self) -> bool:  # type: ignore[override]
+        return self.settings.transform is None
+
+    def variant(self, **changes: Any) -> "ImageField":
+        other = super().variant(**changes)
+        for derived in ("_stores", "_processor", "_transform"):
+            other.__dict__.pop(derived, None)
+        return other
+
+    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+        with suppress(BadSample):
+            self._count = len(self.values(example)) if example else None
+        if example:
+            warn_of_unused(self.name, self.settings.unused())
+            self._awaits_review = True
+
+    def decode(self, value: Any, folder: str, needed: int | None = None) -> np.ndarray:
+        """One of a row's images, under this field's limit and range of values."""
+        return decode(value, folder, needed, self.settings.max_pixels, self.settings.value_range, self._report_once)
+
+    def _report_once(self, finding: Finding) -> None:
+        if finding.code not in self._reported:
+            self._reported |= {finding.code}
+            announce(finding)
+
+    def load(self, sample: Sample) -> Item:
+        (item,) = self._load([sample])
+        if isinstance(item, BadSample):
+            raise item
+        return item
+
+    def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
+        return self._load(samples) if type(self).load is ImageField.load else super().load_many(samples)
+
+    def _load(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
+        # What comes before the first random choice is what can be cached.
+        settings = self.settings
+        fitted = not (settings.transform or settings.processor or (samples[0].training and "crop" in settings.augment))
+        store = self._stores[fitted] if settings.cache else None
+        named = [self._named(sample, store is not None) for sample in samples]
+        keys = [key for each in named if isinstance(each, list) for _, key in each if key]
+        known, new = store.get(keys) if store else {}, {}
+        items: list[Item | BadSample] = []
+        for sample, images in zip(samples, named, strict=True):
+            if isinstance(images, BadSample):
+                items.append(images)
+                continue
+            try:
+                bases = []
+                for value, key in images:
+                    base = known.get(key)
+                    if base is None:
+                        base = self._base(value, sample.folder, fitted)
+                        if key:
+                            known[key] = new[key] = base
+                    bases.append(base)
+                items.append(self._item(sample, bases, fitted))
+            except BadSample as bad:
+                items.append(bad)
+        if store:
+            store.put(new)
+        return items
+
+    def _named(self, sample: Sample, with_keys: bool) -> list[tuple[Any, str]] | BadSample:
+        try:
+            values = self.values(sample)
+            if self._count and len(values) != self._count:
+                message = f"the row has {plural(len(values), 'image')}, and the first row has {self._count}."
+                raise BadSample("image-count", message, "give each row equally many, or `explode` the column.")
+            return [(v, Media.of(v, sample.folder).version() if with_keys and _is_file(v) else "") for v in values]
+        except BadSample as bad:
+            return bad
+
+    def _base(self, value: Any, folder: str, fitted: bool) -> np.ndarray:
+        settings = self.settings
+        needed = None if settings.transform or settings.processor or not settings.shape else max(settings.shape)
+        if needed and not fitted:
+            needed = round(needed / settings.crop_area**0.5)
+        image = self.decode(value, folder, settings.presize or needed)
+        image = pixels.shrink(image, settings.presize) if settings.presize else image
+        return pixels.channels_first(pixels.fit(image, settings)) if fitted else image
+
+    def _item(self, sample: Sample, bases: list[np.ndarray], fitted: bool) -> Item:
+        rng = sample.rng(self.name) if sample.training and self.settings.augment else None
+        if fitted and rng is None:
+            parts = [{"pixel_values": base} for base in bases]
+        else:
+            parts = [self._changed(base.transpose(1, 2, 0) if fitted else base, fitted, rng) for base in bases]
+        if self.settings.shape is None and not self.settings.processor:
+            parts = [part | {"pixel_mask": np.ones(part["pixel_values"].shape[-2:], np.int64)} for part in parts]
+        return parts[0] if len(parts) == 1 else {k: v.numpy() for k, v in self.collate(parts).items()}
+
+    def _changed(self, image: np.ndarray, fitted: bool, rng: np.random.Generator | None) -> Item:
+        settings = self.settings
+        if settings.transform:
+            changed = self._transform(PIL.Image.fromarray(image))
+            if isinstance(changed, torch.Tensor) and changed.is_floating_point():
+                return {"pixel_values": as_array(changed)}
+            if not isinstance(changed, PIL.Image.Image | np.ndarray | torch.Tensor):
+                message = f'the transform of "{self.name}" returned {type(changed).__name__}.'
+                raise SennitError("load-failed", message, "return a PIL image, an array or a tensor.")
+            image = decode(changed, "")
+        if settings.processor:
+            settings = settings.model_copy(update={"size": None})
+        if not fitted and not (rng and "crop" in settings.augment):
+            image = pixels.fit(image, settings)
+        image = pixels.Augmentation(settings, rng)(image) if rng else image
+        if not settings.processor:
+            return {"pixel_values": pixels.channels_first(image)}
+        processed = self._processor(images=PIL.Image.fromarray(image), return_tensors="pt")
+        return {key: as_array(value[0]) for key, value in processed.items()}
+
+    @cached_property
+    def _stores(self) -> dict[bool, Store]:
+        keys = {"size", "fit", "mean", "presize", "crop_area", "max_pixels", "value_range"}
+        kept = self.settings.model_dump(include=keys)
+        about = code_digest(ImageField), kept, bool(self.settings.transform or self.settings.processor)
+        return {fitted: Store("pixels", digest(about, fitted)) for fitted in (False, True)}
+
+    @cached_property
+    def _transform(self) -> Any:
+        return load_function(self.settings.transform)
+
+    @cached_property
+    def _processor(self) -> Any:
+        name = self.settings.processor
+        if not isinstance(name, str):
+            return getattr(name, "image_processor", name)
+        from transformers import AutoImageProcessor
+
+        try:
+            return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            message = f'the image processor "{name}" cannot be loaded: {first_line(error)}.'
+            raise SennitError("model-missing", message, "give a hub name or a folder that has one.") from error
+
+    def finish(self, batch: Batch) -> None:
+        key, mask = self.key("pixel_values"), self.key("pixel_mask")
+        if self._awaits_review:
+            self._awaits_review = False
+            warn_of_unused(self.name, self._overruled(batch[key]))
+        batch[key] = pixels.normalise(batch[key], self.settings)
+        if mask in batch:
+            batch[key] *= batch[mask].unsqueeze(-3)
+
+    def _overruled(self, pictures: torch.Tensor) -> Iterator[tuple[str, str]]:
+        """A pretrained model fills in `size`, `mean` and `std`, so these count only where the result differs."""
+        settings, defaults = self.settings, pixels.PixelSettings()
+        if settings.processor:
+            reason = "`processor` does that work"
+            for key in ("mean", "std"):
+                stated, applied = getattr(settings, key), getattr(self._processor, f"image_{key}", None)
+                if stated != getattr(defaults, key) and applied is not None and not np.allclose(stated, applied):
+                    yield key, reason
+        elif settings.transform and pictures.is_floating_point():
+            reason = "`transform` returns a tensor of floats, which is used as it is"
+            if settings.augment:
+                yield "augment", reason
+        else:
+            return
+        if settings.shape not in (None, defaults.shape, tuple(pictures.shape[-2:])):
+            yield "size", reason
+        if settings.fit == "pad" and settings.shape:
+            yield "fit", reason
+
+    def identity(self, sample: Sample) -> str | None:
+        values = self.values(sample)
+        return "|".join(Media.of(v, sample.folder).name() for v in values) if all(map(_is_file, values)) else None
+
+    def version(self, sample: Sample) -> str | None:
+        settings, values = self.settings, self.values(sample)
+        is_unknown_code = settings.transform or not isinstance(settings.processor, str | None)
+        if is_unknown_code or (sample.training and settings.augment) or not all(map(_is_file, values)):
+            return None
+        return "|".join(Media.of(value, sample.folder).version() for value in values)
+
+    def input(self, example: Item) -> Input:
+        *count, _, height, width = example["pixel_values"].shape
+        keys = tuple(map(self.key, example))
+        return Input("image", keys, self.settings.prefix, count=count[0] if count else 1, image_size=(height, width))
+
+    def describe(self, sample: Sample, item: Item) -> Any:
+        files = [str(Media.of(value, sample.folder)) for value in self.values(sample) if _is_file(value)]
+        return {"files": files, "shape": list(item["pixel_values"].shape)}
+
+    def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
+        return pixels.as_pictures(item["pixel_values"], self.settings)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        if self.settings.processor:
+            self._processor.save_pretrained(folder)
+        saved = self.settings.model_dump(mode="json", exclude={"processor"})
+        return saved | {"processor": folder if self.settings.processor else None, "cache": False}
+
+
+def _is_file(value: Any) -> bool:
+    return not isinstance(value, PIL.Image.Image | np.ndarray | torch.Tensor)

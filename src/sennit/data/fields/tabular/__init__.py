@@ -1,0 +1,1 @@
+"""Fields of plain numbers."""

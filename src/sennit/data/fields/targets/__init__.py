@@ -1,0 +1,1 @@
+"""Fields that a model learns to predict: labels and answers."""

@@ -1,0 +1,308 @@
+"""One class, or several."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+
+from sennit.batch import IGNORE
+from sennit.config.settings import invalid
+from sennit.data.cells import as_items
+from sennit.data.columns import as_text, comparable, match
+from sennit.data.fields.base import Field, FieldSettings, Item
+from sennit.data.fields.targets.label_doubts import doubt_about
+from sennit.data.sample import Sample
+from sennit.data.sources.base import Source
+from sennit.errors import BadSample, ConfigError, Finding, SennitError, listing, quote
+
+_MOST_LABELS = 1_000_000
+_TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
+_BITS = {"1": True, "true": True, "0": False, "false": False}
+_NO_LABEL = "-1"  # In a ClassLabel column.
+_ZERO_DECIMALS = re.compile(r"(?<=\d),00?$")
+
+
+def _distinct_names(names: Any) -> Any:
+    if not isinstance(names, list | tuple):
+        return names
+    texts = [as_text(name) for name in names]
+    if len(set(texts)) < len(texts):
+        raise invalid(f"holds {quote(Counter(texts).most_common(1)[0][0])} twice.", "list each once.")
+    return texts
+
+
+Names = Annotated[list[str], pydantic.BeforeValidator(_distinct_names)]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Numbers by value, text sorted."""
+    names = list(names)
+    if all(re.fullmatch(r"[-+]?\d+(\.\d+)?", name) for name in names):
+        return sorted(names, key=float)
+    return sorted(names, key=lambda name: (comparable(name), name))
+
+
+class LabelField(Field):
+    """Several columns are read as a yes or no for each class. A label that the model lacks becomes -100."""
+
+    class Settings(FieldSettings):
+        names: Names | None = None
+        """The classes, in the order of the model's outputs. Those of the training split unless stated."""
+        multi: bool | None = None
+        """Whether a row can have several. True if cells hold lists, or with `separator`."""
+        separator: str | None = None
+        """What parts the labels in one cell, such as "|"."""
+        vector: bool | None = None
+        """Whether a cell has a 0 or 1 for each class, as in [1, 0, 0, 1]. Told from the training split."""
+        literal: bool = False
+        """Take each cell as it stands: read no printed list, vector or class name into it."""
+        numbered: bool = True
+        """Whether a number in the data may stand for the name at that position."""
+        weight: Annotated[float, pydantic.Field(ge=0)] = 1.0
+        """Of this label's loss, among several label fields."""
+
+    modality = "label"
+    threadsafe = True
+    is_target = True
+    _compared: tuple[list[str] | None, list[str] | None, bool] = (None, None, False)
+    """The last answer of `_has_classes`, which every row asks for."""
+
+    @property
+    def names(self) -> list[str]:
+        return self.settings.names
+
+    def values(self, sample: Sample) -> list[str]:
+        """A row's labels, as the data spells them."""
+        items = self._items(sample)
+        if not self.settings.vector:
+            return items
+        if len(items) != len(self.names) or not _is_vector(items):
+            message = f"column {quote(self.columns()[0])} is {quote(sample[self.columns()[0]])}"
+            raise BadSample(
+                "cell-type", f"{message}, and not a 0 or 1 for each of {len(self.names)} classes.", "correct it."
+            )
+        return [name for name, item in zip(self.names, items, strict=True) if _BITS[item.lower()]]
+
+    def _items(self, sample: Sample) -> list[str]:
+        columns = self.columns()
+        if len(columns) > 1:
+            return [column for column in columns if _is_true(sample[column], column)]
+        cell = sample[columns[0]]
+        items = [cell] if self._is_printed_name(cell) else as_items(cell)
+        if self.settings.separator and items == [cell] and isinstance(cell, str):
+            items = cell.split(self.settings.separator)
+        if any(isinstance(item, list | dict) for item in items):
+            raise BadSample("cell-type", f"column {quote(columns[0])} is {quote(cell)}.", "name a label in it.")
+        texts = [text for item in items if (text := as_text(item))]
+        class_names = self._class_names(sample.source)
+        return self._named(texts, class_names) if class_names else texts
+
+    def _is_printed_name(self, cell: Any) -> bool:
+        """A class may be named as a list is printed, such as the interval "[0, 10]"."""
+        if not isinstance(cell, str) or cell[:1] not in "[({":
+            return False
+        return self.settings.literal or as_text(cell) in (self.settings.names or ())
+
+    def _class_names(self, source: Source) -> list[str] | None:
+        by_column = None if self.settings.literal else source.notation.class_names
+        return by_column.get(match(self.columns()[0], by_column) or "") if by_column else None
+
+    def _named(self, numbers: list[str], class_names: list[str]) -> list[str]:
+        """A ClassLabel's numbers as its names, unless the model's classes have other names."""
+        if numbers == [_NO_LABEL] and _NO_LABEL not in (self.settings.names or ()):
+            message = f"column {quote(self.columns()[0])} is -1, which this data set uses for no label."
+            raise BadSample("row-unlabelled", message, "drop such rows with `where`.")
+        if not self._has_classes(class_names):
+            return numbers
+        return [as_text(class_names[int(n)]) if n.isdigit() and int(n) < len(class_names) else n for n in numbers]
+
+    def _has_classes(self, class_names: list[str]) -> bool:
+        names, known = self.settings.names, self._compared
+        if known[0] is not class_names or known[1] is not names:
+            are_among = names is None or set(map(comparable, class_names)) <= set(map(comparable, names))
+            known = self._compared = (class_names, names, are_among)
+        return known[2]
+
+    def needs_survey(self) -> bool:
+        return True
+
+    def survey(self, samples: Iterable[Sample]) -> Any:
+        labels: dict[str, list[int]] = {}
+        vectors: Counter[tuple[int, bool]] = Counter()
+        class_names, unlabelled = None, list[int]()
+        several = repeating = rows = 0
+        for sample in samples:
+            class_names = class_names or self._class_names(sample.source)
+            try:
+                items = self._items(sample)
+            except BadSample as bad:
+                unlabelled += [sample.row] * (bad.findings[0].code == "row-unlabelled")
+                continue
+            rows += bool(items)
+            if len(items) > 1:
+                several, repeating = several + 1, repeating + (len(set(items)) < len(items))
+                if _is_vector(items):
+                    vectors[len(items), sum(_BITS[item.lower()] for item in items) == 1] += 1
+            for item in items:
+                if item in labels or len(labels) < _MOST_LABELS:
+                    labels.setdefault(item, [0, sample.row])[0] += 1
+        return {
+            "labels": labels,
+            "rows": rows,
+            "several": several,
+            "repeating": repeating,
+            "vectors": [[width, is_one_hot, count] for (width, is_one_hot), count in vectors.items()],
+            "class_names": class_names,
+            "unlabelled": unlabelled,
+            "names_stated": self.settings.names is not None,
+        }
+
+    def unlabelled_rows(self, survey: Any) -> list[int]:
+        return survey["unlabelled"]
+
+    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+        settings, is_table = self.settings, len(self.columns()) > 1
+        if is_table and (settings.separator or settings.vector):
+            message = f'field "{self.name}" reads a 0 or 1 from each of several columns, so no cell holds a list.'
+            raise ConfigError("config-value", message, "remove its `separator` and `vector`.")
+        if not is_table and (settings.vector or (settings.vector is None and not settings.literal)):
+            settings = self._fitted_to_vectors(surveys)
+        if settings.multi is None:
+            multi = is_table or bool(settings.separator) or any(survey["several"] for survey in surveys)
+            settings = settings.changed(multi=multi)
+        if settings.names is None:
+            class_names = [as_text(name) for survey in surveys for name in survey["class_names"] or ()]
+            found = self.columns() if is_table else _names_in(surveys, class_names, settings.literal)
+            if not found:
+                message = f"column {quote(self.columns()[0])} holds no labels in the training split."
+                raise SennitError("label-none", message, f"set data.fields.{self.name}.column to one that does.")
+            settings = settings.changed(names=found, numbered=settings.numbered and bool(class_names))
+        self.settings = settings
+        self._numbers = {name: number for number, name in enumerate(self.names)}
+        self._loose = {comparable(name): number for number, name in enumerate(self.names)}
+        if settings.numbered and not any(name.lstrip("-").isdigit() for name in self.names):
+            self._loose |= {str(number): number for number in range(len(self.names))}
+
+    def _fitted_to_vectors(self, surveys: list[Any]) -> Any:
+        """The settings, filled in for 0/1 vectors if nearly all rows hold one of the same length."""
+        settings = self.settings
+        vectors = [counted for survey in surveys for counted in survey["vectors"]]
+        widths: Counter[int] = Counter()
+        for width, _, count in vectors:
+            widths[width] += count
+        width, count = widths.most_common(1)[0] if widths else (0, 0)
+        if not count or not (settings.vector or count > 0.9 * sum(survey["rows"] for survey in surveys)):
+            if settings.vector and surveys:
+                message = f"column {quote(self.columns()[0])} holds no lists of 0 and 1."
+                raise SennitError("label-none", message, f"remove data.fields.{self.name}.vector.")
+            return settings
+        if settings.names is not None and len(settings.names) != width:
+            message = f"column {quote(self.columns()[0])} holds vectors of {width} values, and the field has "
+            fix = f"list a name for each position in data.fields.{self.name}.names, or set its `vector: false`."
+            raise ConfigError("config-value", f"{message}{len(settings.names)} names.", fix)
+        is_one_hot = all(has_one for length, has_one, _ in vectors if length == width)
+        return settings.changed(
+            vector=True,
+            names=settings.names or list(map(str, range(width))),
+            multi=not is_one_hot if settings.multi is None else settings.multi,
+        )
+
+    def number(self, label: str) -> int:
+        found = self._numbers.get(label)
+        if found is None:
+            found = self._loose.get(comparable(label))
+        return self._loose.get(_ZERO_DECIMALS.sub("", label), IGNORE) if found is None else found
+
+    def review(self, survey: Any, source: Source, training: bool) -> Iterator[Finding]:
+        if self.settings.vector:
+            return
+        labels, column, key = survey["labels"], quote(self.columns()[0]), f"data.fields.{self.name}"
+        if unknown := [label for label in labels if self.number(label) == IGNORE]:
+            outcome = "" if training else " It counts as a miss."
+            yield Finding(
+                "label-unknown",
+                "error" if training else "warning",
+                f"column {column} is {quote(unknown[0])}, which is not among the model's labels "
+                f"({listing(self.names, 6)}).{outcome}",
+                f"correct the rows, or add it to {key}.names.",
+                *source.place(labels[unknown[0]][1]),
+                sum(labels[label][0] for label in unknown),
+            )
+        if not training and not self.settings.multi and len({self.number(label) for label in labels}) == 1:
+            message = f"column {column} is {listing(labels)} in every row, so scores on this split say little."
+            yield Finding("label-single", "warning", message, "give it rows of each label.", source.name)
+        if training:
+            yield from self._review_reading(survey, source)
+
+    def _review_reading(self, survey: Any, source: Source) -> Iterator[Finding]:
+        labels, column, key = survey["labels"], quote(self.columns()[0]), f"data.fields.{self.name}"
+        for spellings in _spellings([survey]).values():
+            if len(spellings) > 1 and len(set(map(self.number, spellings))) == 1:
+                message = f"{listing(spellings)} in column {column} are read as one label."
+                fix = f"if they differ, list both in {key}.names."
+                yield Finding("label-spellings", "info", message, fix, *source.place(labels[spellings[1]][1]))
+        if survey["names_stated"] or survey["class_names"]:
+            return
+        if doubt := doubt_about({label: count for label, (count, _) in labels.items()}, key):
+            place = source.place(labels[doubt.label][1])
+            yield Finding(doubt.code, "warning", f"column {column} {doubt.message}", doubt.fix, *place)
+        elif 2 * survey["repeating"] > survey["rows"]:
+            message = f"most lists in column {column} repeat a label, as a tag for each word or a vote of each judge"
+            fix = f"give each row its classes once. If this is meant, state {key}.names."
+            yield Finding("label-repeated", "warning", f"{message} would. Each is read as a set.", fix, source.name)
+
+    def load(self, sample: Sample) -> Item:
+        values, column = self.values(sample), quote(self.columns()[0])
+        numbers = [self.number(value) for value in values]
+        if sample.training and IGNORE in numbers:  # A stream, of which only the start was surveyed.
+            message = f"column {column} is {listing(values)}, which is not among {listing(self.names, 6)}."
+            raise BadSample("label-unknown", message, f"list all labels in data.fields.{self.name}.names.")
+        if self.settings.multi:
+            labels = np.zeros(len(self.names), np.float32)
+            labels[[number for number in numbers if number != IGNORE]] = 1
+            return {"labels": labels}
+        if not values:
+            raise BadSample("cell-empty", f"column {column} is empty.", "fill it in, or remove the row.")
+        if len(values) > 1:
+            raise BadSample("cell-type", f"column {column} holds {listing(values)}.", "set the field's `multi: true`.")
+        return {"labels": np.array(numbers[0], np.int64)}
+
+    def describe(self, sample: Sample, item: Item) -> Any:
+        names = [self.names[n] if (n := self.number(value)) != IGNORE else value for value in self.values(sample)]
+        if self.settings.multi:
+            return {"labels": names}
+        return {"label": names[0], "number": int(item["labels"])}
+
+
+def _is_vector(items: list[str]) -> bool:
+    return all(item.lower() in _BITS for item in items)
+
+
+def _names_in(surveys: list[Any], class_names: list[str], literal: bool) -> list[str]:
+    """The names that the data set gives its classes, and then each other label in its commonest spelling."""
+    named = set(map(comparable, class_names))
+    others = [spellings[0] for label, spellings in _spellings(surveys).items() if label not in named]
+    if not literal and all(_ZERO_DECIMALS.search(label) for label in others):  # Whole numbers with a decimal comma.
+        others = [_ZERO_DECIMALS.sub("", label) for label in others]
+    return list(dict.fromkeys([*class_names, *in_order(others)]))
+
+
+def _is_true(value: Any, column: str) -> bool:
+    text = _ZERO_DECIMALS.sub("", comparable(value))
+    if text not in _TRUTHS:
+        raise BadSample("cell-type", f"column {quote(column)} is {quote(value)}.", "write 1 or 0.")
+    return _TRUTHS[text]
+
+
+def _spellings(surveys: list[Any]) -> dict[str, list[str]]:
+    """The spellings of each label, the most frequent first."""
+    counts: Counter[str] = Counter()
+    for survey in surveys:
+        counts.update({label: count for label, (count, _) in survey["labels"].items()})
+    groups: dict[str, list[str]] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        groups.setdefault(comparable(label), []).append(label)
+    return groups

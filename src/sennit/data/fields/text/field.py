@@ -1,0 +1,87 @@
+"""A text, or a pair of texts."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from sennit.config.settings import as_list
+from sennit.data.fields.base import Item
+from sennit.data.fields.text.excerpts import Side
+from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
+from sennit.data.sample import Sample
+from sennit.errors import BadSample, quote
+from sennit.hashing import digest
+
+_ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
+
+
+class TextField(TokenField):
+    """Of two or more columns, the first is one side of a pair and the rest the other.
+
+    A cell that holds a list of captions gives a random one in training, and the first otherwise.
+    """
+
+    class Settings(TokenSettings):
+        allow_empty: bool = False
+        """Take rows whose text is empty, rather than leave them out."""
+
+    @property
+    def truncation_side(self) -> Side:
+        return self.tokenizer.truncation_side
+
+    def texts(self, sample: Sample) -> str | tuple[str, str]:
+        texts = []
+        for column in self.columns():
+            value = sample[column]
+            if isinstance(value, list | tuple):
+                choice = sample.seed_for(self.name) % len(value) if sample.training and value else 0
+                value = value[choice] if value else None
+            texts.append(text_of(value, column, self.settings.allow_empty).strip())
+        return texts[0] if len(texts) == 1 else (texts[0], " ".join(texts[1:]))
+
+    def load(self, sample: Sample) -> Item:
+        return self._item(self.cutting.encode(*as_list(self.shortened(self.texts(sample)))))
+
+    def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
+        if type(self).load is not TextField.load:
+            return super().load_many(samples)
+        texts = list(map(self._texts_or_bad, samples))
+        encodings = iter(self.cutting.encode_batch_fast([text for text in texts if not isinstance(text, BadSample)]))
+        items: list[Item | BadSample] = []
+        for text in texts:
+            try:
+                items.append(text if isinstance(text, BadSample) else self._item(next(encodings)))
+            except BadSample as bad:
+                items.append(bad)
+        return items
+
+    def _texts_or_bad(self, sample: Sample) -> str | tuple[str, str] | BadSample:
+        try:
+            return self.shortened(self.texts(sample))
+        except BadSample as bad:
+            return bad
+
+    def _item(self, encoding: Any) -> Item:
+        if not len(encoding):
+            raise BadSample("cell-empty", f"column {quote(self.columns()[0])} gives no tokens.", "fill it in.")
+        return self.as_item(encoding.ids, encoding.type_ids)
+
+    def measure(self, samples: Sequence[Sample]) -> list[list[int]]:
+        def has_choices(sample: Sample) -> bool:
+            return any(isinstance(sample[column], list | tuple) for column in self.columns())
+
+        return [
+            [0 if isinstance(item, BadSample) else self.max_length if has_choices(sample) else len(item["input_ids"])]
+            for sample, item in zip(samples, self.load_many(samples), strict=True)
+        ]
+
+    def identity(self, sample: Sample) -> str:
+        return _ODD_SPACE.sub(" ", " ".join(as_list(self.texts(sample))).lower()).strip()
+
+    def version(self, sample: Sample) -> str:
+        return digest(self.texts(sample), self.tokenizer.fingerprint)
+
+    def tokens_cut(self, sample: Sample, item: Item) -> int:
+        if len(item["input_ids"]) < self.max_length:
+            return 0
+        return self.tokens_over(self.texts(sample))

@@ -1,0 +1,1 @@
+"""Bytes from disks, URLs and cells, and pickles that run no code."""

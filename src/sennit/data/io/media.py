@@ -1,0 +1,120 @@
+"""Where a row's image, clip or feature file is, whether a path, a part of an archive or bytes in the row itself."""
+
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from typing import IO, Any, TypeVar
+
+import xxhash
+
+from sennit.config.settings import is_url
+from sennit.data.io import near_matches, storage
+from sennit.data.io.embedded import embedded_bytes, embedded_kind, unwrapped
+from sennit.errors import BadSample, quote, redacted, shortened
+from sennit.files import display
+
+__all__ = ["Media", "embedded_kind"]
+
+T = TypeVar("T")
+
+_LONGEST_SHOWN, _LONGEST_PATH = 200, 4096
+_PATH_FIX = (
+    "a media path starts at the folder of its annotation file. Correct it, or build it with the field's `path`, "
+    'such as "images/{id}.jpg".'
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    location: str = ""
+    offset: int = 0
+    size: int | None = None
+    """With `offset`, the part of the file that is meant."""
+    data: bytes | None = None
+    folder: str = field(default="", compare=False, repr=False)
+    """Where the path started, and so where to look for the file if it is missing."""
+
+    @classmethod
+    def of(cls, value: Any, folder: str) -> "Media":
+        """From a path, a URL, bytes, base64 or a `data:` URI. A relative path starts at `folder`."""
+        if isinstance(value, Mapping):  # As the datasets library stores media.
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str | PathLike):
+            name = fspath(value).strip()
+            if isinstance(value, str) and (data := embedded_bytes(name)) is not None:
+                return cls(data=data)
+            if name and "\0" not in name:
+                return cls(storage.join(folder, name), folder=folder)
+        elif isinstance(value, Media):
+            return value
+        elif isinstance(value, bytes | bytearray | memoryview):
+            return cls(data=unwrapped(bytes(value)))
+        raise BadSample("media-missing", f"{quote(value)} names no file.", "give the row a file, or remove it.")
+
+    def __str__(self) -> str:
+        if self.data is not None:
+            return "the embedded file"
+        return display(self.location) + (f" at byte {self.offset}" if self.size is not None else "")
+
+    def read(self) -> bytes:
+        if self.data is not None:
+            return self.data
+        return self._found(lambda location: storage.read_bytes(location, self.offset, self.size))
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """For readers that seek, and so need only a part of a large file."""
+        if self.data is not None or self.size is not None:
+            yield io.BytesIO(self.read())
+        else:
+            with self._found(_open) as file:
+                yield file
+
+    def resolved(self) -> str:
+        """The location, spelled as the file system spells it. A miss is not explained, so it suits trying paths."""
+        return self._found(lambda location: storage.stamp(location) and location, explain=False)
+
+    def name(self) -> str:
+        """The same for rows that share the file. It costs no look at the disk."""
+        return f"{self.location}@{self.offset}" if self.data is None else xxhash.xxh3_128_hexdigest(self.data)
+
+    def version(self) -> str:
+        """As `name`, but it changes when the file does."""
+        return self.name() if self.data is not None else f"{self.name()}:{self._found(storage.stamp)}"
+
+    def _found(self, action: Callable[[str], T], explain: bool = True) -> T:
+        try:
+            return action(self.location)
+        except (FileNotFoundError, storage.Denied) as error:
+            if isinstance(error, storage.Denied) and self.size is not None:
+                raise  # The archive is denied, and with it every row in it.
+            failure = error
+        for spelling in self._other_spellings():
+            with suppress(FileNotFoundError, storage.Denied):
+                return action(spelling)
+        raise self._missing(failure, explain)
+
+    def _other_spellings(self) -> list[str]:
+        """What Windows, macOS and spreadsheets make of a name: backslashes, split accents, and 12.0 for 12."""
+        plain = self.location.replace("\\", "/")
+        spellings = near_matches.spellings(plain) + near_matches.spellings(re.sub(r"(?<=\d)\.0(?=\.\w+$)", "", plain))
+        return [spelling for spelling in dict.fromkeys(spellings) if spelling != self.location]
+
+    def _missing(self, failure: FileNotFoundError | storage.Denied, explain: bool) -> BadSample:
+        name = shortened(redacted(str(self)), _LONGEST_SHOWN).replace("\n", " ")
+        if isinstance(failure, storage.Denied):
+            finding = failure.findings[0]
+            return BadSample("media-missing", f"{name} {finding.message}", finding.fix)
+        cause = "does not exist"
+        if isinstance(failure, storage.NotFound):
+            cause += f": {failure.cause}"
+        elif explain and not is_url(self.location) and len(self.location) <= _LONGEST_PATH:
+            cause = near_matches.explain(self.location.replace("\\", "/"), self.folder).cause
+        return BadSample("media-missing", f"{name} {cause}.", _PATH_FIX)
+
+
+def _open(location: str) -> IO[bytes]:
+    return storage.retrying(location, lambda: storage.open_seekable(location))

@@ -1,0 +1,284 @@
+"""Bytes from a disk or a URL. A file that is absent or denied is the data's fault; any other failure is retried."""
+
+import errno
+import glob
+import gzip
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from sennit.config.settings import is_url
+from sennit.data.io import near_matches, patterns
+from sennit.errors import Place, SennitError, first_line, redacted
+from sennit.files import display
+from sennit.hashing import file_digest
+
+T = TypeVar("T")
+
+RETRY_WAITS = (0.1, 0.5, 2.0, 5.0)
+"""Seconds before each new attempt."""
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP)
+_REMOTE_BLOCK = 4 << 20
+_TABLES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".xlsx", ".gz")
+_LARGEST_HASHED = 4 << 20
+
+
+class NotFound(FileNotFoundError):
+    """Nothing is at a URL."""
+
+    def __init__(self, url: str, cause: str) -> None:
+        super().__init__(redacted(url))
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NotFound, (str(self), self.cause)
+
+
+class Denied(SennitError):
+    """One URL cannot be had, however often it is asked for, though others may."""
+
+
+def retrying(location: str, action: Callable[[], T]) -> T:
+    """Raises FileNotFoundError if nothing is at `location`, and SennitError if it is denied or stays unreadable."""
+    waits = iter(RETRY_WAITS)
+    while True:
+        try:
+            return action()
+        except SennitError:
+            raise
+        except Exception as error:
+            wait = None if isinstance(error, PermissionError) else next(waits, None)
+            if not is_url(location):
+                if not isinstance(error, OSError):
+                    raise
+                if isinstance(error, FileNotFoundError) or error.errno in _ABSENT:
+                    raise FileNotFoundError(location) from error
+            # Nothing is chained to the error for a URL, since the library's own spells out its secrets.
+            elif answer := _final_answer(location, error):
+                raise answer from None
+            if wait is None:
+                raise unreadable(location, error) from (None if is_url(location) else error)
+            time.sleep(wait)
+
+
+def unreadable(location: str, error: BaseException) -> SennitError:
+    return SennitError(
+        "read-failed",
+        f"cannot be read: {first_line(error.__cause__ or error)}. No row was left out for this.",
+        "check the disk, the connection and your permissions, then run the command again; a run resumes.",
+        Place(display(location)),
+    )
+
+
+def _final_answer(url: str, error: Exception) -> NotFound | Denied | None:
+    from sennit.data.io.remote import status_of
+
+    status = status_of(error)
+    if status not in (401, 403, 404, 410):
+        return None
+    answer = f"the server answered {status} {HTTPStatus(status).phrase}"
+    if status in (404, 410):
+        return NotFound(url, answer)
+    fix = "check your credentials. A signed URL may have expired."
+    return Denied("read-failed", f"cannot be read: {answer}.", fix, Place(url))
+
+
+def _is_http(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))
+
+
+def _remote(url: str) -> tuple[Any, str]:
+    from sennit.data.io.remote import filesystem
+
+    try:
+        return filesystem(url)
+    except (ImportError, ValueError) as error:
+        if _is_http(url) and isinstance(error, ValueError):
+            # The error would quote a password that holds a slash, which it takes for a port.
+            message, fix = "is not a valid URL.", "correct it. In a password, write / ? # as %2F %3F %23."
+            raise Denied("read-failed", message, fix, Place(url)) from None
+        fix = "check the URL, and install what reads it: `pip install s3fs` for s3://, `gcsfs` for gs://."
+        raise SennitError("extra-missing", f"cannot be opened: {first_line(error)}.", fix, Place(url)) from error
+
+
+def read_bytes(location: str, offset: int = 0, size: int | None = None) -> bytes:
+    def read() -> bytes:
+        if is_url(location):
+            system, path = _remote(location)
+            if size is None:
+                return system.cat_file(path)
+            data = system.cat_file(path, start=offset, end=offset + size)
+            return data[offset : offset + size] if len(data) > size else data  # Some servers ignore ranges.
+        with open(location, "rb", buffering=0) as file:  # noqa: PTH123 - a Path costs as much as the read
+            if size is None:
+                return file.read()
+            file.seek(offset)
+            return file.read(size)
+
+    return retrying(location, read)
+
+
+def stamp(location: str) -> str:
+    """What changes when the file does, even if its size and mtime are kept. Only a small table is read for it."""
+
+    def look() -> str:
+        if not is_url(location):
+            return _local_stamp(location)
+        system, path = _remote(location)
+        system.invalidate_cache(path)
+        info = system.info(path)
+        return ":".join(str(info.get(key)) for key in ("size", "ETag", "mtime", "LastModified", "Last-Modified"))
+
+    return retrying(location, look)
+
+
+def _local_stamp(path: str) -> str:
+    status = os.stat(path)  # noqa: PTH116
+    if path.lower().endswith(_TABLES) and status.st_size <= _LARGEST_HASHED and stat.S_ISREG(status.st_mode):
+        return file_digest(Path(path))
+    # No program can set ctime back. On Windows it is the time of creation, which a file that replaces another inherits,
+    # so the inode stands in. Elsewhere that is left out, since FUSE mounts number their files anew each time.
+    inode = status.st_ino if os.name == "nt" else 0
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{inode}"
+
+
+@contextmanager
+def opened(location: str, unzip: bool = True) -> Iterator[IO[bytes]]:
+    """A seekable file, unzipped if it is gzipped. A remote one is fetched in blocks, each of them retried."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(retrying(location, lambda: open_seekable(location)))
+            if unzip and is_gzip(file):
+                file = stack.enter_context(gzip.GzipFile(fileobj=file))  # type: ignore[arg-type]
+            yield file
+        except (EOFError, gzip.BadGzipFile, gzip.zlib.error) as error:  # type: ignore[attr-defined]
+            message = f"is cut short or damaged: {first_line(error)}."
+            raise SennitError(
+                "file-damaged", message, "copy or download it again.", Place(display(location))
+            ) from error
+
+
+def is_gzip(file: IO[bytes]) -> bool:
+    magic = file.read(2)
+    file.seek(0)
+    return magic == b"\x1f\x8b"
+
+
+def open_seekable(location: str) -> IO[bytes]:
+    if not is_url(location):
+        return Path(location).open("rb")
+    from sennit.data.io.remote import open_remote
+
+    system, path = _remote(location)
+    return open_remote(system, path, lambda action: retrying(location, action), _REMOTE_BLOCK)
+
+
+def parent(location: str) -> str:
+    return location.split("?")[0].rpartition("/")[0] if is_url(location) else os.path.dirname(location)  # noqa: PTH120
+
+
+def join(folder: str, name: str) -> str:
+    if is_url(name):
+        return name
+    if is_url(folder) and not name.startswith("/"):
+        return f"{folder}/{name.removeprefix('./')}"
+    return os.path.join(folder, name)  # noqa: PTH118
+
+
+def is_folder(location: str) -> bool:
+    if not is_url(location):
+        return os.path.isdir(location)  # noqa: PTH112 - Path raises for a name that is too long
+    if _is_http(location):
+        return False
+    system, path = _remote(location)
+    return bool(retrying(location, lambda: system.isdir(path)))
+
+
+def remote_files(folder: str) -> list[str]:
+    """The names of all files beneath a URL, relative to it."""
+    system, path = _remote(folder)
+    return [name[len(path) :].lstrip("/") for name in retrying(folder, lambda: system.find(path))]
+
+
+def expand(pattern: str) -> list[str]:
+    """The files and folders that a path, a glob or a list in braces such as `{00..15}.tar` names.
+
+    The longest start of it that exists is taken as it is written, so a folder may be called `data [2024]`.
+    """
+    prefix, rest = _split_at_pattern(pattern)
+    if not patterns.has_braces(rest):
+        return _matches(prefix, rest)
+    found: list[str] = []
+    for name in patterns.expand_braces(prefix, rest):
+        found += _matches(*_split_at_pattern(name))
+        if len(found) == 1 and is_url(name):
+            _require(found[0])  # Rather than after a million more names.
+    return found
+
+
+def _require(url: str) -> None:
+    try:
+        stamp(url)
+    except FileNotFoundError:
+        if not is_folder(url):
+            raise missing(url) from None
+
+
+def _split_at_pattern(pattern: str) -> tuple[str, str]:
+    """The longest start that exists, as its file system spells it, and the rest."""
+    if _is_http(pattern):
+        return "", pattern
+    slashed = pattern if is_url(pattern) else pattern.replace(os.sep, "/")
+    end = len(pattern)
+    while end:
+        start = pattern[:end]
+        if existing := _on_server(start) if is_url(pattern) else near_matches.on_disk(start):
+            return existing, pattern[end:]
+        end = slashed.rfind("/", 0, end - 1) + 1
+    return "", pattern
+
+
+def _on_server(url: str) -> str | None:
+    """The URL if something is there. It is taken on trust, with no request, unless it could be a pattern."""
+    if not is_url(url) or not (patterns.has_wildcards(url.partition("?versionId=")[0]) or patterns.has_braces(url)):
+        return url
+    system, path = _remote(url)
+    try:
+        return url if retrying(url, lambda: system.exists(path)) else None
+    except (Denied, FileNotFoundError):
+        return None
+
+
+def _matches(prefix: str, rest: str) -> list[str]:
+    pattern = prefix + rest
+    # On the web, only a listing page can be searched, `?` starts the query, and brackets are part of a name.
+    if (not rest and prefix) or (_is_http(pattern) and "*" not in pattern.partition("?")[0]):
+        return [pattern]
+    if is_url(pattern):
+        system, path = _remote(glob.escape(prefix) + rest)
+        system.invalidate_cache()
+        try:
+            matches = set(map(system.unstrip_protocol, retrying(pattern, lambda: system.glob(path))))
+        except FileNotFoundError:
+            matches = set()
+    else:
+        matches = set()
+        for spelling in near_matches.spellings(rest):
+            matches.update(glob.glob(glob.escape(prefix) + spelling, recursive=True))  # noqa: PTH207
+    if not matches:
+        raise missing(pattern)
+    return sorted(matches)
+
+
+def missing(location: str) -> SennitError:
+    cause, fix = "does not exist", "correct the path, or set data.root to the folder that holds the data."
+    if not is_url(location):
+        cause, match = near_matches.explain(location)
+        if match := match or near_matches.closest_beside(location):
+            fix = f'did you mean "{Path(match).name if parent(match) == parent(location) else display(match)}"?'
+    return SennitError("source-missing", f"{cause}.", fix, Place(display(location)))

@@ -1,0 +1,302 @@
+"""The numbered samples of some sources, and the fields that turn them into batches."""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import Any
+
+import numpy as np
+
+from sennit.batch import Batch
+from sennit.data import cache
+from sennit.data.fields.base import Field, Item
+from sennit.data.loading import variants
+from sennit.data.loading.causes import grouped_by_cause
+from sennit.data.loading.ledger import Skipped
+from sennit.data.loading.workers import Work, in_this_process
+from sennit.data.sample import Sample
+from sennit.data.sampling.order import Order, WeightedOrder
+from sennit.data.sources.base import Source
+from sennit.data.sources.streams import Stream
+from sennit.data.sources.views import View, require_columns
+from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, grouped
+from sennit.hashing import code_digest, digest, number
+from sennit.progress import Progress
+
+STREAM_HEAD = 2000
+"""The rows of a stream that fields learn from."""
+_MEASURED_AT_ONCE = 512
+_MIXED_BLOCKS = 64
+_TRIES_FOR_AN_EXAMPLE = 200
+
+
+@dataclass
+class Loaded:
+    """Samples that could be loaded, each with an item from every field, and those that could not."""
+
+    samples: list[Sample] = field(default_factory=list)
+    items: list[dict[str, Item]] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+class Samples:
+    """Fields that are not fitted yet learn their labels and sizes here, so the training split comes first."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source | Stream],
+        fields: Mapping[str, Field],
+        seed: int = 0,
+        training: bool = True,
+        unread: Collection[str] = (),
+    ) -> None:
+        """`unread` names fields that sources may have settings for, though they are not loaded."""
+        self.stream = next((source for source in sources if isinstance(source, Stream)), None)
+        if self.stream and len(sources) > 1:
+            raise ConfigError("config-value", f"{self.stream.name} is a stream, so it cannot be mixed.", "index it.")
+        self.settings = [source.settings for source in sources]
+        self.sources = [source.head(STREAM_HEAD) if isinstance(source, Stream) else source for source in sources]
+        self.fields, self.seed, self.training = dict(fields), seed, training
+        self.repeats_differ = True
+        """Whether a sample that comes twice in an epoch is augmented afresh, as it is not under format 1."""
+        if training:
+            variants.require_known([*fields, *unread], self.settings)
+        for source, opened in zip(sources, self.sources, strict=True):
+            if not len(opened):
+                raise SennitError("source-empty", "holds no rows.", "check the file.", Place(source.name))
+        for name, each in fields.items():
+            each.name = each.name or name
+        for each in fields.values():
+            each.link(fields)
+        self.findings: list[Finding] = [found for source in self.sources for found in source.findings]
+        self._fit()
+        self._ends = [self._sample_ends(origin) for origin in range(len(self.sources))]
+        counts = [
+            len(source) if ends is None else int(ends[-1])
+            for source, ends in zip(self.sources, self._ends, strict=True)
+        ]
+        self._firsts = [0, *accumulate(counts)]
+        if not self._firsts[-1]:
+            fix = "give documents of several sentences, or set the field's `next_sentence: false`."
+            raise SennitError("source-empty", "gives no samples.", fix, Place(sources[0].name))
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    @property
+    def count(self) -> int | None:
+        """How many samples an epoch has. None for a stream, of which `len` and `pick` know only the first rows."""
+        return None if self.stream else len(self)
+
+    def _fit(self) -> None:
+        unfitted, problems = variants.variants(self.fields, self.settings), []
+        variants.require_one_batch(self.fields, unfitted)
+        for source, fields in zip(self.sources, unfitted, strict=True):
+            for name, each in fields.items():
+                try:
+                    require_columns(source, each.columns(), f'field "{name}"')
+                except SennitError as error:
+                    problems += error.findings
+        if problems:
+            raise SennitError.of(problems)
+        surveys = {}
+        for name, each in self.fields.items():
+            if each.needs_survey():
+                surveys[name] = [self._survey(origin, fields[name]) for origin, fields in enumerate(unfitted)]
+            if not each.is_fitted:
+                reads_first = self.settings[0].fields.get(name, {})
+                each.fit_as(reads_first, surveys.get(name, []), next(self._rows(0, readable=True), None))
+        self.variants = variants.variants(self.fields, self.settings)
+        for name, each_source in surveys.items():
+            for source, fields, survey in zip(self.sources, self.variants, each_source, strict=True):
+                self.findings += fields[name].review(survey, source, self.training)
+        if errors := [found for found in self.findings if found.severity == "error"]:
+            raise SennitError.of(grouped(errors))
+        for origin in range(len(self.sources)) if not self.stream else ():
+            lacking = [self.fields[name].unlabelled_rows(surveyed[origin]) for name, surveyed in surveys.items()]
+            self._leave_out(origin, sorted({row for rows in lacking for row in rows}))
+
+    def _leave_out(self, origin: int, unlabelled: list[int]) -> None:
+        """Rows that the data set itself marks as unlabelled are no samples, and no faults either."""
+        source = self.sources[origin]
+        if len(unlabelled) == len(source):
+            message, fix = "marks every row as having no label.", "use it with `predict`, or as data.test."
+            raise SennitError("label-none", message, fix, Place(source.name))
+        if unlabelled:
+            message = "the data set marks the row as having no label, so it is left out."
+            place = source.place(unlabelled[0])
+            self.findings.append(Finding("row-unlabelled", "info", message, "", *place, len(unlabelled)))
+            kept = np.delete(np.arange(len(source)), unlabelled)
+            self.sources[origin] = View(source, ["without", digest(unlabelled)], lambda: kept)
+
+    def _rows(self, origin: int, readable: bool = False) -> Iterator[Sample]:
+        source = self.sources[origin]
+        if readable:
+            return (Sample(row, source, row, origin=origin, loaded=record) for row, record in source.readable())
+        return (Sample(row, source, row, origin=origin) for row in range(len(source)))
+
+    def _key(self, origin: int, each: Field, purpose: str) -> str | None:
+        """Names what a field works out from a source, or None if that cannot be cached."""
+        code, content = code_digest(type(each)), self.sources[origin].fingerprint
+        settings = each.settings.model_dump(mode="json", exclude={"tokenizer", "processor", "transform"})
+        tokenizer = getattr(each.settings, "tokenizer", None) and each.tokenizer.fingerprint  # type: ignore[attr-defined]
+        notation = asdict(self.sources[origin].notation)
+        return code and content and digest(purpose, code, content, each.name, settings, tokenizer, notation)
+
+    def _watched(self, origin: int, title: str) -> Iterator[Sample]:
+        with Progress(f"{title} {self.sources[origin].name}", len(self.sources[origin])) as progress:
+            rows = self._rows(origin)
+            while some := list(islice(rows, _MEASURED_AT_ONCE)):
+                yield from some
+                progress.advance(len(some))
+
+    def _survey(self, origin: int, each: Field) -> Any:
+        return cache.value(self._key(origin, each, "survey"), lambda: each.survey(self._watched(origin, "Reading")))
+
+    def _measured(self, origin: int, each: Field, purpose: str, keep: Callable[[list[int]], list[int]]) -> np.ndarray:
+        def values() -> Iterator[int]:
+            rows = self._watched(origin, "Measuring")
+            while some := list(islice(rows, _MEASURED_AT_ONCE)):
+                yield from (value for sizes in each.measure(some) or () for value in keep(sizes))
+
+        def compute() -> np.ndarray:
+            array = np.fromiter(values(), np.int32)
+            return np.cumsum(array, dtype=np.int64) if purpose == "ends" else array
+
+        return cache.array(self._key(origin, each, purpose), compute)
+
+    def _sample_ends(self, origin: int) -> np.ndarray | None:
+        expanding = [each for each in self.variants[origin].values() if each.expands]
+        return self._measured(origin, expanding[0], "ends", lambda sizes: [len(sizes)]) if expanding else None
+
+    @property
+    def has_sizes(self) -> bool:
+        return any(type(each).measure is not Field.measure for each in self.fields.values())
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The most tokens that each sample can have."""
+        if not self.has_sizes:
+            raise ConfigError("config-value", "batches by length need a field of tokens.", "use `batch_size` alone.")
+        parts = []
+        for origin, fields in enumerate(self.variants):
+            measuring = [each for each in fields.values() if type(each).measure is not Field.measure]
+            measuring = [each for each in measuring if each.expands][:1] or measuring
+            arrays = [self._measured(origin, each, "sizes", list) for each in measuring]
+            parts.append(arrays[0] if len(arrays) == 1 else np.sum(arrays, axis=0))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def wrapped(self, wrap: Callable[[Field], Field]) -> "Samples":
+        """The same samples through other fields, each made from one of these."""
+        other = copy.copy(self)
+        other.variants = [{name: wrap(each) for name, each in fields.items()} for fields in self.variants]
+        other.__dict__.pop("example", None)
+        return other
+
+    def only(self, name: str) -> "Samples":
+        other = self.wrapped(lambda each: each)
+        other.variants = [{name: fields[name]} for fields in other.variants]
+        return other
+
+    def order(self, shuffle: bool) -> Order:
+        weights = [settings.weight for settings in self.settings]
+        if self.training and len(weights) > 1 and any(weights):
+            spans = zip(self._firsts, self._firsts[1:], strict=False)
+            orders = [Order(end - first, number(self.seed, first), shuffle) for first, end in spans]
+            return WeightedOrder(orders, [weight or 1.0 for weight in weights])
+        has_blocks = len(self.sources) == 1 and self._ends[0] is None
+        return Order(len(self), self.seed, shuffle, self.sources[0].blocks if has_blocks else None, _MIXED_BLOCKS)
+
+    def pick(self, ids: Sequence[int] | np.ndarray, epoch: int = 0) -> list[Sample]:
+        """Samples by number, or as an Order draws them. Nothing is read yet."""
+        picked = []
+        for draw in np.asarray(ids).tolist():
+            passes, sample = divmod(draw, len(self))
+            origin = bisect_right(self._firsts, sample) - 1
+            row, part, ends = sample - self._firsts[origin], 0, self._ends[origin]
+            if ends is not None:
+                inner, row = row, int(np.searchsorted(ends, row, side="right"))
+                part = inner - (int(ends[row - 1]) if row else 0)
+            repeat = passes if self.repeats_differ else 0
+            source = self.sources[origin]
+            picked.append(Sample(sample, source, row, part, self.seed, epoch, self.training, origin, repeat=repeat))
+        return picked
+
+    def is_bad(self, sample: int) -> bool:
+        """Whether it fails to load now. A stream's sample cannot be tried again, and is taken to."""
+        return bool(self.stream or self.load(self.pick([sample])).skipped)
+
+    def known_bad(self) -> list[Sample]:
+        """The samples of the rows that could not be parsed."""
+        ids = []
+        for source, first, ends in zip(self.sources, self._firsts, self._ends, strict=False):
+            ids += [first + (row if ends is None else int(ends[row]) - 1) for row in source.bad_rows]
+        return self.pick(ids)
+
+    def load(self, samples: Sequence[Sample], work: Work = in_this_process) -> Loaded:
+        bad: dict[int, BadSample] = {}
+        items: list[dict[str, Item]] = [{} for _ in samples]
+        for origin in {sample.origin for sample in samples}:
+            own = [at for at, sample in enumerate(samples) if sample.origin == origin]
+            for name, each in (("", None), *self.variants[origin].items()):
+                wanted = [at for at in own if at not in bad]
+                if each is None and self.sources[origin].threadsafe:
+                    for at in wanted:
+                        samples[at].fields = self.variants[origin]
+                    # A row with several samples has been read before, and its field may not need it again.
+                    wanted = [at for at in wanted if samples[at].part == 0]
+                if wanted:
+                    for at, result in zip(wanted, work(each, [samples[at] for at in wanted]), strict=True):
+                        if isinstance(result, BadSample):
+                            bad[at] = result
+                        elif each is None:
+                            samples[at].loaded, samples[at].fields = result, self.variants[origin]
+                        else:
+                            items[at][name] = result
+        return Loaded(
+            [sample for at, sample in enumerate(samples) if at not in bad],
+            [item for at, item in enumerate(items) if at not in bad],
+            [Skipped(samples[at].id, bad[at].at(samples[at].place)) for at in sorted(bad)],
+        )
+
+    def collate(self, samples: Sequence[Sample], items: Sequence[dict[str, Item]]) -> Batch:
+        """Pictures are still bytes: `finish` follows on the device."""
+        batch = Batch({}, samples)
+        owners: dict[str, str] = {}
+        for name, each in self.variants[0].items():
+            for key, tensor in each.collate([item[name] for item in items]).items():
+                key = each.key(key)
+                if key in batch:
+                    message = f'fields "{owners[key]}" and "{name}" both give the batch key "{key}".'
+                    raise ConfigError("field-collision", message, f"set data.fields.{name}.prefix, as in {name}_.")
+                batch[key], owners[key] = tensor, name
+        return batch
+
+    def finish(self, batch: Batch) -> Batch:
+        for name in self.variants[0]:
+            variants.finish([fields[name] for fields in self.variants], batch)
+        return batch
+
+    @cached_property
+    def example(self) -> Loaded:
+        """The first sample that loads."""
+        skipped = []
+        for sample in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
+            loaded = self.load(self.pick([sample]))
+            if loaded.samples:
+                return loaded
+            skipped += [each.finding for each in loaded.skipped]
+        raise SennitError.of(grouped_by_cause(skipped))
+
+    def identities(self, sample: Sample) -> dict[str, str]:
+        """What each input field says that a sample's content is."""
+        found = {}
+        for name, each in self.variants[sample.origin].items():
+            with suppress(BadSample):
+                if not each.is_target and (identity := each.identity(sample)) is not None:
+                    found[name] = identity
+        return found

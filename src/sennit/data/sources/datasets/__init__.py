@@ -1,0 +1,1 @@
+"""Sources for the annotation layouts of well-known data sets."""

@@ -1,0 +1,163 @@
+"""WebDataset shards. The index holds where each member lies, so shards shuffle and resume like any other source."""
+
+import json
+import re
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from sennit.data.io import storage
+from sennit.data.io.media import Media
+from sennit.data.sources.files import FileSource
+from sennit.data.sources.formats import decoding
+from sennit.data.sources.formats.folders import MEDIA
+from sennit.data.sources.formats.json_walk import too_deep
+from sennit.data.sources.formats.tar_links import Links, is_link, links_of_zipped
+from sennit.data.sources.table import Row
+from sennit.errors import BadSample, Finding, Place, SennitError, first_line, listing, plural, quote
+from sennit.files import display
+
+_NAMES = {"txt": "text", "text": "text", "caption": "text", "cls": "label", **MEDIA}
+_PARSED = ("txt", "text", "caption", "cls", "json")
+_CLUTTER = re.compile(r"\._.*|\.DS_Store|\.gitkeep")
+_RUN = 32
+"""Neighbours that stay close in the shuffled order, so that reads are mostly in sequence."""
+_OPEN_SAMPLES = 1000
+"""How far apart a sample's members may lie in a gzipped shard, whose bytes must be held."""
+
+
+class WebDatasetSource(FileSource):
+    """A column for each extension, and `image`, `video`, `audio`, `text` and `label` for the usual ones."""
+
+    def accepts(self, file: str) -> bool:
+        return file.lower().endswith((".tar", ".tar.gz", ".tgz"))
+
+    @property
+    def must_stream(self) -> bool:  # type: ignore[override]
+        with storage.opened(self.files[0], unzip=False) as binary:
+            return storage.is_gzip(binary)
+
+    @cached_property
+    def blocks(self) -> list[int]:  # type: ignore[override]
+        edges = [*self.table.file_starts.tolist(), len(self)]
+        return [first for start, end in pairwise(edges) for first in range(start, end, _RUN)]
+
+    def parse(self, file: str) -> Iterator[Row | Finding]:
+        kinds: Counter[frozenset[str]] = Counter()
+        firsts: dict[frozenset[str], tuple[int, str]] = {}
+        shard = _Shard(file)
+        for number, (key, members) in enumerate(shard.samples(), 1):
+            kind = frozenset(_NAMES.get(name, name) for name in members)
+            kinds[kind] += 1
+            firsts.setdefault(kind, (number, key))
+            yield Row(_record(key, members), number)
+        usual = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
+        for kind, count in kinds.items():
+            if lacking := sorted(usual - kind):
+                number, key = firsts[kind]
+                message = f"sample {quote(key)} has no {listing(lacking)}, as the others do."
+                fix = "pack it again, with each sample's members next to each other."
+                yield Finding("sample-incomplete", "warning", message, fix, display(file), number, count)
+        if unread := shard.unread():
+            message = f"holds {plural(len(unread), 'member')} that no sample reads: {listing(unread, 5)}."
+            fix = "name a sample's files KEY.EXTENSION, as in 0001.jpg, or leave them out of the shard."
+            yield Finding("members-unread", "warning", message, fix, display(file))
+
+
+class _Shard:
+    """One pass over a tar file, which accounts for each of its members."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self._is_zipped = False
+        self._links: Links | None = None
+        self._unnamed: dict[int, str] = {}
+        """Members that are not called KEY.EXTENSION, by their offset."""
+        self._linked_to: set[int] = set()
+
+    def unread(self) -> list[str]:
+        return [name for offset, name in self._unnamed.items() if offset not in self._linked_to]
+
+    def samples(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        samples: dict[str, dict[str, Any]] = {}
+        seen: set[tuple[str, str]] = set()
+        for key, suffix, value in self._members():
+            samples.setdefault(key, {})[suffix] = _repeated(f"{key}.{suffix}") if (key, suffix) in seen else value
+            seen.add((key, suffix))
+            if self._is_zipped and len(samples) > _OPEN_SAMPLES:
+                oldest = next(iter(samples))
+                yield oldest, samples.pop(oldest)
+        yield from samples.items()
+
+    def _members(self) -> Iterator[tuple[str, str, Any]]:
+        with storage.opened(self.file, unzip=False) as binary, ExitStack() as stack:
+            self._is_zipped = storage.is_gzip(binary)
+            try:
+                archive = stack.enter_context(tarfile.open(fileobj=binary, mode="r|gz" if self._is_zipped else "r:"))
+                for member in archive:
+                    folder, slash, base = member.name.removeprefix("./").rpartition("/")
+                    stem, _, suffix = base.partition(".")
+                    if stem and suffix and (member.isfile() or is_link(member)):
+                        yield folder + slash + stem, suffix.lower(), self._value(archive, member, suffix.lower(), stack)
+                    elif not member.isdir() and not _CLUTTER.fullmatch(base):
+                        self._unnamed[member.offset] = member.name
+                if not self._is_zipped and (binary.seek(archive.offset), binary.read(512))[1] != bytes(512):
+                    raise tarfile.ReadError("it ends without its closing block")
+            except tarfile.TarError as error:
+                message, fix = f"is not a whole tar file: {first_line(error)}.", "copy or download it again."
+                raise SennitError("file-damaged", message, fix, Place(display(self.file))) from error
+
+    def _value(
+        self, archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, stack: ExitStack
+    ) -> Media | bytes | BadSample:
+        _refuse_outside(member, self.file)
+        if is_link(member):
+            if self._links is None:
+                self._links = stack.enter_context(links_of_zipped(self.file)) if self._is_zipped else Links(archive)
+            target = self._links.target(member)
+            if target is None:
+                return _broken_link(member)
+            archive, member = self._links.archive, target
+            self._linked_to.add(target.offset)
+        if not (self._is_zipped or suffix in _PARSED or member.issparse()):
+            return Media(self.file, member.offset_data, member.size)
+        if member.size > 16 * decoding.MAX_LINE:
+            raise decoding.too_long(Place(display(self.file)))
+        return archive.extractfile(member).read()  # type: ignore[union-attr]
+
+
+def _refuse_outside(member: tarfile.TarInfo, file: str) -> None:
+    if member.name.startswith("/") or ".." in member.name.split("/"):
+        message = f"the member {quote(member.name)} points outside the archive."
+        raise SennitError("tar-unsafe", message, "pack it again with relative names.", Place(display(file)))
+
+
+def _broken_link(link: tarfile.TarInfo) -> BadSample:
+    message = f"the member {quote(link.name)} is a link to {quote(link.linkname)}, which is no file in the shard."
+    return BadSample("media-missing", message, "pack the files themselves, as `tar --dereference` does.")
+
+
+def _repeated(name: str) -> BadSample:
+    return BadSample("sample-repeated", f"the shard holds {quote(name)} twice.", "give each sample its own name.")
+
+
+def _record(key: str, members: dict[str, Any]) -> dict[str, Any] | BadSample:
+    record: dict[str, Any] = {"__key__": key}
+    for suffix, value in members.items():
+        if isinstance(value, BadSample):
+            return value
+        if suffix in _PARSED:
+            try:
+                value = value.decode("utf-8-sig").strip()
+                if suffix == "json" and (bad := too_deep(value)):
+                    return bad
+                value = json.loads(value) if suffix == "json" else value
+            except ValueError as error:
+                return BadSample("media-damaged", f"{key}.{suffix} cannot be read: {error}.", "pack it again.")
+        record[suffix] = value
+        record.setdefault(_NAMES.get(suffix, suffix), value)
+    return record

@@ -1,0 +1,1 @@
+"""`sennit.checkup`: the doctor for a training loop that the user wrote."""

@@ -1,0 +1,1 @@
+"""Hands trained models to other libraries, and checks what it handed over."""

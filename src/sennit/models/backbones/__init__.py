@@ -1,0 +1,1 @@
+"""The built-in backbones, which turn a batch into states."""

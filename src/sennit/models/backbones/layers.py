@@ -1,0 +1,74 @@
+"""Transformer layers for the parts of a model that no checkpoint provides."""
+
+import torch
+from torch import nn
+
+from sennit.models.unpadded.packing import Packing, attend
+
+_DROPOUT = 0.1
+
+
+class Attention(nn.Module):
+    """Queries from one stream, keys and values from the same or another."""
+
+    def __init__(self, width: int, heads: int, other_width: int | None = None, inner: int | None = None) -> None:
+        super().__init__()
+        self.heads, inner = heads, inner or width
+        self.query = nn.Linear(width, inner)
+        self.key = nn.Linear(other_width or width, inner, bias=False)  # A bias here would cancel in the softmax.
+        self.value = nn.Linear(other_width or width, inner)
+        self.out = nn.Linear(inner, width)
+        self.dropout = nn.Dropout(_DROPOUT)
+
+    def forward(self, own: torch.Tensor, packing: Packing, other: torch.Tensor, other_packing: Packing) -> torch.Tensor:
+        query, key, value = (
+            each.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for each in (self.query(own), self.key(other), self.value(other))
+        )
+        rate = self.dropout.p if self.training else 0.0
+        return self.dropout(self.out(attend(query, key, value, packing, other_packing, rate=rate).flatten(2)))
+
+
+def _feed_forward(width: int, inner: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width), nn.Dropout(_DROPOUT))
+
+
+class PostNormLayer(nn.Module):
+    """As in BERT. Given another stream, it attends to that one instead."""
+
+    def __init__(
+        self, width: int, heads: int, feed: int, other_width: int | None = None, inner: int | None = None
+    ) -> None:
+        super().__init__()
+        self.attention, self.attention_norm = Attention(width, heads, other_width, inner), nn.LayerNorm(width)
+        self.feed_forward, self.output_norm = _feed_forward(width, feed), nn.LayerNorm(width)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):  # Small, so that a new layer between pretrained ones changes little.
+                nn.init.normal_(module.weight, std=0.02)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+    def forward(
+        self,
+        own: torch.Tensor,
+        packing: Packing,
+        other: torch.Tensor | None = None,
+        other_packing: Packing | None = None,
+    ) -> torch.Tensor:
+        attended = self.attention(own, packing, own if other is None else other, other_packing or packing)
+        hidden = self.attention_norm(own + attended)
+        return self.output_norm(hidden + self.feed_forward(hidden))
+
+
+class PreNormLayer(nn.Module):
+    """As in a ViT."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), _feed_forward(width, 4 * width))
+
+    def forward(self, hidden: torch.Tensor, packing: Packing) -> torch.Tensor:
+        normalised = self.attention_norm(hidden)
+        hidden = hidden + self.attention(normalised, packing, normalised, packing)
+        return hidden + self.feed_forward(hidden)

@@ -1,0 +1,72 @@
+"""Tokens that a packed transformer can leave out, with no change to its loss or gradients.
+
+Under causal attention, samples that begin alike have the same states there, and a chat template begins them all alike:
+a quarter of the tokens of a Dolly step. And a BERT's last layer matters only where its head looks: a tenth of a
+six-layer model's work.
+"""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from sennit.models.unpadded.packing import Packing
+
+_LEAST_SAVING = 0.05
+_BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+"""Their layers are laid out alike, and their classifiers read the first token alone."""
+
+
+class SharedPrefixes(NamedTuple):
+    """Moves between all packed tokens and those that are not a repeat of another sample's beginning."""
+
+    distinct: torch.Tensor
+    sources: torch.Tensor
+    """For each packed token, its place among the distinct ones."""
+
+    @classmethod
+    def find(cls, ids: np.ndarray, packing: Packing) -> "SharedPrefixes | None":
+        """`ids` is [batch, length]. None where too little is shared to pay."""
+        rows = [row[real] for row, real in zip(ids, packing.mask, strict=True)]
+        origins = np.arange(packing.lengths.sum())
+        order = sorted(range(len(rows)), key=lambda at: rows[at].tobytes())  # Each follows the row most like it.
+        for before, at in pairwise(order):
+            length = min(len(rows[before]), len(rows[at]))
+            common = int((rows[before][:length] == rows[at][:length]).cumprod().sum())
+            origins[packing.starts[at] :][:common] = origins[packing.starts[before] :][:common]
+        distinct, sources = np.unique(origins, return_inverse=True)
+        if len(distinct) > (1 - _LEAST_SAVING) * len(origins):
+            return None
+        return cls(packing.tensor(distinct), packing.tensor(sources))
+
+    def drop(self, values: torch.Tensor) -> torch.Tensor:
+        """[1, tokens, ...] -> [1, distinct tokens, ...]"""
+        return values[0].index_select(0, self.distinct)[None]
+
+    def restore(self, values: torch.Tensor) -> torch.Tensor:
+        return values[0].index_select(0, self.sources)[None]
+
+
+def narrow_last_layer(body: Any) -> bool:
+    """Let a BERT take `wanted`, the packed tokens to give states for. False for other models."""
+    if body.config.model_type not in _BERTS or body.config.is_decoder or body.config.chunk_size_feed_forward:
+        return False
+    attention = body.encoder.layer[-1].attention
+    attention.forward = partial(_narrowing, attention)
+    return True
+
+
+def _narrowing(
+    attention: Any, hidden: torch.Tensor, *args: Any, wanted: torch.Tensor | None = None, **more: Any
+) -> Any:
+    if wanted is None:
+        return type(attention).forward(attention, hidden, *args, **more)
+    context, _ = attention.self(hidden, packing=more["packing"])
+    return attention.output(context[0].index_select(0, wanted)[None], hidden[0].index_select(0, wanted)[None]), None
+
+
+def widened(hidden: torch.Tensor, wanted: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """Back to all packed tokens, with zeros for those that were not wanted."""
+    return hidden.new_zeros(int(packing.lengths.sum()), hidden.shape[-1]).index_copy_(0, wanted, hidden[0])[None]
