@@ -57,6 +57,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "mlm": "tasks.mlm:Mlm",
         "sft": "tasks.sft:Sft",
     },
+    "encoder": {},
     "callback": {
         "tensorboard": "training.trackers:TensorBoard",
         "wandb": "training.trackers:WeightsAndBiases",
