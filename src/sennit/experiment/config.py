@@ -1,0 +1,91 @@
+"""The first step towards an experiment: a config, with what is decided before any data or model is opened."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sennit import registry
+from sennit.config.settings import Settings
+from sennit.config.tree import Key, origin_of
+from sennit.errors import Finding, SennitError
+from sennit.experiment.saved import SavedModel
+from sennit.experiment.schema import SPLITS, ExperimentSettings
+from sennit.models import Model
+from sennit.training.devices import Compute
+from sennit.training.run_folder import FORMAT, RunFolder
+
+
+@dataclass(frozen=True)
+class Config:
+    """Holds the settings as the user stated them, and the tree that knows the line of each."""
+
+    stated: ExperimentSettings
+    tree: dict[str, Any]
+    compute: Compute
+    run_format: int
+    """A run of format 1 keeps the split, labels and augmentation that it began with."""
+    resumes: bool
+    """Whether the run in `output` goes on."""
+    trained: SavedModel | None
+    """With a model folder, the fields and the model come from it, and only the data comes from the config."""
+
+    @property
+    def splits(self) -> list[str]:
+        return [split for split in SPLITS if getattr(self.stated.data, split)]
+
+    @property
+    def model_class(self) -> type[Model]:
+        return registry.lookup("model", self.stated.model.type)
+
+    @contextmanager
+    def at(self, *key: str) -> Iterator[None]:
+        """Gives an error that has no place the place of this key in the config."""
+        try:
+            yield
+        except SennitError as error:
+            error.findings = [self.placed(finding, key) for finding in error.findings]
+            raise
+
+    def placed(self, finding: Finding, key: Key) -> Finding:
+        origin, _ = origin_of(self.tree, key)
+        if finding.file or not origin:
+            return finding
+        return replace(finding, file=origin.place.file, line=origin.place.line)
+
+
+def configure(
+    stated: ExperimentSettings,
+    tree: dict[str, Any],
+    *,
+    run_format: int | None = None,
+    resumes: bool = False,
+    trained: SavedModel | None = None,
+) -> Config:
+    """Chooses the device. Unless it is given, the format is that of the run in `output`."""
+    compute = Compute.choose(stated.trainer.device, stated.trainer.precision)
+    if run_format is None:
+        run = RunFolder(stated.output)
+        run_format = run.summary()["format"] if run.exists() and run.has_results() else FORMAT
+    return Config(stated, tree, compute, run_format, resumes, trained)
+
+
+def fill_in(config: Config) -> ExperimentSettings:
+    """Returns the settings with what the model says about its fields, such as their tokenizer and image size."""
+    stated = config.stated
+    if config.trained:
+        return stated
+    fields = {}
+    for name, field in stated.data.fields.items():
+        with config.at("model", "encoders" if stated.model.encoders else "name", name):
+            modality = registry.lookup("field", field.type).modality
+            defaults = config.model_class.field_defaults(stated.model, name, modality)
+        known = type(field).model_fields
+        changes = {key: value for key, value in defaults.items() if key in known and not _is_stated(field, key)}
+        fields[name] = field.changed(**changes)
+    return stated.model_copy(update={"data": stated.data.model_copy(update={"fields": fields})})
+
+
+def _is_stated(settings: Settings, key: str) -> bool:
+    """For every key but `size`, null means "as the model says"."""
+    return key in settings.model_fields_set and (key == "size" or getattr(settings, key) is not None)

@@ -1,0 +1,180 @@
+"""The second step towards an experiment: its sources, fields and samples. No model is loaded for them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sennit.config.settings import as_list
+from sennit.data.fields.base import Field
+from sennit.data.loading.ledger import Ledger
+from sennit.data.loading.prefetcher import Batching, Prefetcher
+from sennit.data.loading.samples import Samples
+from sennit.data.sources.base import Source
+from sennit.data.sources.opening import read
+from sennit.data.sources.streams import Stream
+from sennit.errors import ConfigError, announce, closest, grouped, listing, note
+from sennit.experiment import saved
+from sennit.experiment.config import Config, fill_in
+from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
+from sennit.experiment.splits import has_labels, shares
+
+Sources = Sequence[Source | Stream]
+
+_ROWS_TRIED_FOR_A_LABEL = 200
+_WHERE_FROM = ("column", "path", "file", "ids", "cache", "prompt", "response", "images", "start", "end", "allow_empty")
+
+
+@dataclass(frozen=True)
+class ExperimentData:
+    """Holds the splits that were opened, and the fields as the first of them fitted them."""
+
+    config: Config
+    settings: ExperimentSettings
+    """The config's, with what the model says about its fields filled in."""
+    fields: dict[str, Field]
+    """The targets, and the inputs that the model reads."""
+    sources_by_split: Mapping[str, Sources]
+    samples_by_split: Mapping[str, Samples]
+
+    @property
+    def splits(self) -> list[str]:
+        """Lists the splits that the config names, opened or not."""
+        return self.config.splits
+
+    def sources(self, split: str) -> Sources:
+        return self.sources_by_split[split]
+
+    def samples(self, split: str) -> Samples:
+        return self.samples_by_split[split]
+
+    def batching(self, split: str) -> Batching:
+        trainer, trains = self.settings.trainer, split == "train"
+        size = None if trainer.batch_tokens else trainer.batch_size
+        return Batching(size, trainer.batch_tokens, shuffle=trains, group_by_length=trains and trainer.group_by_length)
+
+    def ledger(self, split: str) -> Ledger:
+        """Returns an empty ledger for the bad rows of a split."""
+        return Ledger(self.settings.data.max_bad_rows, self.samples(split).count)
+
+
+def load_data(
+    config: Config, splits: Sequence[str] | None = None, opened: Mapping[str, Sources] | None = None
+) -> ExperimentData:
+    """Opens these splits, or else all that have labels. Sources that are already `opened` are not read again.
+
+    The training split is opened too where the fields have yet to learn their labels and sizes from it.
+    """
+    settings = fill_in(config)
+    fields = build_fields(config, settings)
+    wanted = list(config.splits if splits is None else splits)
+    if needs_training_split(config, fields):
+        wanted = ["train", *(split for split in wanted if split != "train")]
+    sources, samples = dict(opened or {}), {}
+    for split in wanted:
+        if split not in sources:
+            sources |= open_sources(config, split)
+        if splits is not None or split != "test" or is_labelled(sources[split], fields):
+            samples[split] = open_samples(config, fields, split, sources[split])
+    return ExperimentData(config, settings, fields, sources, samples)
+
+
+def build_fields(config: Config, settings: ExperimentSettings) -> dict[str, Field]:
+    """Builds the targets, and the inputs that the model reads."""
+    if config.trained:
+        locations = {}
+        for name, stated in config.stated.data.fields.items():
+            locations[name] = {key: value for key, value in stated if key in _WHERE_FROM}
+        return config.trained.fields(locations)
+    if not settings.data.fields:
+        with config.at("data"):
+            fix = "say what to read, as in `fields: {image: {column: img}, text: {}, label: {}}`."
+            raise ConfigError("config-required", "data.fields is missing.", fix)
+    fields = {}
+    for name, stated in settings.data.fields.items():
+        is_literal = config.run_format == 1 and "literal" in type(stated).model_fields
+        fields[name] = saved.build_field(name, stated.changed(literal=True) if is_literal else stated)
+    used = _inputs_used(config, settings, [name for name, field in fields.items() if not field.is_target])
+    return {name: field for name, field in fields.items() if field.is_target or name in used}
+
+
+def _inputs_used(config: Config, settings: ExperimentSettings, inputs: list[str]) -> list[str]:
+    for name in settings.model.encoders:
+        if name not in inputs:
+            near = closest(name, inputs)
+            fix = f'did you mean "{near}"?' if near else f"use the keys of data.fields: {listing(inputs)}."
+            with config.at("model", "encoders", name):
+                raise ConfigError("config-unknown-key", f'model.encoders has "{name}", which is no input field.', fix)
+    used = config.model_class.fields_used(settings.model, inputs)
+    for name in inputs:
+        if name not in used:
+            fix = f"to use it, add `{name}: {{}}` to model.encoders."
+            note("field-unused", f'the model does not read the field "{name}", since model.encoders omits it.', fix)
+    return used
+
+
+def needs_training_split(config: Config, fields: Mapping[str, Field]) -> bool:
+    """Tells whether the fields must be fitted on the training split before another is opened."""
+    return "train" in config.splits and not all(field.is_fitted for field in fields.values())
+
+
+def open_sources(config: Config, split: str) -> dict[str, Sources]:
+    """Opens the sources of a split. `train` and its shares are cut from one another, so they come together."""
+    data = config.stated.data
+    with config.at("data", split):
+        if split not in config.splits:
+            raise ConfigError("config-required", f"data.{split} is not set.", f"add it, or give data.{split}=FILE.")
+        if split == "train" or is_share(getattr(data, split)):
+            return dict(shares(data, config.run_format))
+        return {split: [read(source) for source in as_list(getattr(data, split))]}
+
+
+def open_all_sources(config: Config) -> dict[str, Sources]:
+    sources: dict[str, Sources] = {}
+    for split in config.splits:
+        if split not in sources:
+            sources |= open_sources(config, split)
+    return sources
+
+
+def open_samples(config: Config, fields: Mapping[str, Field], split: str, sources: Sources) -> Samples:
+    """Numbers the samples of a split, and fits the fields that are not fitted yet."""
+    data = config.stated.data
+    with config.at("data", "fields"):
+        samples = Samples(sources, fields, config.stated.seed, split == "train", [*data.fields, *data.split_by])
+    samples.repeats_differ = config.run_format > 1
+    for finding in grouped(samples.findings):
+        announce(finding)
+    return samples
+
+
+def is_labelled(sources: Sources, fields: Mapping[str, Field]) -> bool:
+    """Test splits often come without their labels: with no such column, an empty one, or one that is all -1."""
+    first = sources[0]
+    source = first.head(_ROWS_TRIED_FOR_A_LABEL) if isinstance(first, Stream) else first
+    for field in fields.values():
+        if field.is_target and not has_labels(source, field.variant(**source.settings.fields.get(field.name, {}))):
+            return False
+    return True
+
+
+def count_steps(data: ExperimentData) -> int:
+    """Counts the optimizer steps of the whole run."""
+    trainer = data.settings.trainer
+    if trainer.steps:
+        return trainer.steps
+    with data.config.at("trainer"):
+        if data.samples("train").count is None:
+            raise ConfigError("config-required", "a stream has no length to count epochs by.", "set trainer.steps.")
+        plan = Prefetcher(data.samples("train"), data.batching("train"), workers=0).plan
+        return sum(plan.count(epoch) for epoch in range(trainer.epochs))
+
+
+def fingerprints(sources_by_split: Mapping[str, Sources]) -> dict[str, list[str | int]]:
+    """Names the rows of each source, so that a run can tell when they have changed."""
+    prints: dict[str, list[str | int]] = {}
+    for split in SPLITS:
+        if split in sources_by_split:
+            prints[split] = [
+                "stream" if isinstance(source, Stream) else source.fingerprint or len(source)
+                for source in sources_by_split[split]
+            ]
+    return prints
