@@ -2,20 +2,18 @@
 
 import inspect
 import json
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 
-def digest(*parts: Any) -> str:
-    """A name for some JSON-like values."""
+def digest(*parts: object) -> str:
+    """Returns a name for some JSON-like values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
 def number(*parts: int | str) -> int:
-    """64 bits, for a seed or a sort key."""
+    """Returns 64 bits, for a seed or a sort key."""
     return xxhash.xxh3_64_intdigest("\x1f".join(map(str, parts)).encode(errors="surrogatepass"))
 
 
@@ -28,11 +26,16 @@ def file_digest(path: Path) -> str:
 
 
 def code_digest(component: type) -> str | None:
-    """A name for the code of a class and its bases, or None if some of it has no file, as in a notebook."""
+    """Names the code of a class for a cache key. Returns None if some of it has no file, as in a notebook.
+
+    A built-in class counts by its name alone, since the cache's versions say when its results change.
+    A plugin counts by the files of its class and of its bases outside sennit.
+    """
     digests = [component.__qualname__]
+    if _is_built_in(component):
+        return digest(digests)
     for base in component.__mro__[:-1]:
-        if base.__module__.startswith("sennit."):
-            digests.append(_package_digest(base.__module__.split(".")[1]))
+        if _is_built_in(base):
             continue
         try:
             digests.append(file_digest(Path(inspect.getfile(base))))
@@ -41,6 +44,5 @@ def code_digest(component: type) -> str | None:
     return digest(digests)
 
 
-@cache
-def _package_digest(package: str) -> str:
-    return digest([file_digest(path) for path in sorted((Path(__file__).parent / package).rglob("*.py"))])
+def _is_built_in(component: type) -> bool:
+    return component.__module__.startswith("sennit.")

@@ -13,12 +13,13 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from sennit.data import cache
+from sennit.data.cache import folders
+from sennit.data.cache.versions import Kind
 from sennit.errors import Place, warn
 
 _KEYS_IN_A_QUERY = 500
@@ -28,8 +29,8 @@ _INDEX = "index.sqlite"
 
 
 class Store:
-    def __init__(self, kind: str, key: str) -> None:
-        self.path = cache.root() / kind / key
+    def __init__(self, kind: Kind, key: str) -> None:
+        self.path = folders.entry_path(kind, key)
         self._start()
 
     def _start(self) -> None:
@@ -45,15 +46,15 @@ class Store:
         self._segment = f"{uuid.uuid4().hex[:12]}.bin"
         self._room = 0
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Path]:
         return {"path": self.path}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Path]) -> None:
         self.path = state["path"]
         self._start()
 
     def get(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
-        """Read-only arrays for those of `keys` that are present and whole."""
+        """Returns read-only arrays for those of `keys` that are present and whole."""
         found = {}
         for key, segment, offset, size, layout, check in self._look_up(keys):
             with suppress(OSError, ValueError, TypeError):
@@ -71,12 +72,12 @@ class Store:
         if not arrays or not self._writable:
             return
         with self._held():
-            for attempt in range(1, cache.ATTEMPTS + 1):
+            for attempt in range(1, folders.ATTEMPTS + 1):
                 try:
                     self._append(arrays)
                     return
                 except (OSError, sqlite3.Error) as error:
-                    if attempt < cache.ATTEMPTS and (isinstance(error, FileNotFoundError) or self._is_gone()):
+                    if attempt < folders.ATTEMPTS and (isinstance(error, FileNotFoundError) or self._is_gone()):
                         self._forget()
                         continue
                     self._writable = False
@@ -102,13 +103,13 @@ class Store:
         with index:
             index.executemany("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?)", rows)
 
-    def _held(self) -> AbstractContextManager[Any]:
+    def _held(self) -> AbstractContextManager[bool]:
         if self._process != os.getpid():
             self._start()  # A connection must not cross a fork.
         return self._lock
 
     def _is_gone(self) -> bool:
-        """Whether the index on disk is not the one that is open."""
+        """Tells whether the index on disk is not the one that is open."""
         try:
             return (self.path / _INDEX).stat().st_ino != self._index_file
         except OSError:
@@ -116,13 +117,13 @@ class Store:
 
     def _reserve(self, size: int) -> None:
         if size > self._room:
-            cache.touch(self.path)
-            self._room = min(cache.trim(size + _ROOM_STEP), size + _ROOM_STEP)
+            folders.touch(self.path)
+            self._room = min(folders.trim(size + _ROOM_STEP), size + _ROOM_STEP)
             if size > self._room:
                 raise OSError("the cache is at its size limit")
         self._room -= size
 
-    def _look_up(self, keys: Sequence[str]) -> list[tuple[Any, ...]]:
+    def _look_up(self, keys: Sequence[str]) -> list[tuple[str, str, int, int, str, int]]:
         rows = []
         with self._held():
             try:
@@ -134,14 +135,14 @@ class Store:
                 self._index = None
             except sqlite3.DatabaseError:
                 self._forget()
-                cache.discard(self.path)
+                folders.discard(self.path)
         return rows
 
     def _connect(self) -> sqlite3.Connection:
         if self._index is not None and self._is_gone():
             self._forget()
         if self._index is None:
-            cache.claim(self.path)
+            folders.claim(self.path)
             index = sqlite3.connect(self.path / _INDEX, timeout=60, check_same_thread=False)
             self._index_file = (self.path / _INDEX).stat().st_ino
             index.execute("PRAGMA synchronous = OFF")
@@ -161,7 +162,7 @@ class Store:
 
 
 class HeldStore:
-    """A Store in memory, for a few arrays."""
+    """Holds a few arrays in memory, with the methods of a Store."""
 
     def __init__(self) -> None:
         self._arrays: dict[str, np.ndarray] = {}

@@ -15,7 +15,7 @@ from sennit.data.columns import Record, as_text, comparable, find
 from sennit.data.sources.base import Source
 from sennit.data.sources.views import View, each_record, require_columns
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, closest, listing, quote
-from sennit.hashing import code_digest, digest
+from sennit.hashing import digest
 
 _MOST_VALUES_NOTED = 10_000
 
@@ -119,7 +119,7 @@ def uncompared(bad: BadSample, place: Place, count: int = 1) -> Finding:
 def filtered(source: Source, where: Mapping[str, Any]) -> Source:
     require_columns(source, list(where), "`where`")
     condition = Condition(where)
-    key = source.fingerprint and digest(source.fingerprint, where, source.notation.decimal, code_digest(View))
+    key = source.fingerprint and digest(source.fingerprint, where, source.notation.decimal)
     survey = cache.value(key and digest(key, "survey"), lambda: _survey(source, condition))
     about = ["where", where, *([source.notation.decimal] if survey["has_local_numbers"] else [])]
     view = View(source, about, lambda: np.flatnonzero(np.fromiter(_kept(source, condition), bool, len(source))))

@@ -12,7 +12,7 @@ from sennit.data.columns import Record, as_text, comparable, find
 from sennit.data.sources.base import Join, Notation, Source
 from sennit.data.sources.views import View, counting_up, each_record, require_columns
 from sennit.errors import BadSample, Finding, Severity, listing, plural, quote
-from sennit.hashing import code_digest, digest, number
+from sennit.hashing import digest, number
 
 _NO_KEY = 0
 _ROWS_COMPARED = 100_000
@@ -46,7 +46,7 @@ class Joined(View):
         super().__init__(source, other.fingerprint and ["join", other.fingerprint, self.on, to], pairs)
         self.threadsafe = source.threadsafe and other.threadsafe
         self._to = to
-        key = self.fingerprint and digest(self.fingerprint, self.name, other.name, code_digest(Joined), "findings")
+        key = self.fingerprint and digest(self.fingerprint, self.name, other.name, "findings")
         noticed = cache.value(key, lambda: list(map(asdict, (*self._orphans(), *self._repeats(), *self._clashes()))))
         self.findings = [*self.findings, *other.findings, *(Finding(**finding) for finding in noticed)]
 

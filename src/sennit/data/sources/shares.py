@@ -10,7 +10,7 @@ from sennit.data import cache
 from sennit.data.sources.base import Source
 from sennit.data.sources.views import View
 from sennit.errors import BadSample, Place, SennitError, plural
-from sennit.hashing import code_digest, digest, number
+from sennit.hashing import digest, number
 
 GroupOf = Callable[[int], str | Sequence[str]]
 """A row's group. Rows that name several, such as a chat's images, tie those together."""
@@ -29,7 +29,7 @@ def split_off(source: Source, amount: int | str, group_of: GroupOf, about: Any) 
         last = int(np.abs(np.cumsum(sizes[:-1]) - share_of(amount, len(source))).argmin())
         return groups <= names[max(last, int(len(names) > 4))]  # Two at least, so that they can be told apart.
 
-    key = source.fingerprint and digest(source.fingerprint, amount, about, code_digest(View))
+    key = source.fingerprint and digest(source.fingerprint, amount, about, "held out")
     chosen = cache.array(key, held_out)
     rest = View(source, ["rest", amount, about], lambda: np.flatnonzero(~chosen))
     share = View(source, ["share", amount, about], lambda: np.flatnonzero(chosen))

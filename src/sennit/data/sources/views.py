@@ -13,7 +13,7 @@ from sennit.data.cells import DecimalMark, as_items
 from sennit.data.columns import Record, advice, find, has_column, match
 from sennit.data.sources.base import Notation, Source
 from sennit.errors import BadSample, Place, SennitError, quote
-from sennit.hashing import code_digest, digest
+from sennit.hashing import digest
 
 
 def require_columns(source: Source, columns: list[str], user: str) -> None:
@@ -31,7 +31,7 @@ class View(Source):
         self.source, self.settings = source, source.settings
         self.threadsafe, self.findings = source.threadsafe, list(source.findings)
         self.fingerprint = source.fingerprint and about and digest(source.fingerprint, about)
-        self.rows = cache.array(self.fingerprint and digest(self.fingerprint, code_digest(View)), make_rows)
+        self.rows = cache.array(self.fingerprint and digest(self.fingerprint, "rows"), make_rows)
         if len(self) and len(source.bad_rows):
             at = np.searchsorted(self._own_rows(), source.bad_rows).clip(max=len(self) - 1)
             self.bad_rows = at[self._own_rows()[at] == source.bad_rows].tolist()
