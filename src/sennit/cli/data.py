@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from sennit.cli.app import AsJson, Config, Device, Overrides, app, print_json, say
+from sennit.cli.process import memory_limit
 from sennit.errors import ConfigError, log, printable, quote
 from sennit.files import display
 
@@ -68,7 +69,8 @@ def check(
     from sennit.api import inspection
     from sennit.reporting.terminal import coverage_lines, finding_text
 
-    report = inspection.check(config, *overrides or (), full=full)
+    with memory_limit():
+        report = inspection.check(config, *overrides or (), full=full)
     if as_json:
         print_json(report.as_json())
     else:

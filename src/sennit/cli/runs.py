@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from sennit.cli.app import AsJson, Config, Device, Overrides, RunPath, Trust, app, is_first_rank, print_json, say
+from sennit.cli.process import memory_limit
 from sennit.errors import ConfigError, Place, SennitError, log, plural, quote
 from sennit.files import display
 
@@ -26,7 +27,8 @@ def train(
     """Check, then train. If `output` holds this experiment, resume it."""
     from sennit.api import training
 
-    training.train(config, *overrides or (), overwrite=overwrite)
+    with memory_limit():
+        training.train(config, *overrides or (), overwrite=overwrite)
 
 
 @app.command("eval", epilog="Example: sennit eval runs/fashion --split test")

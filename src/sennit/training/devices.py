@@ -2,11 +2,8 @@
 
 import gc
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +18,6 @@ _OUT_OF_MEMORY = (
     "bad_alloc",
     "could not create a primitive",
 )
-_USABLE_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
@@ -73,25 +69,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_torch or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-@contextmanager
-def failing_softly(device: torch.device) -> Iterator[None]:
-    """On Linux a CPU run that outgrows memory is killed without a word. Under a limit, it gets an error to act on."""
-    if device.type != "cpu" or sys.platform != "linux":
-        yield
-        return
-    import resource
-
-    import psutil
-
-    total, used = psutil.virtual_memory().total, psutil.Process().memory_info()
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int((Path("/sys/fs/cgroup") / file).read_text()))
-    share = _USABLE_MEMORY * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    if before[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (int(used.data + max(share - used.rss, share / 4)), before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+def failing_softly(device: torch.device) -> AbstractContextManager[None]:
+    """Does nothing: the limit on memory is the command's, in cli/process.py."""
+    return nullcontext()
