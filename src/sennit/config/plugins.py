@@ -34,12 +34,22 @@ def _import(name: str, place: Place) -> ModuleType:
     except SennitError:
         raise
     except Exception as error:
-        raise ConfigError(
-            "plugin-import",
-            f"the plugin {quote(name, 300)} cannot be imported: {type(error).__name__}: {first_line(error)}.",
-            "give a .py file or an installed module. --debug shows the traceback.",
-            place,
-        ) from error
+        message = f"the plugin {quote(name, 300)} cannot be imported: {type(error).__name__}: {first_line(error)}."
+        raise ConfigError("plugin-import", message, _import_fix(name, error), place) from error
+
+
+def _import_fix(plugin: str, error: Exception) -> str:
+    if not plugin.endswith(".py") or not Path(plugin).is_file():
+        return "give a .py file or an installed module. --debug shows the traceback."
+    if not isinstance(error, ModuleNotFoundError) or not error.name:
+        return "mend the file. --debug shows the traceback."
+    folder, module = Path(plugin).parent, error.name.partition(".")[0]
+    if (folder / f"{module}.py").is_file() or (folder / module).is_dir():
+        return (
+            f"a model folder keeps a copy of this one file, so move what it takes from {quote(module)} into it. "
+            f"Or add {quote(str(folder), 300)} to PYTHONPATH wherever the model is used."
+        )
+    return f"install the package that has {quote(error.name)}."
 
 
 def is_imported(plugin: str) -> bool:

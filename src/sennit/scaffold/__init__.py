@@ -1,4 +1,4 @@
-"""`sennit init`: looks at some data, and writes a short config for it."""
+"""`sennit init` looks at some data, and writes a short config for it."""
 
 from sennit.scaffold.writing import write_config
 

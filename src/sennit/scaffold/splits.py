@@ -1,4 +1,4 @@
-"""Which files, folders or sheets are the training, validation and test splits."""
+"""Finds the files, folders or sheets that are the training, validation and test splits."""
 
 import re
 from collections.abc import Iterable
@@ -9,15 +9,22 @@ from sennit.data.sources import listing
 from sennit.data.sources.listing import extension
 from sennit.errors import ConfigError, announce
 from sennit.errors import listing as listed
+from sennit.files import display
 
 _WORDS = {"train": r"train(ing|set)?", "val": r"(val(id(ation)?)?|dev|eval)(set)?", "test": r"test(ing|set)?"}
 _TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xlsx")
 _ANNOTATIONS = ("annotations", "defaults/annotations")
+_NESTED_ANNOTATIONS = ("*/defaults/annotations", "*/*/defaults/annotations")
+"""MMF's data folder holds datasets/NAME/defaults/annotations."""
+_SHARD_NUMBER = re.compile(r"\d{3,}|(?:(?<=part)|(?<=shard)|(?<=chunk))[_-]?\d+", re.IGNORECASE)
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file, folder or sheet is named for."""
-    return next((k for k, word in _WORDS.items() if re.search(rf"(?<![a-z]){word}(?![a-z])", name.lower())), None)
+    """Returns the split that a file, folder or sheet is named for."""
+    for split, word in _WORDS.items():
+        if re.search(rf"(?<![a-z]){word}(?![a-z])", name.lower()):
+            return split
+    return None
 
 
 def find_splits(data: str) -> dict[str, str]:
@@ -50,15 +57,28 @@ def _tables_in(folder: Path, *more_extensions: str) -> list[Path]:
 
 def _annotations_in(folder: Path) -> Path | None:
     """MMF and COCO keep their tables in annotations/, beside the folders of images or features."""
-    candidates = (folder / name for name in _ANNOTATIONS)
-    return next((inner for inner in candidates if inner.is_dir() and _tables_in(inner, "npy")), None)
+    for name in _ANNOTATIONS:
+        if (folder / name).is_dir() and _tables_in(folder / name, "npy"):
+            return folder / name
+    if _tables_in(folder):
+        return None
+    nested = [inner for pattern in _NESTED_ANNOTATIONS for inner in sorted(folder.glob(f"{pattern}/"))]
+    if len(nested) > 1:
+        message = f"{display(folder)} holds several data sets: {listed(display(inner.parents[1]) for inner in nested)}."
+        raise ConfigError("init-unclear", message, "give one of them as DATA.")
+    return nested[0] if nested else None
 
 
 def _name_the_rest(tables: list[Path], chosen: Iterable[str]) -> None:
     shapes = set(chosen)
-    rest = [str(table) for table in tables if shapes.isdisjoint([str(table), _with_any_number(table)])]
+    rest = [table for table in tables if shapes.isdisjoint([str(table), _with_any_number(table)])]
+    for_training = [str(table) for table in rest if split_of(table.name) == "train"]
+    fix = "if it holds more rows, list it in data.train too. If it holds more columns, `join` it."
+    for finding in listing.unread(for_training, "warning", "another file was chosen to train on", fix, "files-aside"):
+        announce(finding)
+    others = [str(table) for table in rest if split_of(table.name) != "train"]
     fix = "to use it, name it as data.train, data.val or data.test."
-    for finding in listing.unread(rest, "info", "it was not chosen for a split", fix, "files-aside"):
+    for finding in listing.unread(others, "info", "it was not chosen for a split", fix, "files-aside"):
         announce(finding)
 
 
@@ -71,7 +91,7 @@ def _is_beside_its_questions(path: Path) -> bool:
 
 
 def _with_any_number(path: Path) -> str:
-    return str(path.with_name(re.sub(r"\d{3,}", "*", path.name)))
+    return str(path.with_name(_SHARD_NUMBER.sub("*", path.name)))
 
 
 def _by_split(paths: list[Path]) -> dict[str, str]:

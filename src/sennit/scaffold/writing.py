@@ -1,6 +1,7 @@
-"""From what was found to the text of a config."""
+"""Writes the text of a config from what was found."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +11,18 @@ import torch
 import yaml
 
 from sennit.config.interpolation import escaped
-from sennit.config.settings import as_list, is_url
+from sennit.config.settings import is_url
 from sennit.config.tree import typed
-from sennit.data.columns import Template
 from sennit.data.sources.streams import Stream
-from sennit.errors import BadSample, ConfigError, Place, SennitError, listing, printable
+from sennit.errors import Place, SennitError, listing, printable, redacted
 from sennit.files import display, write_text
-from sennit.scaffold.guessing import Columns, FoundMedia
+from sennit.scaffold.columns import Columns
+from sennit.scaffold.guess import Guess
+from sennit.scaffold.media import path_for_split
 from sennit.scaffold.sources import Split, open_splits
 
 _STEPS_WANTED = 600
-_SMALL = {
+_SMALL_ENCODERS = {
     "image": "facebook/dinov2-small",
     "video": "timm/resnet18.a1_in1k",
     "text": "sentence-transformers/all-MiniLM-L6-v2",
@@ -31,41 +33,68 @@ _SMALL = {
 def write_config(
     data: str, output: Path, label: str | None, task: str | None, source_settings: Mapping[str, Any] | None = None
 ) -> str:
+    """Writes a config for `data` to a new file, and returns its text."""
     if output.exists():
-        raise SennitError(
-            "output-occupied", "exists.", "remove it, or choose another file with -o.", Place(display(output))
-        )
-    splits = open_splits(data, source_settings or {})
+        fix = "remove it, or choose another file with -o."
+        raise SennitError("output-occupied", "exists.", fix, Place(display(output)))
+    stated = source_settings or {}
+    splits = open_splits(data, stated)
     source = splits["train"].source
-    columns = Columns(source.head(400) if isinstance(source, Stream) else source)
+    columns = Columns(source)
     if not columns.rows:
         raise SennitError("source-empty", "holds no row that can be read.", "check the file.", Place(source.name))
-    guess = _Guess(columns, label, task)
+    guess = Guess(
+        columns, label, task, taken=[] if "where" in stated else list(splits["train"].settings.get("where", ()))
+    )
     name = Path(data.partition("?")[0]).absolute().stem.replace("*", "") if output.stem == "config" else output.stem
     lines = [
         "# Written by `sennit init`. Read the lines marked as a guess.",
         _line(0, "task", guess.task, "" if task else "guess"),
         _line(0, "output", f"runs/{name}"),
         "data:",
-        *_split_lines(splits, output.absolute().parent, source_settings or {}),
+        *_split_lines(splits, guess, output.absolute().parent, stated),
         "  fields:",
-        *(_line(2, name, settings, why) for name, (settings, why) in guess.fields.items()),
+        *_field_lines(guess),
+        *_model_lines(guess, None if isinstance(source, Stream) else len(source)),
     ]
-    if unused := [column for column in columns.names if column not in guess.columns_read(columns)]:
-        lines.append(f"    # Columns left out: {printable(listing(unused, 40))}")
-    lines += _model_lines(guess, None if isinstance(source, Stream) else len(source))
-    write_text(output, text := "\n".join(lines) + "\n")
+    text = "\n".join(lines) + "\n"
+    write_text(output, text, private=redacted(text) != text)
     return text
 
 
-def _split_lines(splits: Mapping[str, Split], folder: Path, stated: Mapping[str, Any]) -> Iterator[str]:
+def _split_lines(splits: Mapping[str, Split], guess: Guess, folder: Path, stated: Mapping[str, Any]) -> Iterator[str]:
     for name in ("train", "val", "test"):
-        if split := splits.get(name):
-            path, guessed = _from(folder, split.path), [key for key in split.settings if key not in stated]
-            node = {"path": path, **typed(split.settings)} if split.settings else path
-            yield _line(1, name, node, f"guess: {', '.join(guessed)}" if guessed else "")
-        elif name == "val" and not isinstance(splits["train"].source, Stream):
-            yield _line(1, name, "10%", "held out from train")
+        if name not in splits:
+            if name == "val" and not isinstance(splits["train"].source, Stream):
+                yield _line(1, name, "10%", "held out from train")
+            continue
+        split = splits[name]
+        settings = typed(split.settings)
+        media_paths = {} if name == "train" or "fields" in stated else _media_paths(name, split, guess)
+        if media_paths:
+            settings["fields"] = {field: {"path": path} for field, path in media_paths.items()}
+            overrides = [f"source.fields.{field}.path={path}" for field, path in media_paths.items()]
+            yield f"  # To predict on {name}, add {printable(' '.join(shlex.join(overrides).splitlines()))}"
+        path, guessed = _from(folder, split.path), [key for key in settings if key not in stated]
+        node = {"path": path, **settings} if settings else path
+        yield _line(1, name, node, f"guess: {', '.join(guessed)}" if guessed else "")
+
+
+def _media_paths(name: str, split: Split, guess: Guess) -> dict[str, str]:
+    """Returns the `path` of each media field, for a split whose files have a folder of their own."""
+    fields = [field for field in guess.inputs if field != "text"]
+    if not guess.media or not fields:
+        return {}
+    columns = Columns(split.source)
+    path = path_for_split(columns, name, guess.media) if columns.rows else None
+    return dict.fromkeys(fields, path) if path else {}
+
+
+def _field_lines(guess: Guess) -> Iterator[str]:
+    for name, field in guess.fields.items():
+        yield _line(2, f"# {name}" if field.is_left_out else name, field.settings, field.comment)
+    if unused := guess.columns_left_out():
+        yield f"    # Columns left out: {printable(listing(unused, 40))}"
 
 
 def _from(folder: Path, path: str) -> str:
@@ -81,116 +110,39 @@ def _line(depth: int, key: str, value: Any, comment: str = "") -> str:
     return f"{'  ' * depth}{key}: {text}" + (f"  # {' '.join(comment.split())}" if comment else "")
 
 
-class _Guess:
-    def __init__(self, columns: Columns, label: str | None, task: str | None) -> None:
-        media = columns.media()
-        self.has_images = bool(media)
-        self.fields: dict[str, tuple[dict[str, Any], str]] = {}
-        label = label and columns.require(label)
-        taken = [label] if label else []
-        taken += (
-            Template(media.settings.get("path", "")).columns + as_list(media.settings.get("column")) if media else []
-        )
-        answers = columns.named("answers", "answer")
-        text = columns.text(taken + as_list(answers))
-        self.is_latin = columns.is_mostly_latin(as_list(text))
-        if not task and not label:
-            task = "vqa" if media and text and answers else "sft" if columns.is_chat() else None
-        if task in (None, "classify"):
-            is_captions = (
-                media
-                and not task
-                and (text in ("text", "caption") or columns.named("caption"))
-                and not columns.named("label", "labels")
-            )
-            label = label or (
-                None
-                if is_captions and len(columns.names) < 9 and media and media.kind == "image"
-                else columns.label(taken + as_list(text))
-            )
-        self.task = task or ("classify" if label else "contrastive" if media else "mlm")
-        needs: dict[str, list[Any]] = {
-            "classify": [label, media or text],
-            "vqa": [text, label or answers],
-            "contrastive": [media, text],
-            "mlm": [text],
-        }
-        if not all(needs.get(self.task, [columns.is_chat() or text])):
-            message = f"the columns {listing(columns.names, 20)} do not show what `{self.task}` would learn from."
-            raise ConfigError("init-unclear", message, "name the label with --label COLUMN, or choose another --task.")
-        if self.task == "sft":
-            plain = {} if columns.is_chat() else {"column": text}
-            self.fields["chat"] = (plain | {"max_length": 1024}, "the layout of the rows is recognised")
-        elif self.task == "mlm":
-            self.fields["text"] = ({"type": "sentence_pairs", "column": text, "max_length": 128}, "guess")
-        else:
-            self._add_inputs(columns, media, text, label)
-        if self.task in ("classify", "vqa"):
-            target = label or answers
-            self.fields["label" if self.task == "classify" else "answers"] = (
-                {"column": target},
-                "" if target in taken else "guess",
-            )
-
-    def columns_read(self, columns: Columns) -> set[str]:
-        read = set(columns.chat_columns()) if self.task == "sft" and columns.is_chat() else set()
-        for name, (settings, _) in self.fields.items():
-            if not name.startswith("#"):
-                read.update(as_list(settings.get("column")), Template(settings.get("path", "")).columns)
-        return read
-
-    def _add_inputs(self, columns: Columns, media: FoundMedia | None, text: Any, label: str | None) -> None:
-        if media:
-            more: Any = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}.get(media.kind, {})
-            why = "guess" if media.example else "guess: say where the files are, as in path: 'images/{id}.jpg'"
-            self.fields[media.kind] = (media.settings | more, why)
-            if media.kind == "video" and self.task != "contrastive" and _has_sound(media):
-                self.fields["audio"] = (media.settings | {"mels": 64}, "the clips have sound")
-        if media and label and isinstance(text, str) and columns.gives_away(text, label):
-            self.fields["# text"] = ({"column": text}, "left out, since it always holds the label")
-        elif text:
-            self.fields["text"] = ({"column": text, "max_length": 256}, "guess")
-
-
-def _has_sound(media: FoundMedia) -> bool:
-    from sennit.data.fields.clips import clips
-
-    if media.example:
-        with suppress(BadSample), clips.opened(media.example) as clip:
-            return bool(clip.streams.audio)
-    return False
-
-
-def _model_lines(guess: _Guess, rows: int | None) -> list[str]:
+def _model_lines(guess: Guess, rows: int | None) -> list[str]:
+    """Returns the model, optimizer and trainer. `rows` is None for a stream."""
     has_gpu = torch.cuda.is_available()
-    suits = f"guess: it suits a machine with{'' if has_gpu else 'out'} a GPU"
-    inputs = [name for name in guess.fields if name in ("image", "video", "audio", "text")]
-    size, most_epochs = {"sft": (8, 2), "mlm": (32, 1), "contrastive": (128, 30)}.get(guess.task, (32, 20))
-    rate, lines = 1e-3, ["model:"]
+    batch_size, most_epochs = {"sft": (8, 2), "mlm": (32, 1), "contrastive": (128, 30)}.get(guess.task, (32, 20))
     if guess.task == "sft":
         name = "Qwen/Qwen2.5-1.5B-Instruct" if has_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct"
-        name = "HuggingFaceTB/SmolVLM-256M-Instruct" if guess.has_images else name
-        rate, lines = 2e-4, [*lines, "  type: hf", _line(1, "name", name, suits), "  lora: {r: 16}"]
-    elif guess.task == "mlm" or (inputs == ["text"] and has_gpu):
+        name = "HuggingFaceTB/SmolVLM-256M-Instruct" if guess.media else name
+        comment = f"guess: it suits a machine {'with' if has_gpu else 'without'} a GPU"
+        model, rate = ["  type: hf", _line(1, "name", name, comment), "  lora: {r: 16}"], 2e-4
+    elif guess.task == "mlm" or (guess.inputs == ["text"] and has_gpu):
         name = f"google-bert/bert-base-{'uncased' if guess.is_latin else 'multilingual-cased'}"
-        rate, most_epochs, lines = 3e-5, min(most_epochs, 3), [*lines, "  type: hf", _line(1, "name", name, "guess")]
+        model, rate = ["  type: hf", _line(1, "name", name, "guess")], 3e-5
+        most_epochs = min(most_epochs, 3)
     else:
-        kind = (
-            "dual_encoder"
-            if guess.task == "contrastive"
-            else "mbt"
-            if "audio" in inputs and len(inputs) > 1
-            else "concat"
-        )
-        lines += [
-            f"  type: {kind}",
-            "  encoders:  # A frozen one runs once for each input. Unfreezing is slower, and often better.",
-        ]
-        for name in inputs:
-            source = _SMALL.get("other languages" if name == "text" and not guess.is_latin else name)
-            lines.append(_line(2, name, {"name": source, "frozen": True} if source else {}))
-    epochs = rows and max(min(2, most_epochs), min(most_epochs, round(2 * _STEPS_WANTED * size / rows)))
-    length = (
-        {"epochs": 1 if guess.task == "sft" and rows and rows > 2000 else epochs} if rows else {"steps": _STEPS_WANTED}
-    )
-    return [*lines, f"optimizer: {{lr: {rate:g}}}", _line(0, "trainer", length | {"batch_size": size})]
+        model, rate = list(_encoder_model_lines(guess)), 1e-3
+    if not rows:
+        length = {"steps": _STEPS_WANTED}
+    elif guess.task == "sft" and rows > 2000:
+        length = {"epochs": 1}
+    else:
+        epochs = round(2 * _STEPS_WANTED * batch_size / rows)
+        length = {"epochs": min(most_epochs, max(2, epochs))}
+    return ["model:", *model, f"optimizer: {{lr: {rate:g}}}", _line(0, "trainer", length | {"batch_size": batch_size})]
+
+
+def _encoder_model_lines(guess: Guess) -> Iterator[str]:
+    if guess.task == "contrastive":
+        yield "  type: dual_encoder"
+    elif "audio" in guess.inputs and len(guess.inputs) > 1:
+        yield "  type: mbt"
+    else:
+        yield "  type: concat"
+    yield "  encoders:  # A frozen one runs once for each input. Unfreezing is slower, and often better."
+    for field in guess.inputs:
+        name = _SMALL_ENCODERS.get("other languages" if field == "text" and not guess.is_latin else field)
+        yield _line(2, field, {"name": name, "frozen": True} if name else {})

@@ -1,0 +1,123 @@
+"""Tells from a sample of a table's rows which columns hold text, labels and chats."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from sennit.data.columns import Record, advice, as_text, comparable, match
+from sennit.data.fields.chat import conversations
+from sennit.data.io.media import Media
+from sennit.data.sources.base import Source
+from sennit.data.sources.streams import Stream
+from sennit.doctor.rows import spread
+from sennit.errors import BadSample, ConfigError, listing, quote
+
+_ROWS, _CHATS_PROBED = 400, 50
+_TEXT_NAMES = ("text", "question", "caption", "sentence", "title", "description")
+_LABEL_NAMES = ("label", "labels", "class", "target", "category", "sentiment")
+_PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"), ("text1", "text2"))
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\s]+?(?=\s|$|[\u3040-\u9fff])")
+"""Chinese and Japanese have no spaces, so each of their characters counts as a word."""
+
+
+class Columns:
+    """Holds rows from all over a source, or from the start of a stream."""
+
+    def __init__(self, source: Source | Stream) -> None:
+        self.source: Source = source.head(_ROWS) if isinstance(source, Stream) else source
+        self.rows: list[Record] = []
+        self.row_numbers: list[int] = []
+        for row in spread(len(self.source), _ROWS).tolist():
+            with suppress(BadSample):
+                self.rows.append(self.source[row])
+                self.row_numbers.append(row)
+        self.names = list(dict.fromkeys(str(name) for row in self.rows for name in row))
+
+    def named(self, *wanted: str) -> str | None:
+        """Returns the column that has the first of these names, however it is spelled."""
+        for name in wanted:
+            if column := match(name, self.names):
+                return column
+        return None
+
+    def require(self, name: str) -> str:
+        if column := self.named(name):
+            return column
+        raise ConfigError("column-missing", f"--label is {quote(name)}, which is no column.", advice(name, self.names))
+
+    def values(self, column: str) -> list[Any]:
+        return [row[column] for row in self.rows if row.get(column) not in (None, "")]
+
+    def first_value(self, column: str) -> Any:
+        return next(iter(self.values(column)), None)
+
+    def has_few_values(self, column: str) -> bool:
+        """Says whether the column's values repeat as a label's do."""
+        plain = [value for value in self.values(column) if not isinstance(value, dict | list | bytes | Media)]
+        return 2 <= len(set(map(as_text, plain))) <= max(2, len(plain) / 3)
+
+    def is_chat(self) -> bool:
+        answered = 0
+        for row in self.rows:
+            answered += any(message["role"] == "assistant" for message in _conversation(row) or ())
+        return 2 * answered > len(self.rows)
+
+    def chat_columns(self) -> list[str]:
+        """Returns the columns without which a row is another conversation, and those that hold its images."""
+        rows, columns = self.rows[:_CHATS_PROBED], []
+        for column in self.names:
+            is_read = any(_conversation(row) != _conversation(_without(row, column)) for row in rows)
+            if is_read or column in ("image", "images"):
+                columns.append(column)
+        return columns
+
+    def text(self, taken: list[str]) -> str | list[str] | None:
+        """Returns a known pair of columns, or a column with a usual name, or the one with the most words."""
+        for pair in _PAIRS:
+            first, second = map(self.named, pair)
+            if first and second:
+                return [first, second]
+        mean_words = {}
+        for column in self.names:
+            texts = [value[0] if isinstance(value, list) and value else value for value in self.values(column)]
+            if column not in taken and texts and all(isinstance(text, str) for text in texts):
+                mean_words[column] = sum(len(_WORD.findall(text[:2000])) for text in texts) / len(texts)
+        for name in _TEXT_NAMES:
+            if usual := match(name, mean_words):
+                return usual
+        wordy = [column for column in mean_words if mean_words[column] >= 2.5]
+        return max(wordy, key=mean_words.__getitem__, default=None)
+
+    def label(self, taken: list[str]) -> str | None:
+        if usual := self.named(*_LABEL_NAMES, *self.source.notation.class_names):
+            return usual
+        candidates = []
+        for column in self.names:
+            is_id = re.search(r"(^|_)(q?id|key|split)_*$|[a-z]Id$", column)
+            if column not in taken and not is_id and self.has_few_values(column):
+                candidates.append(column)
+        if len(candidates) > 1:
+            message = f"the label could be any of {listing(candidates, 20)}."
+            fix = "say which with --label COLUMN, or learn without one with --task."
+            raise ConfigError("init-unclear", message, fix)
+        return candidates[0] if candidates else None
+
+    def gives_away(self, text: str, label: str) -> bool:
+        """Says whether the label is a word of the text in nearly every row."""
+        hits = sum(comparable(row.get(label)) in comparable(row.get(text)).split() for row in self.rows)
+        return hits > 0.98 * len(self.rows)
+
+    def is_mostly_latin(self, columns: list[str]) -> bool:
+        text = "".join(str(value)[:300] for column in columns for value in self.values(column))
+        return len(text.encode("ascii", "ignore")) > 0.97 * len(text)
+
+
+def _conversation(row: Record) -> list[dict[str, Any]] | None:
+    with suppress(BadSample):
+        return conversations.recognise(row)
+    return None
+
+
+def _without(row: Record, column: str) -> Mapping[str, Any]:
+    return {name: cell for name, cell in row.items() if name != column}

@@ -1,0 +1,116 @@
+"""Decides on the task and the fields from what the columns hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sennit.config.settings import as_list
+from sennit.data.columns import Template
+from sennit.data.sources.formats.folders import FolderSource
+from sennit.errors import ConfigError, Place, listing, quote
+from sennit.scaffold.columns import Columns
+from sennit.scaffold.media import FoundMedia, find_media, has_sound, segment_columns
+
+_MEDIA_SETTINGS: dict[str, dict[str, Any]] = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}
+
+
+@dataclass
+class GuessedField:
+    settings: dict[str, Any]
+    comment: str
+    is_left_out: bool = False
+
+
+class Guess:
+    """Takes `label` and `task` as given, and guesses the rest. `taken` are columns that serve another purpose."""
+
+    def __init__(self, columns: Columns, label: str | None, task: str | None, taken: list[str]) -> None:
+        self._columns, self._taken = columns, taken
+        self.media = media = find_media(columns)
+        self._segment = segment_columns(columns) if media and media.kind != "image" else {}
+        stated_label = columns.require(label) if label else None
+        taken = [*taken, *as_list(stated_label), *(media.columns if media else ()), *self._segment.values()]
+        answers = columns.named("answers", "answer")
+        self._text = text = columns.text(taken + as_list(answers))
+        self.is_latin = columns.is_mostly_latin(as_list(text))
+
+        if not task and not stated_label:
+            if media and text and answers:
+                task = "vqa"
+            elif columns.is_chat():
+                task = "sft"
+        self._label = stated_label
+        if not stated_label and (task == "classify" or (not task and not self._has_captions())):
+            self._label = columns.label(taken + as_list(text))
+        self.task = task or ("classify" if self._label else "contrastive" if media else "mlm")
+        target = self._label or answers
+        self._require_something_to_learn(target)
+
+        self.fields: dict[str, GuessedField] = {}
+        if self.task == "sft":
+            plain = {} if columns.is_chat() else {"column": text}
+            self.fields["chat"] = GuessedField(plain | {"max_length": 1024}, "the layout of the rows is recognised")
+        elif self.task == "mlm":
+            self.fields["text"] = GuessedField({"type": "sentence_pairs", "column": text, "max_length": 128}, "guess")
+        else:
+            if media:
+                self._add_media(media)
+            if text:
+                self._add_text(text)
+        if self.task in ("classify", "vqa"):
+            name = "label" if self.task == "classify" else "answers"
+            self.fields[name] = GuessedField({"column": target}, "" if stated_label else "guess")
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the fields that get an encoder."""
+        names = [name for name in self.fields if name in ("image", "video", "audio", "text")]
+        return [name for name in names if not self.fields[name].is_left_out]
+
+    def columns_left_out(self) -> list[str]:
+        read = {*self._taken}
+        if self.task == "sft" and self._columns.is_chat():
+            read.update(self._columns.chat_columns())
+        for field in self.fields.values():
+            if not field.is_left_out:
+                read.update(Template(field.settings.get("path", "")).columns)
+                for key in ("column", "start", "end"):
+                    read.update(as_list(field.settings.get(key)))
+        return [column for column in self._columns.names if column not in read]
+
+    def _has_captions(self) -> bool:
+        columns = self._columns
+        if not self.media or self.media.kind != "image" or columns.named("label", "labels") or len(columns.names) > 8:
+            return False
+        return self._text in ("text", "caption") or bool(columns.named("caption"))
+
+    def _require_something_to_learn(self, target: str | None) -> None:
+        columns, text = self._columns, self._text
+        needs: dict[str, list[object]] = {
+            "classify": [self._label, self.media or text],
+            "vqa": [text, target],
+            "contrastive": [self.media, text],
+            "mlm": [text],
+        }
+        if not all(needs.get(self.task, [columns.is_chat() or text])):
+            message = f"the columns {listing(columns.names, 20)} do not show what `{self.task}` would learn from."
+            raise ConfigError("init-unclear", message, "name the label with --label COLUMN, or choose another --task.")
+        if self.task == "classify" and isinstance(columns.source, FolderSource):
+            first = columns.first_value("label")
+            if all(row.get("label") == first for _, row in columns.source.readable()):
+                message = f"has all its files under {quote(first)}, so its folders are no classes."
+                fix = "give the table that labels the files as DATA, or put each class in a folder of its own."
+                raise ConfigError("init-unclear", message, fix, Place(columns.source.name))
+
+    def _add_media(self, media: FoundMedia) -> None:
+        settings = media.settings | self._segment
+        comment = "guess" if media.example else "guess: say where the files are, as in path: 'images/{id}.jpg'"
+        self.fields[media.kind] = GuessedField(settings | _MEDIA_SETTINGS.get(media.kind, {}), comment)
+        if media.kind == "video" and self.task != "contrastive" and has_sound(media):
+            self.fields["audio"] = GuessedField(media.settings | {"mels": 64}, "the clips have sound")
+
+    def _add_text(self, text: str | list[str]) -> None:
+        if self.media and self._label and isinstance(text, str) and self._columns.gives_away(text, self._label):
+            comment = "left out, since it always holds the label"
+            self.fields["text"] = GuessedField({"column": text}, comment, is_left_out=True)
+        else:
+            self.fields["text"] = GuessedField({"column": text, "max_length": 256}, "guess")
