@@ -109,6 +109,7 @@ def test_an_ambiguous_number_names_the_setting():
         ("[red, dark blue]", ["red", "dark blue"]),
         ("[1. 0. 1.]", ["1.", "0.", "1."]),
         ("[]", []),
+        ("set()", []),
         ("[removed]", None),
         ("(a)", None),
         ("(0, 10]", None),

@@ -18,7 +18,7 @@ from sennit.data.loading.loader import Loader
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.opening import read
+from sennit.data.sources.reading import read
 from sennit.data.sources.table import Row
 
 if TYPE_CHECKING:

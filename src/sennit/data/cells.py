@@ -99,6 +99,8 @@ def _no_number(value: Any, column: str, stated: DecimalMark | None = None) -> Ba
 def parse_list(text: str) -> list[str] | None:
     """The items of a flat list as JSON, Python, NumPy or Spark print it, or None if the text is no such list."""
     text = text.strip()
+    if text == "set()":  # Python has no brackets for an empty set.
+        return []
     brackets, inside = text[:1] + text[-1:], text[1:-1].strip()
     if brackets not in ("[]", "()", "{}"):
         return None

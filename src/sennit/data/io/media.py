@@ -25,6 +25,8 @@ _PATH_FIX = (
     "a media path starts at the folder of its annotation file. Correct it, or build it with the field's `path`, "
     'such as "images/{id}.jpg".'
 )
+_URL_FIX = "correct the URL, or remove the row."
+_CASE_FIX = "write the name in the case that it has on disk, or rename the file."
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,12 +110,17 @@ class Media:
         if isinstance(failure, storage.Denied):
             finding = failure.findings[0]
             return BadSample("media-missing", f"{name} {finding.message}", finding.fix)
-        cause = "does not exist"
+        cause, fix = "does not exist", _PATH_FIX
         if isinstance(failure, storage.NotFound):
             cause += f": {failure.cause}"
+            if not (is_url(self.folder) and self.location.startswith(self.folder)):
+                fix = _URL_FIX
         elif explain and not is_url(self.location) and len(self.location) <= _LONGEST_PATH:
-            cause = near_matches.explain(self.location.replace("\\", "/"), self.folder).cause
-        return BadSample("media-missing", f"{name} {cause}.", _PATH_FIX)
+            path = self.location.replace("\\", "/")
+            cause, match = near_matches.explain(path, self.folder)
+            if match and match.casefold() == path.casefold():
+                fix = _CASE_FIX
+        return BadSample("media-missing", f"{name} {cause}.", fix)
 
 
 def _open(location: str) -> IO[bytes]:

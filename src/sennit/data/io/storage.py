@@ -275,10 +275,19 @@ def _matches(prefix: str, rest: str) -> list[str]:
     return sorted(matches)
 
 
+def _is_in_another_project(match: str, location: str) -> bool:
+    """Tells whether a near match for a path in the working folder lies in a folder beside that one."""
+    here, folder = Path.cwd(), Path(match).absolute().parent
+    is_near = folder.is_relative_to(here) or here.is_relative_to(folder)
+    return Path(location).absolute().is_relative_to(here) and not is_near
+
+
 def missing(location: str) -> SennitError:
     cause, fix = "does not exist", "correct the path, or set data.root to the folder that holds the data."
     if not is_url(location):
         cause, match = near_matches.explain(location)
+        if match and _is_in_another_project(match, location):
+            cause, match = "does not exist", None
         if match := match or near_matches.closest_beside(location):
             fix = f'did you mean "{Path(match).name if parent(match) == parent(location) else display(match)}"?'
     return SennitError("source-missing", f"{cause}.", fix, Place(display(location)))

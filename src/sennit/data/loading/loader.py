@@ -16,7 +16,7 @@ from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import Batching, Position, Prefetcher
 from sennit.data.loading.samples import Samples
 from sennit.data.sources.base import Source
-from sennit.data.sources.opening import read
+from sennit.data.sources.opening import read, repeated_in_mix
 from sennit.errors import ConfigError, Finding, SennitError, announce, grouped
 from sennit.files import require_format
 
@@ -83,8 +83,11 @@ class Loader:
             raise ConfigError("config-value", f"rank is {self.rank}, and world_size is {ranks}.", "count ranks from 0.")
         is_mix = isinstance(data, list) and data and all(isinstance(source, Source) for source in data)
         self.fields = dict(fields)
-        self._samples = Samples(data if is_mix else [read(data)], self.fields, seed, training=augment)
-        for finding in grouped(self._samples.findings):
+        sources = data if is_mix else [read(data)]
+        self._samples = Samples(sources, self.fields, seed, training=augment)
+        announced = {finding for source in self._samples.sources for finding in source.announced}
+        findings = [*self._samples.findings, *repeated_in_mix(sources)]
+        for finding in grouped(finding for finding in findings if finding not in announced):
             announce(finding)
         if not self._samples.stream and len(self._samples) < ranks:
             message = f"{len(self._samples)} samples cannot give each of {ranks} ranks a batch."

@@ -96,6 +96,8 @@ class Source:
     """Changes whenever a record does. Without one, nothing about the source is cached."""
     findings: Sequence[Finding] = ()
     """What was noticed while it was read."""
+    announced: Sequence[Finding] = ()
+    """Those of `findings` that the user has been shown already."""
     bad_rows: Sequence[int] = ()
     """Rows that are already known to be unreadable."""
     blocks: Sequence[int] | None = None

@@ -49,8 +49,9 @@ class FileSource(Source):
         self._folders = {path: listing.walk(path) for path in self.paths if storage.is_folder(path)}
         self.files = self.find_files()
         passed_over = [finding for folder in self._folders.values() for finding in folder.findings]
-        self.file_findings = [*named.findings, *passed_over, *self._unread()]
-        """What was offered and is not read."""
+        repeated = listing.repeated(self.files) if len(self.paths) > 1 else []
+        self.file_findings = [*named.findings, *passed_over, *self._unread(), *repeated]
+        """What was offered and is not read, or is read twice."""
         if not self.files:
             fix = "check the path, and the source's `type`."
             empty = Finding("source-empty", "error", f"holds no {settings.type} files.", fix, self.name)

@@ -11,8 +11,8 @@ import numpy as np
 from sennit.config.settings import as_list
 from sennit.data import cache
 from sennit.data.cells import readings
-from sennit.data.columns import Record, as_text, comparable, find
-from sennit.data.sources.base import Source
+from sennit.data.columns import Record, as_text, comparable, find, match
+from sennit.data.sources.base import Notation, Source
 from sennit.data.sources.views import View, each_record, require_columns
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, closest, listing, quote
 from sennit.hashing import digest
@@ -93,6 +93,29 @@ class Condition:
         return True
 
 
+def with_class_numbers(where: Mapping[str, Any], notation: Notation) -> dict[str, Any]:
+    """Returns `where` with each name of a ClassLabel's class replaced by the number that the cells hold for it."""
+    return {column: _numbered(wanted, _class_names(column, notation)) for column, wanted in where.items()}
+
+
+def _class_names(column: str, notation: Notation) -> list[str]:
+    name = match(column, notation.class_names)
+    return [] if name is None else notation.class_names[name]
+
+
+def _numbered(wanted: Any, class_names: list[str]) -> Any:
+    if not class_names:
+        return wanted
+    if isinstance(wanted, Mapping):
+        return {key: _numbered(value, class_names) if key == "not" else value for key, value in wanted.items()}
+    if isinstance(wanted, list | tuple):
+        return [_numbered(value, class_names) for value in wanted]
+    text, names = comparable(wanted), list(map(comparable, class_names))
+    if text in names and not readings(text):  # A number stays the cell's number, even where a class is named "1".
+        return names.index(text)
+    return wanted
+
+
 def _cell(record: Record, column: str) -> Any:
     try:
         return record[column] if column in record else find(record, column)
@@ -118,6 +141,7 @@ def uncompared(bad: BadSample, place: Place, count: int = 1) -> Finding:
 
 def filtered(source: Source, where: Mapping[str, Any]) -> Source:
     require_columns(source, list(where), "`where`")
+    stated, where = where, with_class_numbers(where, source.notation)
     condition = Condition(where)
     key = source.fingerprint and digest(source.fingerprint, where, source.notation.decimal)
     survey = cache.value(key and digest(key, "survey"), lambda: _survey(source, condition))
@@ -131,10 +155,11 @@ def filtered(source: Source, where: Mapping[str, Any]) -> Source:
             noticed.append(uncompared(bad, source.place(row), count))
     if len(source) and not len(view):
         column = next(iter(where))
-        fix = f"correct it. Column {quote(column)} holds {listing(survey['values'][column])}."
-        empty = Finding("source-empty", "error", f"no row passes `where: {quote(where)}`.", fix, source.name)
+        values = _class_names(column, source.notation) or survey["values"][column]
+        fix = f"correct it. Column {quote(column)} holds {listing(values)}."
+        empty = Finding("source-empty", "error", f"no row passes `where: {quote(stated)}`.", fix, source.name)
         raise SennitError.of([empty, *noticed])
-    view.findings = [*view.findings, *noticed, *_unmatched(condition, survey["values"], source.name)]
+    view.findings = [*view.findings, *noticed, *_unmatched(condition, survey["values"], source)]
     return view
 
 
@@ -172,16 +197,16 @@ def _is_local_number(cell: Any) -> bool:
     return isinstance(cell, str) and not re.fullmatch(r"[-+.\deE]*", cell.strip()) and bool(readings(cell))
 
 
-def _unmatched(condition: Condition, values: Mapping[str, list[str]], file: str) -> list[Finding]:
+def _unmatched(condition: Condition, values: Mapping[str, list[str]], source: Source) -> list[Finding]:
     """Values that `where` names and no row has. With a near match in the column, that is most likely a typo."""
     findings = []
     for test in condition.tests:
         named, seen = (test.excluded or test).allowed or [], values[test.column]
-        known = set(map(comparable, seen))
+        known = set(map(comparable, [*seen, *_class_names(test.column, source.notation)]))
         for text in map(comparable, named if len(seen) < _MOST_VALUES_NOTED else ()):
             if text and text not in known and not readings(text):
                 message = f"`where` names {quote(text)}, which no row has in column {quote(test.column)}."
                 near = closest(text, known - set(map(comparable, named)))
                 fix = f"did you mean {quote(near)}?" if near else ""
-                findings.append(Finding("where-unmatched", "warning" if near else "info", message, fix, file))
+                findings.append(Finding("where-unmatched", "warning" if near else "info", message, fix, source.name))
     return findings

@@ -1,14 +1,13 @@
 """`join`: the columns of another source, by key."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 
 import numpy as np
 
 from sennit.config.settings import as_list
 from sennit.data import cache
-from sennit.data.columns import Record, as_text, comparable, find
+from sennit.data.columns import Record, as_text, comparable, find, match
 from sennit.data.sources.base import Join, Notation, Source
 from sennit.data.sources.views import View, counting_up, each_record, require_columns
 from sennit.errors import BadSample, Finding, Severity, listing, plural, quote
@@ -76,20 +75,41 @@ class Joined(View):
         message = f"the key {key} stands more than once {where}. {growth}"
         yield Finding("join-repeated", severity, message, fix, *self.other.place(partner))
 
-    def _clashes(self) -> Iterator[Finding]:
-        shared = [name for name in self.other.columns() if name in self.source.columns() and name not in self._to]
-        for row, partner in self.rows[:_ROWS_COMPARED].tolist() if shared else ():
-            with suppress(BadSample):
-                kept, passed_over = self.source[row], self.other[partner] if partner >= 0 else {}
-                for name in [name for name in shared if name in kept and name in passed_over]:
-                    if comparable(kept[name]) != comparable(passed_over[name]):
-                        shared.remove(name)
-                        yield self._clash(name, row, quote(kept[name], 40), quote(passed_over[name], 40))
+    def _shared_columns(self) -> list[tuple[str, str]]:
+        """Pairs the columns that both files have, be it in another case, apart from the key."""
+        names, other_names = self.source.columns(), self.other.columns()
+        key_names = [match(column, other_names) for column in self._to]
+        shared = []
+        for other_name in other_names:
+            name = match(other_name, names)
+            if name is not None and other_name not in key_names:
+                shared.append((name, other_name))
+        return shared
 
-    def _clash(self, column: str, row: int, kept: str, passed_over: str) -> Finding:
-        message = f"column {quote(column)} is {kept} here and {passed_over} in {self.other.name}, which is not read."
+    def _clashes(self) -> Iterator[Finding]:
+        shared = self._shared_columns()
+        for row, partner in self.rows[:_ROWS_COMPARED].tolist() if shared else ():
+            try:
+                record = self.source[row]
+                other_record = self.other[partner] if partner >= 0 else {}
+            except BadSample:
+                continue
+            for name, other_name in list(shared):
+                if name not in record or other_name not in other_record:
+                    continue
+                if comparable(record[name]) != comparable(other_record[other_name]):
+                    shared.remove((name, other_name))
+                    yield self._clash(row, name, record[name], other_name, other_record[other_name])
+
+    def _clash(self, row: int, name: str, value: object, other_name: str, other_value: object) -> Finding:
+        here = f"column {quote(name)} is {quote(value, 40)} here"
+        there = f"{quote(other_value, 40)} in {self.other.name}"
+        if name == other_name:
+            message = f"{here} and {there}, which is not read."
+        else:
+            message = f"{here} and {quote(other_name)} is {there}. A field reads only the one that it spells exactly."
         fix = "rename the column in one of the files, or remove it."
-        severity: Severity = "info" if comparable(column) == "id" else "warning"  # Each file numbers its own rows.
+        severity: Severity = "info" if comparable(name) == "id" else "warning"  # Each file numbers its own rows.
         return Finding("join-clash", severity, message, fix, *self.source.place(row))
 
     @property

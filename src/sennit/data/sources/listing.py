@@ -46,6 +46,17 @@ def expand(patterns: Iterable[str]) -> Listing:
     return listing
 
 
+def repeated(files: Iterable[str]) -> list[Finding]:
+    """Returns one finding for all files that stand in the list more than once."""
+    repeats = [file for file, count in Counter(files).items() if count > 1]
+    if not repeats:
+        return []
+    others = f" It is one of {plural(len(repeats), 'such file')}." if len(repeats) > 1 else ""
+    message = f"is named more than once, so each of its rows is read more than once.{others}"
+    fix = "name it once. To draw its rows more often, give it a source of its own with a `weight`."
+    return [Finding("file-repeated", "warning", message, fix, display(repeats[0]))]
+
+
 def _add_matches(pattern: str, matches: list[str], listing: Listing) -> None:
     spellings: dict[str, str] = {}
 

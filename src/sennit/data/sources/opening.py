@@ -16,14 +16,12 @@ from sennit.data.sources.formats.hub import DatasetsSource
 from sennit.data.sources.joins import Joined
 from sennit.data.sources.objects import ObjectSource
 from sennit.data.sources.streams import Stream
-from sennit.errors import ConfigError, Place, SennitError, quote
+from sennit.errors import ConfigError, Finding, Place, SennitError, quote
+from sennit.hashing import digest
 
 
 def read(data: Any, **settings: Any) -> Any:
-    """The rows of a file, glob, folder, URL or Python object: `len(rows)`, and `rows[3]` as a dict.
-
-    `settings` are a source's keys in a config, such as `type` and `where`. A stream can only be iterated.
-    """
+    """Opens some data as `sennit.data.read` does, and leaves it to the caller to announce the source's findings."""
     if isinstance(data, Source | Stream) and not settings:
         return data
     if isinstance(data, SourceSettings):
@@ -34,20 +32,32 @@ def read(data: Any, **settings: Any) -> Any:
         return _open(validated(source_settings, {"path": data, **settings}))
     if type(data).__module__.startswith("datasets."):
         return _with_views(DatasetsSource(validated(DatasetsSource.Settings.model_validate, settings), data))
-    own = validated(SourceSettings.model_validate, settings)
+    stated = validated(SourceSettings.model_validate, settings)
     if hasattr(data, "to_dict") and hasattr(data, "columns"):  # A pandas DataFrame, whose [] picks columns.
         data = data.to_dict("records")
     is_iterable_dataset = any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
     is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_iterable_dataset
     if is_indexed and not isinstance(data, Mapping):
-        return _with_views(ObjectSource(data, own))
+        return _with_views(ObjectSource(data, stated))
     if (isinstance(data, Iterable) and not isinstance(data, Mapping)) or callable(data):
-        return Stream.of(data, own)
+        return Stream.of(data, stated)
     fix = "give a path, a list of dicts, a Dataset or an iterable."
     raise ConfigError("config-value", f"{quote(data)} is not data that can be read.", fix)
 
 
-def _is_paths(data: Any) -> bool:
+def repeated_in_mix(sources: Iterable[Source | Stream]) -> list[Finding]:
+    """Returns a finding for the files that several sources of a mix read with the same settings."""
+    files_by_settings: dict[str, list[str]] = {}
+    for source in sources:
+        while isinstance(source, views.View):
+            source = source.source
+        if isinstance(source, FileSource):
+            settings = digest(source.settings.model_dump(exclude={"path"}))
+            files_by_settings.setdefault(settings, []).extend(dict.fromkeys(source.files))
+    return [finding for files in files_by_settings.values() for finding in listing.repeated(files)]
+
+
+def _is_paths(data: object) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
 
 

@@ -79,7 +79,8 @@ class Stream:
         return (as_record(item) for item, _, _ in self.placed())
 
     def _rows(self) -> Iterator[Placed]:
-        condition, column = filters.Condition(self.settings.where), self.settings.explode
+        condition = filters.Condition(filters.with_class_numbers(self.settings.where, self.notation))
+        column = self.settings.explode
         reader = HeldRows([], self.notation)
 
         def keep(record: Record, place: Place) -> bool:

@@ -5,6 +5,7 @@ one answer is 2 and the next is "two". Decoding a row costs about 2 µs.
 """
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -25,6 +26,8 @@ _BYTES_IN_A_CHUNK = 8 << 20
 _MOST_COLUMNS = 10_000
 _MOST_BAD_ROWS_LISTED = 10_000
 _BAD = b"!"
+_OWNER_ONLY = 0o600
+_URL = re.compile(rb':\\?/\\?/[^\s"]*')  # JSON may escape its slashes.
 _SCHEMA = pa.schema([("row", pa.large_binary()), ("file", pa.int64()), ("line", pa.int64()), ("check", pa.int64())])
 _encode_plain = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _decode_plain = json.JSONDecoder().decode
@@ -54,7 +57,7 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> No
     content, starts, file_starts = xxhash.xxh3_128(), [0], []
     chunk: list[tuple[bytes, int, int, int]] = []
     bad_rows: list[int] = []
-    size, last_file = 0, -1
+    size, last_file, is_private = 0, -1, False
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as sink, pa.ipc.new_file(sink, _SCHEMA) as writer:
 
         def flush() -> None:
@@ -78,6 +81,9 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> No
             else:
                 data = row.text.encode(errors="surrogatepass") if row.text else _encode(row.record)
                 content.update(data)
+                if not is_private and _has_url_with_secret(data):
+                    (folder / "rows.arrow").chmod(_OWNER_ONLY)
+                    is_private = True
                 if len(columns) < _MOST_COLUMNS and not row.record.keys() <= columns.keys():
                     columns.update(dict.fromkeys(row.record))
             if file != last_file:
@@ -94,6 +100,12 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> No
     about = {"starts": starts, "columns": list(columns), "content": content.hexdigest(), "bad_rows": bad_rows}
     noticed = {"findings": [asdict(found) for found in findings], "guesses": list(guesses)}
     (folder / "about.json").write_text(json.dumps(about | noticed))
+
+
+def _has_url_with_secret(data: bytes) -> bool:
+    """Tells whether a row holds a URL with a password, or with a query, which may be a signature."""
+    end = data.find(b"\0")  # Embedded bytes follow it.
+    return any(b"@" in url or b"?" in url for url in _URL.findall(data, 0, len(data) if end < 0 else end))
 
 
 def _encode(record: Record) -> bytes:

@@ -30,6 +30,7 @@ class View(Source):
     def __init__(self, source: Source, about: Any, make_rows: Callable[[], np.ndarray]) -> None:
         self.source, self.settings = source, source.settings
         self.threadsafe, self.findings = source.threadsafe, list(source.findings)
+        self.announced = source.announced
         self.fingerprint = source.fingerprint and about and digest(source.fingerprint, about)
         self.rows = cache.array(self.fingerprint and digest(self.fingerprint, "rows"), make_rows)
         if len(self) and len(source.bad_rows):

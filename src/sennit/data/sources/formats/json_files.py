@@ -94,6 +94,13 @@ class JsonSource(FileSource):
 
     def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
         findings: list[Finding | Guess] = []
+        if not self.settings.key and (columns := _pandas_columns(walk(file, self.settings.encoding, findings))):
+            for number, index in enumerate(next(iter(columns.values())), 1):
+                record = {name: cells[index] for name, cells in columns.items()}
+                text = json.dumps(record, ensure_ascii=False)
+                yield as_row(record, number, text)
+            yield from findings
+            return
         key = self.settings.key or self._find_key(file)
         top, _, inner = (key or "").partition(".")
         count, name, ids = 0, display(file), set()
@@ -137,6 +144,24 @@ class JsonSource(FileSource):
         held = f"several lists of rows: {listing(lists)}" if lists else "no list of rows"
         fix = "set the source's `key` to the name of the list, or save the rows as a list of objects."
         raise SennitError("json-layout", f"holds {held}.", fix, Place(display(file)))
+
+
+def _pandas_columns(items: Iterator[Item]) -> dict[str, dict[str, Any]]:
+    """Returns the columns of a document as `DataFrame.to_json()` writes it: `{"text": {"0": "a", "1": "b"}, ...}`.
+
+    Returns none for any other document. One with more names than numbers is taken for rows under their ids.
+    """
+    columns: dict[str, dict[str, Any]] = {}
+    for item in items:
+        if item.key is None or item.listed or item.key.isdigit() or item.key in columns:
+            return {}
+        if not isinstance(item.value, dict) or len(item.value) <= len(columns) or too_deep(item.text):
+            return {}
+        first = next(iter(columns.values()), item.value)
+        if item.value.keys() != first.keys() or not all(index.isdigit() for index in first):
+            return {}
+        columns[item.key] = item.value
+    return columns
 
 
 def _rows_inside(value: Any, key: str) -> list[Any]:
