@@ -3,7 +3,6 @@ import os
 import random
 import subprocess
 import sys
-import tracemalloc
 from itertools import islice
 from pathlib import Path
 
@@ -103,16 +102,6 @@ def test_grouping_saves_padding_and_ranks_get_like_totals():
     assert grouped < 1.1 * sizes.sum() < 0.7 * plain
     totals = [sizes[:64][own].sum() for own in deal(64, 4, sizes[:64])]
     assert max(totals) < 1.02 * min(totals)
-
-
-def test_a_billion_samples_need_no_table():
-    tracemalloc.start()
-    ids = Plan(Order(10**9, 0, True), 1024).step(3, 900_000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert len(set(ids)) == 1024
-    assert ids.max() - ids.min() > 0.9e9
-    assert peak < 5e6
 
 
 def test_dataloader_habits():

@@ -39,7 +39,7 @@ class Plan:
         self._held: tuple[tuple[int, int], np.ndarray] | None = None
 
     def count(self, epoch: int) -> int:
-        """The steps in an epoch."""
+        """Returns the number of steps in an epoch."""
         if self.batch_tokens:
             return len(self._token_ends(epoch))
         assert self.batch_size
@@ -49,10 +49,12 @@ class Plan:
         return whole if whole and rest < self.least and self.batch_size + rest < 2 * self.least else whole + 1
 
     def steps(self, epoch: int, first: int = 0) -> Iterator[np.ndarray]:
+        """Yields the ids of each step of an epoch, from step `first`."""
         for index in range(first, self.count(epoch)):
             yield self.step(epoch, index)
 
     def step(self, epoch: int, index: int) -> np.ndarray:
+        """Returns the ids of one step."""
         count = self.count(epoch)
         if self.group_by_length and self.order.shuffle and index < count - 1:
             block, inside = divmod(index, _GROUPED_STEPS)
@@ -111,7 +113,7 @@ class Plan:
 
 
 def deal(count: int, ranks: int, sizes: np.ndarray | None = None) -> list[np.ndarray]:
-    """Share a step's positions among ranks: equally many each, give or take one, and with `sizes` like totals."""
+    """Shares a step's positions among ranks: equally many, give or take one, and with `sizes` to like totals."""
     if sizes is None or ranks == 1:
         return np.array_split(np.arange(count), ranks)
     largest_first = np.argsort(-sizes.astype(np.int64), kind="stable")

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 from sennit.data.io import storage
 from sennit.data.io.media import Media
+from sennit.data.sampling.blocks import Blocks
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.formats import decoding
 from sennit.data.sources.formats.folders import MEDIA
@@ -42,9 +42,8 @@ class WebDatasetSource(FileSource):
             return storage.is_gzip(binary)
 
     @cached_property
-    def blocks(self) -> list[int]:  # type: ignore[override]
-        edges = [*self.table.file_starts.tolist(), len(self)]
-        return [first for start, end in pairwise(edges) for first in range(start, end, _RUN)]
+    def blocks(self) -> Blocks:  # type: ignore[override]
+        return Blocks(self.table.file_starts, len(self), _RUN)
 
     def parse(self, file: str) -> Iterator[Row | Finding]:
         kinds: Counter[frozenset[str]] = Counter()
