@@ -57,7 +57,7 @@ def _blanked(text: str) -> str:
 
 
 def grouped_by_cause(findings: Iterable[Finding]) -> list[Finding]:
-    """Fold findings with one cause into the first of them. Past a code's limit, one more counts the rest."""
+    """Folds findings with one cause into the first of them. Past a code's limit, one more counts the rest."""
     by_code: dict[str, dict[Cause, Finding]] = {}
     overflow: dict[str, Finding] = {}
     for finding in findings:

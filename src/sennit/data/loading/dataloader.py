@@ -7,17 +7,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sennit.batch import Batch
+from sennit.data.loading.plans import IndexedPlan
 from sennit.data.loading.prefetcher import Prefetcher
 from sennit.data.loading.samples import Loaded, Samples
-from sennit.data.sampling.plan import Plan, deal
+from sennit.data.sampling.plan import deal
 from sennit.errors import ConfigError, SennitError
 
 
-def for_dataloader(feed: Prefetcher) -> dict[str, Any]:
-    if feed.samples.stream:
+def for_dataloader(prefetcher: Prefetcher) -> dict[str, Any]:
+    """Returns the arguments of a DataLoader. Its sampler hands out ids, which only an indexed plan has."""
+    if not isinstance(prefetcher.plan, IndexedPlan):
         raise ConfigError("config-value", "a stream has no index for a sampler.", "iterate the Loader itself.")
-    dataset = SampleDataset(feed.samples)
-    sampler = StepSampler(feed.plan, feed.rank, feed.world_size)
+    dataset = SampleDataset(prefetcher.samples)
+    sampler = StepSampler(prefetcher.plan, prefetcher.rank, prefetcher.world_size)
     return {"dataset": dataset, "batch_sampler": sampler, "collate_fn": dataset.collate}
 
 
@@ -29,7 +31,7 @@ class SampleDataset:
         return len(self._samples)
 
     def __getitem__(self, key: int | tuple[int, int]) -> Loaded:
-        """By number, or by (epoch, number). A bad row is an error here: worker processes cannot share a ledger."""
+        """Loads a sample by number, or by (epoch, number). A bad row is an error, since workers share no ledger."""
         epoch, number = key if isinstance(key, tuple) else (0, key)
         if number < 0 or (number >= len(self) and not isinstance(key, tuple)):  # A sampler's also counts passes.
             raise IndexError(number)
@@ -44,9 +46,9 @@ class SampleDataset:
 
 
 class StepSampler:
-    """A finished pass moves on to the next epoch, as does `set_epoch`."""
+    """Yields a rank's keys for each step. A finished pass moves on to the next epoch, as does `set_epoch`."""
 
-    def __init__(self, plan: Plan, rank: int, world_size: int) -> None:
+    def __init__(self, plan: IndexedPlan, rank: int, world_size: int) -> None:
         self._plan, self._rank, self._world_size, self.epoch = plan, rank, world_size, 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -58,5 +60,6 @@ class StepSampler:
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
         epoch = self.epoch
         for ids in self._plan.steps(epoch):
-            yield [(epoch, number) for number in ids[deal(len(ids), self._world_size)[self._rank]].tolist()]
+            positions = deal(len(ids), self._world_size)[self._rank]
+            yield [(epoch, number) for number in ids[positions].tolist()]
         self.epoch = epoch + 1

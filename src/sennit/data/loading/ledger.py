@@ -21,7 +21,7 @@ class Skipped(NamedTuple):
 
 
 class Ledger:
-    """Each bad row once, however many epochs meet it. `budget` is a count, or a share such as "1%"."""
+    """Counts each bad row once, however many epochs meet it. `budget` is a count, or a share such as "1%"."""
 
     def __init__(self, budget: int | str, total: int | None, is_quiet: bool = False) -> None:
         self.budget, self.total, self.is_quiet = budget, total, is_quiet
@@ -37,7 +37,7 @@ class Ledger:
         return math.ceil(float(self.budget[:-1]) * total / 100 - 1e-9)
 
     def add(self, skipped: Iterable[Skipped]) -> list[int]:
-        """Returns the samples that are new to it."""
+        """Records bad rows, and returns the samples that are new to it."""
         new = []
         for sample, finding in skipped:
             self._counted.add(sample)
@@ -66,10 +66,11 @@ class Ledger:
             )
 
     def restore(self, entries: Iterable[dict[str, Any]], is_still_bad: Callable[[int], bool]) -> None:
-        """From an earlier start. A row that has been mended since stays on record, but no longer counts."""
+        """Takes over the rows of an earlier start. One that has been mended stays on record, but no longer counts."""
         for entry in entries:
             self.rows[entry["id"]] = Finding(severity="error", **{key: entry[key] for key in _KEYS})
-            self._counted |= {entry["id"]} if is_still_bad(entry["id"]) else set()
+            if is_still_bad(entry["id"]):
+                self._counted.add(entry["id"])
 
     def enforce(self) -> None:
         allowed = self.allowed(max(self.rows, default=0) if self.total is None else 0)

@@ -13,7 +13,8 @@ from sennit.data.fields.base import Field
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.dataloader import for_dataloader
 from sennit.data.loading.ledger import Ledger
-from sennit.data.loading.prefetcher import Batching, Position, Prefetcher
+from sennit.data.loading.plans import Batching
+from sennit.data.loading.prefetcher import Position, Prefetcher
 from sennit.data.loading.samples import Samples
 from sennit.data.sources.base import Source
 from sennit.data.sources.opening import read, repeated_in_mix
@@ -41,8 +42,14 @@ class _Options(Settings):
     world_size: Positive | None
 
 
+def _distributed_rank_and_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
+
+
 class Loader:
-    """Padded batches from files or objects, the same for any number of workers.
+    """Gives padded batches from files or objects, the same for any number of workers.
 
     `data` is anything that `read` takes, or a list of Sources to mix. `batch_size` and `batch_tokens` are for each
     rank, and all ranks get equally many batches, with no sample repeated. `rank` and `world_size` come from
@@ -76,9 +83,9 @@ class Loader:
             raise ConfigError("config-value", "batch_size and batch_tokens are both set.", "keep one of them.")
         if not fields or not all(isinstance(field, Field) for field in fields.values()):
             raise ConfigError("config-value", "fields must map names to Fields.", 'write {"text": TextField(...)}.')
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.rank = rank if rank is not None else torch.distributed.get_rank() if is_distributed else 0
-        self.world_size = ranks = world_size or (torch.distributed.get_world_size() if is_distributed else 1)
+        default_rank, default_world_size = _distributed_rank_and_size()
+        self.rank = default_rank if rank is None else rank
+        self.world_size = ranks = world_size or default_world_size
         if self.rank >= ranks:
             raise ConfigError("config-value", f"rank is {self.rank}, and world_size is {ranks}.", "count ranks from 0.")
         is_mix = isinstance(data, list) and data and all(isinstance(source, Source) for source in data)
@@ -89,18 +96,19 @@ class Loader:
         findings = [*self._samples.findings, *repeated_in_mix(sources)]
         for finding in grouped(finding for finding in findings if finding not in announced):
             announce(finding)
-        if not self._samples.stream and len(self._samples) < ranks:
-            message = f"{len(self._samples)} samples cannot give each of {ranks} ranks a batch."
+        sample_count = self._samples.count
+        if sample_count is not None and sample_count < ranks:
+            message = f"{sample_count} samples cannot give each of {ranks} ranks a batch."
             raise SennitError("samples-too-few", message, "use more data or fewer ranks.")
         size, tokens = (None, batch_tokens * ranks) if batch_tokens else ((batch_size or 1) * ranks, None)
         batching = Batching(size, tokens, shuffle, drop_last, group_by_length, least=ranks)
-        self._feed = Prefetcher(self._samples, batching, options.workers, prefetch, device, self.rank, ranks)
-        self._ledger = Ledger(options.max_bad_rows, None if self._samples.stream else len(self._samples))
+        self._prefetcher = Prefetcher(self._samples, batching, options.workers, prefetch, device, self.rank, ranks)
+        self._ledger = Ledger(options.max_bad_rows, sample_count)
         self._position = Position()
         self._resumes = False
 
     def like(self, data: Any, **options: Any) -> "Loader":
-        """A loader of other data with the same fields and label maps, and no shuffling or augmentation."""
+        """Returns a loader of other data with the same fields and label maps, and no shuffling or augmentation."""
         plain: dict[str, Any] = {"shuffle": False, "augment": False, "drop_last": False}
         return Loader(data, self.fields, **dict(self._options) | plain | options)
 
@@ -110,13 +118,14 @@ class Loader:
 
     @property
     def skipped(self) -> list[Finding]:
-        """The rows that this rank has left out so far, each once."""
+        """Lists the rows that this rank has left out so far, each once."""
         return list(self._ledger.rows.values())
 
     def __len__(self) -> int:
-        if self._samples.stream:
+        step_count = self._prefetcher.plan.count(self.epoch)
+        if step_count is None:
             raise TypeError("a stream has no length")
-        return self._feed.plan.count(self.epoch)
+        return step_count
 
     def __iter__(self) -> Iterator[Batch]:
         if not self._resumes:
@@ -125,14 +134,14 @@ class Loader:
         return self._batches(self._position)
 
     def _batches(self, start: Position) -> Iterator[Batch]:
-        for step in self._feed.steps(start):
+        for step in self._prefetcher.steps(start):
             self._ledger.add(step.skipped)
             self._ledger.enforce()
             self._position = step.following
             if not step.batches and self.world_size > 1:
                 message = f"rank {self.rank} has no good row for a batch, and the other ranks would wait for it."
                 stuck = Finding("batch-empty", "error", message, "mend the rows, or use larger batches.")
-                raise SennitError.of([*grouped_by_cause(each.finding for each in step.skipped), stuck])
+                raise SennitError.of([*grouped_by_cause(row.finding for row in step.skipped), stuck])
             yield from step.batches
         self._position = Position(start.epoch + 1)
 
@@ -141,29 +150,31 @@ class Loader:
             self._position, self._resumes = Position(epoch), False
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was drawn, in plain values."""
+        """Returns the position after the last batch that was drawn, in plain values."""
         version = _STATE_FORMAT if self._samples.repeats_differ else 1
         return {"format": version, "epoch": self.epoch, "step": self._position.step, **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         require_format(state["format"], _STATE_FORMAT, "the loader's state")
-        if changed := [f"{k} was {state[k]}, and is {v}" for k, v in self._identity().items() if state[k] != v]:
+        identity = self._identity()
+        changed = [f"{key} was {state[key]}, and is {value}" for key, value in identity.items() if state[key] != value]
+        if changed:
             message = f"this state is of another loader: {'; '.join(changed)}."
             raise SennitError("resume-differs", message, "use the same data and settings, or call set_epoch.")
         self._samples.repeats_differ = state["format"] > 1
         self._position, self._resumes = Position(state["epoch"], state["step"]), True
 
     def _identity(self) -> dict[str, Any]:
-        how, samples = self._feed.batching, self._samples
+        batching = self._prefetcher.batching
         return {
-            "data": None if samples.stream else [source.fingerprint or len(source) for source in samples.sources],
-            "seed": samples.seed,
-            "shuffle": how.shuffle,
-            "group_by_length": how.group_by_length,
-            "batch_size over all ranks": how.batch_size,
-            "batch_tokens over all ranks": how.batch_tokens,
+            "data": self._prefetcher.plan.fingerprints(),
+            "seed": self._samples.seed,
+            "shuffle": batching.shuffle,
+            "group_by_length": batching.group_by_length,
+            "batch_size over all ranks": batching.batch_size,
+            "batch_tokens over all ranks": batching.batch_tokens,
         }
 
     def for_dataloader(self) -> dict[str, Any]:
-        """The same batches from a stock DataLoader: `DataLoader(**loader.for_dataloader(), num_workers=4)`."""
-        return for_dataloader(self._feed)
+        """Returns the arguments for a stock DataLoader: `DataLoader(**loader.for_dataloader(), num_workers=4)`."""
+        return for_dataloader(self._prefetcher)

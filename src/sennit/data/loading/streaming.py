@@ -13,56 +13,65 @@ from sennit.hashing import number
 _BLOCK = 256
 """Rows that are held together. A document draws its negatives from its own block and the one before."""
 
-Sized = tuple[Sample, int]
+SizedSample = tuple[Sample, int]
+"""A sample with its number of tokens, which is 0 unless it was asked for."""
 
 
-def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[Sized]:
+def sized_samples(samples: Samples, epoch: int, shuffle: bool, with_sizes: bool) -> Iterator[SizedSample]:
+    """Yields the samples of one pass over a stream."""
+    sized = _numbered(samples, epoch, with_sizes)
+    if not shuffle:
+        return sized
+    return _shuffled(sized, samples.settings[0].shuffle_buffer, number(samples.seed, epoch, "buffer"))
+
+
+def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[SizedSample]:
     assert samples.stream
     rows, count, notation = samples.stream.placed(), 0, samples.sources[0].notation
+    fields = list(samples.variants[0].values())
+    expanding = [field for field in fields if field.expands]
+    measuring = expanding[:1] or (fields if with_sizes else [])
     before: list[Placed] = []
-    fields = [each for each in samples.variants[0].values() if each.expands or with_sizes]
-    expands = any(each.expands for each in fields)
     while block := list(islice(rows, _BLOCK)):
         held = HeldRows(before + block, notation)
-        whole = [Sample(0, held, row) for row in range(len(before), len(held))]
-        measured = [sizes for each in sorted(fields, key=lambda f: not f.expands) if (sizes := each.measure(whole))]
-        for at, sample in enumerate(whole):
-            for part, size in enumerate(measured[0][at] if expands else [sum(each[at][0] for each in measured)]):
+        whole_rows = [Sample(0, held, row) for row in range(len(before), len(held))]
+        measured = [sizes for field in measuring if (sizes := field.measure(whole_rows))]
+        for index, whole_row in enumerate(whole_rows):
+            if expanding:
+                source, row = held, whole_row.row
+                part_sizes = measured[0][index]
+            else:
                 # Without negatives to draw, a sample keeps only its own row, so the buffer bounds the memory.
-                source, row = (held, sample.row) if expands else (HeldRows([block[at]], notation), 0)
+                source, row = HeldRows([block[index]], notation), 0
+                part_sizes = [sum(sizes[index][0] for sizes in measured)]
+            for part, size in enumerate(part_sizes):
                 yield Sample(count, source, row, part, samples.seed, epoch, samples.training), size
                 count += 1
-        before = block if expands else []
+        before = block if expanding else []
 
 
-def _shuffled(sized: Iterator[Sized], size: int, seed: int) -> Iterator[Sized]:
+def _shuffled(sized: Iterator[SizedSample], size: int, seed: int) -> Iterator[SizedSample]:
     rng, buffer = random.Random(seed), list(islice(sized, size))
     for new in sized:
-        at = rng.randrange(size)
-        yield buffer[at]
-        buffer[at] = new
+        index = rng.randrange(size)
+        yield buffer[index]
+        buffer[index] = new
     rng.shuffle(buffer)
     yield from buffer
 
 
-def steps(
-    samples: Samples,
-    epoch: int,
-    shuffle: bool,
-    batch_size: int | None,
-    batch_tokens: int | None,
-    drop_last: bool,
-    least: int,
+def cut(
+    sized: Iterator[SizedSample], batch_size: int | None, batch_tokens: int | None, drop_last: bool, least: int
 ) -> Iterator[list[Sample]]:
-    sized = _numbered(samples, epoch, bool(batch_tokens))
-    if shuffle:
-        sized = _shuffled(sized, samples.settings[0].shuffle_buffer, number(samples.seed, epoch, "buffer"))
+    """Cuts samples into steps. Each full step is held back, so that a rest of fewer than `least` can join it."""
     full: list[Sample] = []
     step: list[Sample] = []
     tokens = 0
     for sample, size in sized:
-        if len(step) >= least and (tokens + size > batch_tokens if batch_tokens else len(step) == batch_size):
-            yield from [full] if full else []
+        is_full = tokens + size > batch_tokens if batch_tokens else len(step) == batch_size
+        if is_full and len(step) >= least:
+            if full:
+                yield full
             full, step, tokens = step, [], 0
         step.append(sample)
         tokens += size
@@ -70,4 +79,7 @@ def steps(
         step = []
     if full and len(step) < least:
         full, step = full + step, []
-    yield from (each for each in (full, step) if each)
+    if full:
+        yield full
+    if step:
+        yield step
