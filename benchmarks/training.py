@@ -126,7 +126,7 @@ def mlm():
         },
         32,
     )
-    work.built.model.model.save_pretrained("start")
+    work.built.model.backbone.model.save_pretrained("start")
 
     def theirs(batches, tuned):
         return loop(

@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from sennit.api.inspection import check, evaluate, show
     from sennit.api.prediction import Predictor, load
     from sennit.api.training import Run, train
-    from sennit.batch import Batch, Head
+    from sennit.batch import Batch, Head, Input
+    from sennit.compat.model import Model
     from sennit.data import Field, Source
     from sennit.doctor import Report, checkup
     from sennit.errors import BadSample, ConfigError, Finding, SennitError
-    from sennit.models import Model
+    from sennit.models import Backbone, Blueprint
+    from sennit.models.encoders import Encoder
+    from sennit.models.heads import Embeddings, HeadSpec, Logits, TokenLogits
+    from sennit.models.states import States, StateSizes, Tokens
     from sennit.padding import align_padding
     from sennit.registry import register
     from sennit.tasks import Task
@@ -25,20 +29,31 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Backbone",
     "BadSample",
     "Batch",
+    "Blueprint",
     "Callback",
     "ConfigError",
+    "Embeddings",
+    "Encoder",
     "Field",
     "Finding",
     "Head",
+    "HeadSpec",
+    "Input",
+    "Logits",
     "Model",
     "Predictor",
     "Report",
     "Run",
     "SennitError",
     "Source",
+    "StateSizes",
+    "States",
     "Task",
+    "TokenLogits",
+    "Tokens",
     "align_padding",
     "check",
     "checkup",
@@ -55,9 +70,13 @@ _HOMES = {
     "errors": ("BadSample", "ConfigError", "Finding", "SennitError"),
     "registry": ("register",),
     "padding": ("align_padding",),
-    "batch": ("Batch", "Head"),
+    "batch": ("Batch", "Head", "Input"),
     "data": ("Field", "Source"),
-    "models": ("Model",),
+    "compat.model": ("Model",),
+    "models": ("Backbone", "Blueprint"),
+    "models.encoders": ("Encoder",),
+    "models.heads": ("Embeddings", "HeadSpec", "Logits", "TokenLogits"),
+    "models.states": ("StateSizes", "States", "Tokens"),
     "tasks": ("Task",),
     "training": ("Callback",),
     "doctor": ("Report", "checkup"),

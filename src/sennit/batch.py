@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 IGNORE = -100
@@ -16,6 +17,8 @@ class Batch(dict[str, Any]):
     def __init__(self, tensors: Mapping[str, Any] | Any = (), samples: Sequence[Any] = ()) -> None:
         super().__init__(tensors)
         self.samples = list(samples)
+        self.positions: dict[str, np.ndarray] = {}
+        """By head, the tokens at which it wants an output. The Network sets them."""
         self._on_host: dict[str, Any] = {}
 
     @property
@@ -72,7 +75,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Head:
-    """What a task needs from a model."""
+    """The one output that a task with a `head` needs from a model."""
 
     kind: str = "logits"
     """`logits` for each sample, `embeddings` of each field, `masked_tokens`, `sentence_pairs` or `next_tokens`."""

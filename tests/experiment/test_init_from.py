@@ -83,7 +83,7 @@ def test_rows_follow_their_tokens_and_lost_ones_are_named(models, caplog):
     run = sennit.train(merged(config, model__lora={"r": 2}))
     other = experiment(merged(config, model__init_from="run", data__fields__text__add_tokens=["<y>", "<x>"]))
     trained = next(tensor for name, tensor in weights(run).items() if "trainable_tokens" in name)
-    assert torch.equal(other.model.model.get_input_embeddings().weight[-2:], trained[[1, 0]])
+    assert torch.equal(other.model.backbone.model.get_input_embeddings().weight[-2:], trained[[1, 0]])
     (warning,) = warnings_in(caplog)
     assert '"<z>"' in warning
 
@@ -125,7 +125,7 @@ def test_a_head_that_the_checkpoint_lacks_trains_under_lora(headless, task, name
     before = experiment(config).model.state_dict()
     run = sennit.train(config, "trainer.check=true")
     for key in head:
-        assert not torch.equal(weights(run)[f"model.{key}"], before[f"model.{key}"])
+        assert not torch.equal(weights(run)[f"backbone.model.{key}"], before[f"backbone.model.{key}"])
     frozen = load_file(run.path / "model/frozen.safetensors")
     assert [key for key in frozen if ".cls." in key or "lm_head" in key] == []
     assert "no-gradient" not in [finding["code"] for finding in run.summary["findings"]]

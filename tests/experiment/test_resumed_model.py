@@ -9,7 +9,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import sennit
-from sennit.models.backbones.hf import Hf
+from sennit.models import Network
 from tests import tiny
 from tests.helpers import assert_same, curve, interrupted, language_config, merged, weights, write_documents
 
@@ -33,7 +33,7 @@ def test_a_run_without_a_record_of_new_weights_keeps_them_frozen(models, monkeyp
     tiny.word_tokenizer().save_pretrained("bert")
     config = language_config("mlm", "./bert", write_documents("d.jsonl"), model__lora={"r": 2})
     with monkeypatch.context() as patched:
-        patched.setattr(Hf, "unfreeze", lambda model, names: None)
+        patched.setattr(Network, "unfreeze", lambda model, names: None)
         whole = sennit.train(config, "output=whole")
         interrupted(config, 2)
     summary = json.loads(Path("run/summary.json").read_text())

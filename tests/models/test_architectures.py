@@ -93,16 +93,18 @@ def test_visual_bert_matches_transformers(memes, models):
     expected = oracle(
         **text, visual_embeds=batch["region_features"], visual_attention_mask=batch["region_mask"]
     ).last_hidden_state
-    hidden, packing = built.model.eval().hidden_states(batch)
-    assert not packing.mask.all()
-    assert (hidden[0] - expected[packing.mask]).abs().max() < 1e-5
+    built.model.backbone.blueprint.heads["tokens"] = sennit.TokenLogits("text")
+    tokens = built.model.backbone.eval()(batch).tokens
+    values, is_real = (torch.cat([tokens[name][part] for name in ("text", "regions")], 1) for part in (0, 1))
+    assert not is_real.all()
+    assert (values[is_real] - expected[is_real]).abs().max() < 1e-5
 
 
 def test_in_mbt_modalities_meet_only_through_the_bottleneck(memes, models):
     built = experiment(config(memes, "mbt", models.bert))
-    model, batch = built.model.eval(), first_batch(built)
+    model, batch = built.model.backbone.eval(), first_batch(built)
     other = Batch(batch | {"pixel_values": batch["pixel_values"].flip(0)}, batch.samples)
-    assert not torch.allclose(model.logits_by_field(batch)["text"], model.logits_by_field(other)["text"])
+    assert not torch.allclose(model(batch).vectors["text"], model(other).vectors["text"])
 
     def silence_the_bottleneck(layer, arguments, output):
         padded = arguments[1].unpack(output).clone()
@@ -111,7 +113,7 @@ def test_in_mbt_modalities_meet_only_through_the_bottleneck(memes, models):
 
     for layer in model.streams["image"].layers[model.fusion_layer :]:
         layer.register_forward_hook(silence_the_bottleneck)
-    assert torch.equal(model.logits_by_field(batch)["text"], model.logits_by_field(other)["text"])
+    assert torch.equal(model(batch).vectors["text"], model(other).vectors["text"])
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +158,9 @@ def test_wrapper_prefixes_are_stripped_and_missing_weights_refused(memes, models
         stored = load_file(Path(models.bert, "model.safetensors"))
         save_file({prefix + key: value for key, value in stored.items()}, "copy/model.safetensors")
         return (
-            experiment(config(memes, "concat", "./copy")).model.encoders["text"].body.embeddings.word_embeddings.weight
+            experiment(config(memes, "concat", "./copy"))
+            .model.backbone.encoders["text"]
+            .body.embeddings.word_embeddings.weight
         )
 
     assert torch.equal(
@@ -170,7 +174,8 @@ def test_init_from_carries_weights_across_architectures(memes, models, caplog):
     run = sennit.train(config(memes, "concat", models.bert, trainer__steps=2))
     model = experiment(config(memes, "mmbt", models.bert, model__init_from="run")).model
     assert torch.equal(
-        model.layers[1].output.dense.weight, weights(run)["encoders.text.body.encoder.layer.1.output.dense.weight"]
+        model.backbone.layers[1].output.dense.weight,
+        weights(run)["backbone.encoders.text.body.encoder.layer.1.output.dense.weight"],
     )
     assert "new: " in caplog.text
 

@@ -51,7 +51,7 @@ def test_loss_and_gradients_equal_those_of_transformers(models, task, name, layo
         {"data__fields": {"text": {"type": "sentence_pairs", "next_sentence": name == "bert"}}} if task == "mlm" else {}
     )
     built = experiment(configured(task, getattr(models, name), data__layout=layout, **changes))
-    own = built.model.model
+    own = built.model.backbone.model
     assert built.model.runs_packed == (layout == "auto" and name != "mpnet")
     assert ("runs-padded" in caplog.text) == (layout == "auto" and name == "mpnet")
     own.save_pretrained("plain")
@@ -68,7 +68,7 @@ def test_loss_and_gradients_equal_those_of_transformers(models, task, name, layo
     loss.backward()
     expected = (
         loss.item(),
-        {f"model.{key}": each.grad for key, each in oracle.named_parameters() if each.grad is not None},
+        {f"backbone.model.{key}": each.grad for key, each in oracle.named_parameters() if each.grad is not None},
     )
     for micro in (None, 4, 1):
         assert_same(gradients(built, micro), expected)
@@ -144,7 +144,7 @@ def test_lora_with_added_tokens_reloads_and_exports(models, task, name):
     assert any("trainable_tokens" in key for key in weights(run))
     assert sennit.evaluate(run.path)["metrics"] == pytest.approx(run.metrics["val"], abs=1e-5)
     own = sennit.load(run).model
-    own.trunk.set_packed(False)
+    own.packed_body.set_packed(False)
     auto = hf.AutoModelForCausalLM if task == "sft" else hf.AutoModelForSequenceClassification
     expected = logits(own.model, sennit.export(run, "merged"), "a cat <y>")
     assert_same(logits(auto.from_pretrained("merged"), "merged", "a cat <y>"), expected)

@@ -88,13 +88,13 @@ def test_settings_that_act_are_quiet(configs, models):
     assert warned(merged(configs["concat"], model__encoders__image=models.resnet, model__train_batch_norm=True)) == []
     assert warned(merged(configs["hf"], model__config={"num_hidden_layers": 1}, model__dropout=0.2)) == []
     clip = experiment(merged(configs["clip"], model__temperature=0.5, model__encoders__image__pretrained=False)).model
-    assert clip.logit_scale.item() == pytest.approx(math.log(2))
-    assert {name.split(".")[1] for name in clip.pretrained_names if name.startswith("encoders")} == {"text"}
+    assert clip.backbone.logit_scale.item() == pytest.approx(math.log(2))
+    assert {name.split(".")[2] for name in clip.pretrained_names if ".encoders." in name} == {"text"}
 
 
 def test_a_part_of_a_config_can_be_changed(configs, models):
     config = merged(configs["sft"], model__name=models.llava, model__config={"text_config": {"num_hidden_layers": 1}})
-    assert len(experiment(config).model.trunk.body.layers) == 1
+    assert len(experiment(config).model.backbone.packed_body.body.layers) == 1
 
 
 def test_freezing_random_weights_and_overriding_a_dropout_are_named(configs):

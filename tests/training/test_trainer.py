@@ -266,7 +266,9 @@ def test_groups_and_schedules(memes, models):
         for name, each in built.model.named_parameters()
     }
     assert [own[f"classifier.0.{part}"] for part in ("weight", "bias")] == [(1e-3, 0.01), (1e-3, 0)]
-    assert [own[f"encoders.text.body.embeddings.{part}.weight"] for part in ("word_embeddings", "LayerNorm")] == [
+    assert [
+        own[f"backbone.encoders.text.body.embeddings.{part}.weight"] for part in ("word_embeddings", "LayerNorm")
+    ] == [
         (1e-4, 0.01),
         (1e-4, 0),
     ]

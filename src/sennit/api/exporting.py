@@ -14,9 +14,7 @@ from sennit.files import atomically, display, write_json
 from sennit.interop.export_check import Reference, check_export, record_probes, weight_digests
 from sennit.interop.export_preprocessing import write_preprocessing
 from sennit.interop.export_rows import example_rows
-from sennit.models import Model
-from sennit.models.backbones.dual_encoder import DualEncoder
-from sennit.models.backbones.hf import Hf
+from sennit.models import Network
 from sennit.models.pretrained.loading import quietly
 from sennit.models.pretrained.lora import plain_name
 from sennit.tasks.sft import Sft
@@ -50,15 +48,21 @@ def _require_vacant(target: Path) -> None:
 
 def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Reference:
     predictor = load(run, device="cpu", precision="fp32", trust_code=trust_code)
-    model = predictor.model
-    whole, adapters = _transformers_model(model)
-    if not merge and not (adapters and isinstance(model, Hf)):
+    model: Network = predictor.model
+    checkpoint, adapters = model.backbone.checkpoint(), model.backbone.peft_models()
+    if checkpoint is None:
+        message = f"transformers has no class for a {model.settings.type} model."
+        raise ConfigError(
+            "export-unsupported", message, "copy the run's model/ folder, which sennit.load opens anywhere."
+        )
+    whole = checkpoint.model
+    if not merge and [adapter.get_base_model() for adapter in adapters] != [whole]:
         message = "only an `hf` model with `lora` has an adapter of its own."
         raise ConfigError("export-unsupported", message, "leave out --adapter.")
-    for trunk in model.trunks():
-        trunk.set_packed(False)
+    for packed_body in model.backbone.packed_bodies():
+        packed_body.set_packed(False)
     with example_rows(Path(run), predictor, trust_code) as rows:
-        reference = record_probes(model, rows)
+        reference = record_probes(model, checkpoint, rows)
     reference.limits += write_preprocessing(predictor, folder)
     _set_defaults(predictor, whole)
     with quietly():
@@ -68,31 +72,16 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
             whole.save_pretrained(folder)
             reference.weights = weight_digests(whole)
         else:
-            _write_adapter(model, adapters[0], folder)
+            _write_adapter(whole, model.settings.name, adapters[0], folder)
             reference.base = model.settings.name
     return reference
-
-
-def _transformers_model(model: Model) -> tuple[Any, list[Any]]:
-    """With peft's wrappers of its parts."""
-    if isinstance(model, Hf):
-        return model.model, list(model.adapted or ())
-    if isinstance(model, DualEncoder) and model.settings.name:
-        encoders = list(model.encoders.values())
-        return encoders[0].checkpoint[0], [adapter for encoder in encoders for adapter in encoder.adapted]
-    message = f"transformers has no class for a {model.settings.type} model."
-    raise ConfigError("export-unsupported", message, "copy the run's model/ folder, which sennit.load opens anywhere.")
 
 
 def _set_defaults(predictor: Predictor, whole: Any) -> None:
     """What sennit applies as it runs the model, as the exported model's own settings."""
     model, task = predictor.model, predictor._task
-    for trunk in model.trunks():
-        trunk.body.config.use_cache = True
-    if isinstance(model, DualEncoder):
-        whole.logit_scale.data = model.logit_scale.data.clamp(max=model.largest_scale)
-        if getattr(whole, "logit_bias", None) is not None:
-            whole.logit_bias.data = model.logit_bias.data
+    for packed_body in model.backbone.packed_bodies():
+        packed_body.body.config.use_cache = True
     if getattr(task.settings, "loss", None) == "bce":
         whole.config.problem_type = "multi_label_classification"
     if isinstance(task, Sft):
@@ -102,14 +91,14 @@ def _set_defaults(predictor: Predictor, whole: Any) -> None:
 
 
 @torch.no_grad()
-def _write_adapter(model: Any, adapter: Any, folder: Path) -> None:
+def _write_adapter(model: Any, base: str, adapter: Any, folder: Path) -> None:
     config = adapter.peft_config["default"]
-    config.base_model_name_or_path = model.settings.name
+    config.base_model_name_or_path = base
     adapter.save_pretrained(folder, save_embedding_layers=bool(config.trainable_token_indices))
-    model.model.config.save_pretrained(folder)
-    if model.model.can_generate():
-        model.model.generation_config.save_pretrained(folder)
-    if layers := _layers_trained_whole(model.model):
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    if layers := _layers_trained_whole(model):
         tensors = load_file(folder / "adapter_model.safetensors")
         for name, layer in layers.items():
             tensors |= {f"base_model.model.{name}.{key}": value.clone() for key, value in layer.state_dict().items()}

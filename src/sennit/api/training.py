@@ -18,10 +18,10 @@ from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
 from sennit.experiment import resuming, starting
 from sennit.experiment.assembly import Experiment
-from sennit.experiment.saved import read_weights
 from sennit.experiment.schema import ExperimentSettings
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.unused import overruling_keys, unused_by_parts, unused_settings
+from sennit.experiment.weight_files import read_weights
 from sennit.files import display, write_text
 from sennit.reporting.html import write_report
 from sennit.reporting.intervals import intervals

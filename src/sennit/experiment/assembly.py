@@ -21,7 +21,7 @@ from sennit.experiment import frozen, model_checks, saved
 from sennit.experiment.new_model import new_model
 from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
 from sennit.experiment.splits import has_labels, shares
-from sennit.models import Model
+from sennit.models import Backbone as Model
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import Task
 from sennit.training.devices import Compute

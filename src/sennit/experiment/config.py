@@ -11,7 +11,7 @@ from sennit.config.tree import Key, origin_of
 from sennit.errors import Finding, SennitError
 from sennit.experiment.saved import SavedModel
 from sennit.experiment.schema import SPLITS, ExperimentSettings
-from sennit.models import Model
+from sennit.models import Backbone
 from sennit.training.devices import Compute
 from sennit.training.run_folder import FORMAT, RunFolder
 
@@ -35,7 +35,7 @@ class Config:
         return [split for split in SPLITS if getattr(self.stated.data, split)]
 
     @property
-    def model_class(self) -> type[Model]:
+    def model_class(self) -> type[Backbone]:
         return registry.lookup("model", self.stated.model.type)
 
     @contextmanager

@@ -13,12 +13,12 @@ from sennit.batch import Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.encoded import EncodedField
 from sennit.hashing import code_digest, digest
-from sennit.models import Model
+from sennit.models import Network
 from sennit.models.encoders import Encoder
 from sennit.training.devices import Compute
 
 
-def through_frozen(model: Model, compute: Compute, on_disk: bool = True) -> Callable[[Field], Field]:
+def through_frozen(model: Network, compute: Compute, on_disk: bool = True) -> Callable[[Field], Field]:
     encoders = model.cacheable()
     prints = {name: _fingerprint(encoder, compute) for name, encoder in encoders.items() if on_disk}
     lock = threading.Lock()  # One encoder at a time: each already uses every core, and keeps state while it runs.
@@ -34,7 +34,7 @@ def through_frozen(model: Model, compute: Compute, on_disk: bool = True) -> Call
                 field.finish(batch)
                 return encoder.to(compute.device).eval().rows(batch)
 
-        return EncodedField(field, encoder.given.encoded_key, encode, prints.get(field.name))
+        return EncodedField(field, encoder.input.encoded_key, encode, prints.get(field.name))
 
     return wrap
 

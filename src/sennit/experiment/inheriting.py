@@ -15,9 +15,11 @@ from sennit.data.fields.base import Field
 from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import Finding, Place, SennitError, announce, listing, plural, warn
 from sennit.experiment.saved import all_weights
-from sennit.experiment.stored_weights import ADDED_ROWS, Adapter, StoredWeights, text_field_of
+from sennit.experiment.stored_weights import ADDED_ROWS, Adapter, StoredWeights, text_field_of, without_backbone_prefix
 from sennit.files import display
-from sennit.models import Model
+from sennit.models import Network
+from sennit.models.heads.logits import Logits, joined_labels
+from sennit.models.network import head_key
 from sennit.models.pretrained.loading import report_loading
 from sennit.models.pretrained.lora import plain_name
 
@@ -30,7 +32,7 @@ _BODY = re.compile(r"^(model\.(bert|roberta|distilbert|electra|mpnet|model|trans
 
 
 @torch.no_grad()
-def start_from(model: Model, run: str, fields: Mapping[str, Field], with_adapters: bool = True) -> None:
+def start_from(model: Network, run: str, fields: Mapping[str, Field], with_adapters: bool = True) -> None:
     """Weights match by name and shape, and rows by their token or label. A head for other labels is left new."""
     transfer = _Transfer(model, StoredWeights(run), fields)
     transfer.copy_weights()
@@ -43,15 +45,16 @@ def start_from(model: Model, run: str, fields: Mapping[str, Field], with_adapter
 
 
 class _Transfer:
-    def __init__(self, model: Model, stored: StoredWeights, fields: Mapping[str, Field]) -> None:
+    def __init__(self, model: Network, stored: StoredWeights, fields: Mapping[str, Field]) -> None:
         self.model, self.stored = model, stored
         self.text_fields = {name: field for name, field in fields.items() if isinstance(field, TokenField)}
-        self.weights = all_weights(model)
+        self.weights = without_backbone_prefix(all_weights(model))
+        self.row_heads = {name: spec for name, spec in model.blueprint.heads.items() if isinstance(spec, Logits)}
         self.filled: dict[str, str] = {}
         """The stored name of each weight of the model that was given a value."""
         self.placed_adapters: set[str] = set()
         self.lost_tokens: set[str] = set()
-        self.has_same_labels = _bare(stored.labels) == _bare(list(model.head.labels))
+        self.has_same_labels = _bare(stored.labels) == _bare(list(joined_labels(self.row_heads)))
 
     def copy_weights(self) -> None:
         tensors = self.stored.tensors
@@ -62,9 +65,10 @@ class _Transfer:
             source = plain if plain in tensors else by_tail.get(_tail(plain))
             if source is None:
                 continue
-            if not self._is_head_for_other_labels(name):
+            labels = self._differing_labels(name, source)
+            if labels is None:
                 rows = self._token_rows(plain, source, weight)
-            elif tensors[source].shape == weight.shape and (by_label := self._label_rows()):
+            elif tensors[source].shape == weight.shape and (by_label := _label_rows(*labels)):
                 rows = by_label
             else:
                 continue
@@ -79,20 +83,25 @@ class _Transfer:
                 weight[list(rows)] = tensors[source][list(rows.values())].to(weight.dtype)
         self._refresh_added_rows()
 
-    def _is_head_for_other_labels(self, name: str) -> bool:
-        if self.has_same_labels or name in self.model.pretrained_names:
-            return False
-        return getattr(self._layer(name), "out_features", None) == self.model.head.size
-
-    def _label_rows(self) -> dict[int, int] | None:
-        """The stored row for each label, if only their order differs."""
-        before = {label: row for row, label in enumerate(self.stored.labels)}
-        if len(before) != len(self.stored.labels) or before.keys() != set(self.model.head.labels):
+    def _differing_labels(self, name: str, source: str) -> tuple[list[str], list[str]] | None:
+        """Gives the stored labels and this model's, if the weight has a row for each label and they differ."""
+        specs = {f"heads.{head_key(head)}.": spec for head, spec in self.row_heads.items()}
+        if spec := next((spec for prefix, spec in specs.items() if name.startswith(prefix)), None):
+            before, now = self.stored.labels_of(source.split(".")[1]), list(spec.labels)
+            return None if _bare(before) == _bare(now) else (before, now)
+        outputs = sum(spec.size for spec in self.row_heads.values())
+        is_attached_head = (
+            self.model.backbone.attached_heads and getattr(self._layer(name), "out_features", 0) == outputs
+        )
+        if self.has_same_labels or f"backbone.{name}" in self.model.pretrained_names or not is_attached_head:
             return None
-        return {row: before[label] for row, label in enumerate(self.model.head.labels)}
+        return self.stored.labels, list(joined_labels(self.row_heads))
+
+    def _module(self, name: str) -> nn.Module:
+        return self.model.get_submodule(name if name.startswith("heads.") else f"backbone.{name}".rstrip("."))
 
     def _layer(self, name: str) -> nn.Module:
-        return self.model.get_submodule(name.rpartition(".")[0])
+        return self._module(name.rpartition(".")[0])
 
     def _token_rows(self, name: str, source: str, weight: torch.Tensor) -> dict[int, int] | None:
         """The stored row for each row of a table. None if it is no table, or can be copied whole."""
@@ -112,7 +121,7 @@ class _Transfer:
         """peft trains a copy of the added tokens' rows, which it took before the table was filled."""
         for name, rows in self.weights.items():
             if name.endswith(ADDED_ROWS):
-                layer: Any = self.model.get_submodule(name.removesuffix(ADDED_ROWS))
+                layer: Any = self._module(name.removesuffix(ADDED_ROWS))
                 rows.copy_(layer.base_layer.weight[layer.token_indices["default"]])
 
     def copy_adapters(self) -> None:
@@ -134,7 +143,7 @@ class _Transfer:
         """Any further ranks keep their start, at which they add nothing."""
         if not name.endswith(".base_layer.weight"):
             return False
-        layer: Any = self.model.get_submodule(name.removesuffix(".base_layer.weight"))
+        layer: Any = self._module(name.removesuffix(".base_layer.weight"))
         rank = len(adapter.down)
         if getattr(layer, "r", {}).get("default", 0) < rank:
             return False
@@ -156,7 +165,7 @@ class _Transfer:
         if names := [f"the adapter of {name}" for name in adapters if name not in unplaced] + unplaced:
             # A model of another type, or for other labels, is expected to leave the old head behind.
             is_alike = self.has_same_labels and self.stored.about["model"]["type"] == self.model.settings.type
-            is_expected = not adapters and not (is_alike and self.model.head.size) and self._keeps_every_layer(unplaced)
+            is_expected = not adapters and not (is_alike and self.row_heads) and self._keeps_every_layer(unplaced)
             layers = dict.fromkeys(re.sub(r"\.(weight|bias)$", "", name) for name in names)
             message = f"this model has no place for {plural(len(names), 'stored weight')}: {listing(layers, 8)}."
             fix = "" if is_expected else "to keep them, use the model settings of that run."
@@ -176,9 +185,18 @@ class _Transfer:
         return not any(re.search(r"\b(layers?|h|blocks)\.\d", name) for name in unplaced)
 
 
+def _label_rows(before: list[str], now: list[str]) -> dict[int, int] | None:
+    """Gives the stored row for each label, if only their order differs."""
+    rows = {label: row for row, label in enumerate(before)}
+    if len(rows) != len(before) or rows.keys() != set(now):
+        return None
+    return {row: rows[label] for row, label in enumerate(now)}
+
+
 def _bare(labels: list[str]) -> list[str]:
     return [label.rpartition(": ")[2] for label in labels]
 
 
 def _tail(name: str) -> str:
+    name = re.sub(r"^heads\.[^.]+", "heads", name)  # A head may be named for a field that has been renamed.
     return _BODY.sub("", name).replace("encoder.layer.", "layers.").replace("transformer.layer.", "layers.")

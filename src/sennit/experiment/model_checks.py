@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from sennit.config.tree import Key
 from sennit.errors import ConfigError, Finding, announce
-from sennit.models import Model
+from sennit.models import Network
 from sennit.models.encoders import EncoderSettings
 from sennit.models.ignored import Ignored
 
 
-def report(model: Model, layout: str, placed: Callable[[Finding, Key], Finding], may_refuse: bool) -> None:
+def report(model: Network, layout: str, placed: Callable[[Finding, Key], Finding], may_refuse: bool) -> None:
     """A run that is under way keeps the model that it began with, so there an error is only a warning."""
     findings = [placed(finding, key) for key, finding in (*_settings(model), *_layout(model, layout))]
     errors = [finding for finding in findings if finding.severity == "error"]
@@ -20,8 +20,8 @@ def report(model: Model, layout: str, placed: Callable[[Finding, Key], Finding],
         announce(replace(finding, severity="warning"))
 
 
-def _settings(model: Model) -> Iterator[tuple[Key, Finding]]:
-    for ignored in (*model.ignored_settings(), *_overridden_dropouts(model)):
+def _settings(model: Network) -> Iterator[tuple[Key, Finding]]:
+    for ignored in (*model.backbone.ignored_settings(), *_overridden_dropouts(model)):
         key = ("model", *ignored.key)
         message = f"{'.'.join(key)} {ignored.cause}."
         if ignored.changes_model:
@@ -34,11 +34,11 @@ def _settings(model: Model) -> Iterator[tuple[Key, Finding]]:
         yield key, Finding("weights-random", "warning", message, fix)
 
 
-def _encoders(model: Model) -> dict[str, EncoderSettings]:
+def _encoders(model: Network) -> dict[str, EncoderSettings]:
     return {name: settings for name, settings in model.settings.encoders.items() if settings}
 
 
-def _overridden_dropouts(model: Model) -> Iterator[Ignored]:
+def _overridden_dropouts(model: Network) -> Iterator[Ignored]:
     adapters: dict[tuple[str, ...], object] = {("lora",): getattr(model.settings, "lora", None)}
     adapters |= {("encoders", name, "lora"): encoder.lora for name, encoder in _encoders(model).items()}
     for key, lora in adapters.items():
@@ -47,20 +47,20 @@ def _overridden_dropouts(model: Model) -> Iterator[Ignored]:
             yield Ignored((*key, "dropout"), "is overridden by model.dropout", "remove one of the two.")
 
 
-def _random_frozen(model: Model) -> Iterator[tuple[str, ...]]:
+def _random_frozen(model: Network) -> Iterator[tuple[str, ...]]:
     if getattr(model.settings, "lora", None) and not getattr(model.settings, "pretrained", True):
         yield "model", "lora"
     for name in sorted(_encoders(model).keys() & model.inputs.keys()):
-        settings = model.encoder_settings(model.settings, name)
+        settings = model.backbone.encoder_settings(model.settings, name)
         has_weights = model.inputs[name].modality != "regions"
         if has_weights and (settings.frozen or settings.lora) and not (settings.name and settings.pretrained):
             yield "model", "encoders", name, "frozen" if settings.frozen else "lora"
 
 
-def _layout(model: Model, layout: str) -> Iterator[tuple[Key, Finding]]:
+def _layout(model: Network, layout: str) -> Iterator[tuple[Key, Finding]]:
     if layout != "packed":
         return
-    key, reasons = ("data", "layout"), model.padded_parts()
+    key, reasons = ("data", "layout"), model.backbone.padded_parts()
     for reason in reasons:
         yield key, Finding("config-value", "error", f"data.layout is packed, but {reason}.", "set it to auto.")
     if not reasons and not model.runs_packed:

@@ -6,10 +6,10 @@ import torch
 
 from sennit import registry
 from sennit.batch import Input
-from sennit.errors import ConfigError
+from sennit.compat.model import heads_and_network
 from sennit.experiment import inheriting, starting
 from sennit.experiment.schema import ExperimentSettings
-from sennit.models import Blueprint, Model
+from sennit.models import Blueprint, Network
 from sennit.models.pretrained.loading import Pretrained
 from sennit.ranks import Ranks
 from sennit.tasks import Task
@@ -19,24 +19,20 @@ from sennit.training.run_folder import RunFolder
 
 def new_model(
     settings: ExperimentSettings, inputs: Mapping[str, Input], task: Task, compute: Compute, ranks: Ranks, resumes: bool
-) -> Model:
+) -> Network:
     """The model on the host, with its pretrained weights, those of `init_from`, or the frozen ones of its run."""
-    model_class, head = registry.lookup("model", settings.model.type), task.head
-    hollow = settings.trainer.strategy == "fsdp" and ranks.size > 1 and not ranks.is_first
+    heads, network_class = heads_and_network(task, inputs)
+    on_meta_device = settings.trainer.strategy == "fsdp" and ranks.size > 1 and not ranks.is_first
     run = RunFolder(settings.output)
     # A rank that loads no checkpoint cannot see what it lacks, and reads the first rank's record.
-    recorded = starting.recorded_new_weights(run) if resumes or hollow else None
+    recorded = starting.recorded_new_weights(run) if resumes or on_meta_device else None
     pretrained = Pretrained(None, settings.model.dropout, trains_new=not resumes or recorded is not None)
-    blueprint = Blueprint(inputs, head, pretrained, settings.data.layout != "padded", compute.dtype, hollow)
+    blueprint = Blueprint(inputs, heads, pretrained, settings.data.layout != "padded", compute.dtype, on_meta_device)
     with torch.random.fork_rng([]):
-        if model_class.heads and head.kind not in model_class.heads:
-            fits = {"embeddings": "dual_encoder", "logits": "concat"}.get(head.kind, "hf")
-            message = f"the model {settings.model.type} cannot do the task {settings.task.type}."
-            raise ConfigError("model-unfit", message, f"set model.type to {fits}.")
         torch.default_generator.manual_seed(settings.seed)
-        model: Model = model_class(settings.model, blueprint)
-        model.settle()
-        model.unfreeze((recorded or ()) if resumes or hollow else model.new_weights)
+        model = network_class(registry.lookup("model", settings.model.type).build(settings.model, blueprint))
+        model.finish_building()
+        model.unfreeze((recorded or ()) if resumes or on_meta_device else model.new_weights)
         if resumes:
             starting.restore_frozen(model, run, task.fields)
         elif settings.model.init_from:

@@ -8,37 +8,34 @@ fields/, plugins/     tokenizers and processors; copies of the user's code, whic
 """
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from sennit import __version__, registry
 from sennit.batch import Input
+from sennit.compat.model import heads_and_network
 from sennit.config.loading import load_tree
 from sennit.config.plugins import is_imported, load_plugins
-from sennit.config.settings import component
+from sennit.config.settings import ComponentSettings, component
 from sennit.config.validation import validated
 from sennit.data.fields.base import Field
-from sennit.errors import Place, SennitError, first_line, listing, quote, redacted_tree, warn
+from sennit.errors import ConfigError, Place, SennitError, listing, quote, redacted_tree, warn
+from sennit.experiment.weight_files import ABOUT, FORMAT, FROZEN, WEIGHTS, read_frozen, read_weights, write_weights
 from sennit.files import atomically, display, is_run_folder, read_versioned, write_json
-from sennit.models import Blueprint, Model
+from sennit.models import Blueprint, Network
 from sennit.models.pretrained.loading import Pretrained
 from sennit.tasks import Task
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 
-FORMAT = 1
-WEIGHTS, FROZEN, ABOUT = "model.safetensors", "frozen.safetensors", "model.json"
 _INSIDE = "$inside"
 
 
-def build_field(name: str, settings: Any) -> Field:
+def build_field(name: str, settings: ComponentSettings) -> Field:
     field = registry.lookup("field", settings.type)(
         **{key: getattr(settings, key) for key in settings.model_fields_set}
     )
@@ -64,13 +61,6 @@ def save_model(folder: Path, engine: Engine, task: Task, plugins: list[str], ste
             write_json(scratch / ABOUT, _describe(scratch, engine, task, plugins))
 
     engine.ranks.on_first(write)
-
-
-def write_weights(tensors: dict[str, torch.Tensor], path: Path, step: int) -> None:
-    try:
-        save_file(tensors, path, {"step": str(step)})
-    except SafetensorError as error:
-        raise OSError(first_line(error)) from error
 
 
 def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> dict[str, Any]:
@@ -101,7 +91,7 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
         "task": task.settings.model_dump(mode="json"),
         "model": model.settings.model_dump(mode="json") | {"init_from": None},
         "fields": fields,
-        "inputs": {name: asdict(given) for name, given in model.inputs.items()},
+        "inputs": {name: asdict(field_input) for name, field_input in model.inputs.items()},
         "precision": engine.compute.precision,
         "trains_new_weights": model.blueprint.pretrained.trains_new,
     }
@@ -118,7 +108,7 @@ def model_folder(path: str | Path) -> Path:
 
 
 def require_trust(code: list[str], trusted: bool, place: Path) -> None:
-    if not trusted and (unknown := [Path(each).name for each in code if not is_imported(each)]):
+    if not trusted and (unknown := [Path(file).name for file in code if not is_imported(file)]):
         message = f"needs the code in {listing(unknown)}, which can do anything that you can."
         fix = "if you trust it, pass --trust-code, or trust_code=True from Python."
         raise SennitError("code-untrusted", message, fix, Place(display(place)))
@@ -129,9 +119,9 @@ class SavedModel:
         self.folder = model_folder(path)
         self.about = self._with_paths(read_versioned(self.folder / ABOUT, FORMAT))
         self._fields = self.about["fields"]
-        transforms = [each["transform"] for each in self._fields.values() if each.get("transform")]
+        transforms = [field["transform"] for field in self._fields.values() if field.get("transform")]
         # Any function of a module that is already imported could be named, so a transform always needs trust.
-        require_trust(self.about["plugins"] + [":".join(each) for each in transforms], trust_code, self.folder)
+        require_trust(self.about["plugins"] + list(map(":".join, transforms)), trust_code, self.folder)
         load_plugins(self.about["plugins"])
         self.task_settings = validated(lambda node: component("task", node), self.about["task"], ("task",))
         self.model_settings = validated(lambda node: component("model", node), self.about["model"], ("model",))
@@ -151,12 +141,13 @@ class SavedModel:
         fields = {}
         for name, stored in self._fields.items():
             node = stored | ({"transform": ":".join(stored["transform"])} if stored.get("transform") else {})
-            own = (changes or {}).get(name, {})
-            node |= ({"path": None} if "column" in own and "path" in node else {}) | dict(own)
+            changed = (changes or {}).get(name, {})
+            _require_same_classes(name, stored, changed)
+            node |= ({"path": None} if "column" in changed and "path" in node else {}) | dict(changed)
             if "***" in str(node.get("path")):
                 node["path"] = self._path_with_secrets(name, node["path"])
             field = fields[name] = build_field(
-                name, validated(lambda each: component("field", each), node, ("fields", name))
+                name, validated(lambda keys: component("field", keys), node, ("fields", name))
             )
             field.fit_as({}, [], None)
         return fields
@@ -173,57 +164,44 @@ class SavedModel:
         warn("secret-missing", message, fix, Place(display(self.folder)))
         return path
 
-    def model(self, task: Task, packed: bool, compute: Compute) -> Model:
-        inputs = {name: Input(**_with_tuples(given)) for name, given in self.about["inputs"].items()}
+    def model(self, task: Task, packed: bool, compute: Compute) -> Network:
+        inputs = {name: Input(**_with_tuples(stored)) for name, stored in self.about["inputs"].items()}
         pretrained = Pretrained(self.folder, trains_new=self.about.get("trains_new_weights", False))
-        blueprint = Blueprint(inputs, task.head, pretrained, packed, compute.dtype)
+        heads, network_class = heads_and_network(task, inputs)
+        blueprint = Blueprint(inputs, heads, pretrained, packed, compute.dtype)
         with torch.random.fork_rng([]):
-            model: Model = registry.lookup("model", self.model_settings.type)(self.model_settings, blueprint)
+            model = network_class(
+                registry.lookup("model", self.model_settings.type).build(self.model_settings, blueprint)
+            )
         trained = read_weights(self.folder, only_trained=True)
         model.unfreeze(trained.keys())
-        stored, own = trained | _read_frozen(self.folder), all_weights(model)
+        stored, weights = trained | read_frozen(self.folder), all_weights(model)
+        in_both = stored.keys() & weights.keys()
         if unfit := [
-            name
-            for name in stored | own
-            if name not in stored or name not in own or stored[name].shape != own[name].shape
+            name for name in stored | weights if name not in in_both or stored[name].shape != weights[name].shape
         ]:
             message = f"does not fit the model as it is built now: {listing(unfit, 3)}."
-            raise SennitError(
-                "weights-missing", message, "use the plugin code that it was trained with.", Place(display(self.folder))
-            )
+            fix = "use the settings and the plugin code that it was trained with."
+            raise SennitError("weights-missing", message, fix, Place(display(self.folder)))
         with torch.no_grad():
             for name, tensor in stored.items():
-                own[name].copy_(tensor)
-        model.settle()
+                weights[name].copy_(tensor)
+        model.finish_building()
         return model.eval()
+
+
+def _require_same_classes(name: str, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+    """The order of `names` is that of the model's outputs, so another order would swap the classes."""
+    names = changes.get("names")
+    if names is not None and stored.get("names") and list(map(str, names)) != stored["names"]:
+        message = f"data.fields.{name}.names cannot be changed: the model's outputs are {listing(stored['names'], 6)}."
+        raise ConfigError("config-value", message, "leave the override out, or train another run with it.")
 
 
 def _with_tuples(node: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in node.items()}
 
 
-def all_weights(model: Model) -> dict[str, torch.Tensor]:
+def all_weights(model: Network) -> dict[str, torch.Tensor]:
     engine = Engine(model, Compute(torch.device("cpu"), "fp32"))
     return engine.weights(trained=True) | engine.weights(trained=False)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        fix = "restore it from a copy."
-        raise SennitError("file-damaged", f"cannot be read: {first_line(error)}.", fix, Place(display(path))) from error
-
-
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    with _reading(path):
-        return load_file(path)
-
-
-def _read_frozen(folder: Path) -> dict[str, torch.Tensor]:
-    return read_tensors(folder / FROZEN) if (folder / FROZEN).exists() else {}
-
-
-def read_weights(folder: Path, only_trained: bool = False) -> dict[str, torch.Tensor]:
-    return read_tensors(folder / WEIGHTS) | ({} if only_trained else _read_frozen(folder))

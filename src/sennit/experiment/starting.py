@@ -11,33 +11,33 @@ import torch
 
 from sennit.data.fields.base import Field
 from sennit.errors import Place, SennitError, listing
-from sennit.experiment import saved
+from sennit.experiment import weight_files
 from sennit.experiment.inheriting import start_from
 from sennit.files import atomically, display, remove
-from sennit.models import Model
+from sennit.models import Network
 from sennit.training.run_folder import RunFolder
 
 
 def _copy_of_frozen(run: RunFolder) -> Path:
-    return run.checkpoints / saved.FROZEN
+    return run.checkpoints / weight_files.FROZEN
 
 
-def _frozen(model: Model) -> dict[str, torch.Tensor]:
+def _frozen(model: Network) -> dict[str, torch.Tensor]:
     return {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
 
 
-def record(model: Model, run: RunFolder) -> None:
+def record(model: Network, run: RunFolder) -> None:
     """Once, on the first rank, before the first step."""
     run.update(new_weights=list(model.new_weights))
     if model.settings.init_from and (frozen := _frozen(model)):
         on_host = {name: weight.detach().cpu().contiguous() for name, weight in frozen.items()}
         with atomically(_copy_of_frozen(run)) as scratch:
-            saved.write_weights(on_host, scratch, 0)
+            weight_files.write_weights(on_host, scratch, 0)
 
 
 def drop_copy(run: RunFolder) -> None:
     """Once model/ holds the frozen weights."""
-    if (run.model / saved.FROZEN).exists():
+    if (run.model / weight_files.FROZEN).exists():
         remove(_copy_of_frozen(run))
 
 
@@ -47,10 +47,10 @@ def recorded_new_weights(run: RunFolder) -> list[str] | None:
 
 
 @torch.no_grad()
-def restore_frozen(model: Model, run: RunFolder, fields: Mapping[str, Field]) -> None:
+def restore_frozen(model: Network, run: RunFolder, fields: Mapping[str, Field]) -> None:
     """Give a model that is about to resume the frozen weights that it was trained with."""
     frozen, earlier_run = _frozen(model), model.settings.init_from
-    paths = [run.model / saved.FROZEN, *([_copy_of_frozen(run)] if earlier_run else [])]
+    paths = [run.model / weight_files.FROZEN, *([_copy_of_frozen(run)] if earlier_run else [])]
     path = next((path for path in paths if path.exists()), None)
     has_checkpoint = run.has_checkpoints()
     if earlier_run and (not has_checkpoint or (frozen and not path)):
@@ -58,7 +58,7 @@ def restore_frozen(model: Model, run: RunFolder, fields: Mapping[str, Field]) ->
         start_from(model, earlier_run, fields, with_adapters=not has_checkpoint)
     if not path:
         return
-    stored = saved.read_tensors(path)
+    stored = weight_files.read_tensors(path)
     if unfit := [name for name in frozen if name not in stored or stored[name].shape != frozen[name].shape]:
         message = f"does not fit the model as it is built now: {listing(unfit, 3)}."
         fix = "undo the change to the model, or choose another `output`."

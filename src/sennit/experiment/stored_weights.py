@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from sennit.data.fields.text.tokenizer import Tokenizer
-from sennit.experiment import saved
+from sennit.experiment import saved, weight_files
 from sennit.files import read_versioned
+from sennit.models.network import head_key
 from sennit.models.pretrained.lora import plain_name
 
 ADDED_ROWS = ".trainable_tokens_delta.default"
@@ -34,8 +35,8 @@ class StoredWeights:
 
     def __init__(self, run: str | Path) -> None:
         self.folder = saved.model_folder(run)
-        self.about = read_versioned(self.folder / saved.ABOUT, saved.FORMAT)
-        stored = saved.read_weights(self.folder)
+        self.about = read_versioned(self.folder / weight_files.ABOUT, weight_files.FORMAT)
+        stored = without_backbone_prefix(weight_files.read_weights(self.folder))
         self.adapters = self._take_adapters(stored)
         self.tensors = {plain_name(name): tensor for name, tensor in stored.items() if ".original_module." not in name}
         for name in [name for name in self.tensors if name.endswith(ADDED_ROWS)]:
@@ -47,8 +48,15 @@ class StoredWeights:
     def labels(self) -> list[str]:
         return [label for field in self.about["fields"].values() for label in field.get("names") or ()]
 
+    def labels_of(self, head: str) -> list[str]:
+        """Gives the labels of a head, by its name among the weights."""
+        by_head = {head_key(name): field.get("names") for name, field in self.about["fields"].items()}
+        return by_head.get(head) or self.labels
+
     def text_field(self, weight: str) -> str | None:
-        return text_field_of(weight, [name for name, given in self.about["inputs"].items() if given["vocab_size"]])
+        return text_field_of(
+            weight, [name for name, field_input in self.about["inputs"].items() if field_input["vocab_size"]]
+        )
 
     def vocabulary(self, field: str) -> dict[str, int] | None:
         """None for a field of the user's own that keeps no tokenizer."""
@@ -59,10 +67,10 @@ class StoredWeights:
         return Tokenizer(self.folder / folder).whole.get_vocab()
 
     def _added_ids(self, weight: str, count: int) -> list[int]:
-        given = self.about["inputs"][self.text_field(weight)]
+        field_input = self.about["inputs"][self.text_field(weight)]
         parts = json.loads((self.folder / "parts.json").read_text())
-        ids: list[int] = parts[f"new ids of {given['keys'][0]}"]["value"]
-        return ids if len(ids) == count else [token for token in ids if token != given["pad_id"]]
+        ids: list[int] = parts[f"new ids of {field_input['keys'][0]}"]["value"]
+        return ids if len(ids) == count else [token for token in ids if token != field_input["pad_id"]]
 
     def _take_adapters(self, stored: dict[str, torch.Tensor]) -> dict[str, Adapter]:
         adapters = {}
@@ -80,6 +88,10 @@ class StoredWeights:
         by_field = {name: encoder["lora"] for name, encoder in settings["encoders"].items() if encoder}
         holder = next((part for part in weight.split(".")[:2] if part in by_field), None)
         return by_field.get(holder) or settings.get("lora") or by_field.get(self.text_field(weight))
+
+
+def without_backbone_prefix(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name.removeprefix("backbone."): tensor for name, tensor in tensors.items()}
 
 
 def text_field_of(weight: str, fields: list[str]) -> str | None:

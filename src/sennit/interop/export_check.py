@@ -32,8 +32,9 @@ from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.errors import Place, SennitError, first_line, listing, log, plural, warn
 from sennit.interop.export_rows import Rows
-from sennit.models import Model
-from sennit.models.backbones.hf import Hf
+from sennit.models import Network
+from sennit.models.base import Checkpoint
+from sennit.models.heads import Logits, TokenLogits
 from sennit.models.pretrained.loading import quietly
 
 Tensors = dict[str, Any]
@@ -97,28 +98,26 @@ def weight_digests(model: torch.nn.Module) -> dict[str, str]:
 
 
 @torch.no_grad()
-def record_probes(model: Model, rows: Rows) -> Reference:
+def record_probes(model: Network, checkpoint: Checkpoint, rows: Rows) -> Reference:
     """Before any adapter is merged."""
     probes = []
     for batch in rows.batches:
         (sample,) = batch.samples
         raw = {name: _raw(sample.fields[name], sample) for name in model.inputs}
-        probes.append(Probe(sample.place, raw, *_run_trained(model, batch)))
-    auto_class = model.auto_class if isinstance(model, Hf) else "AutoModel"
-    return Reference(probes, rows.origin, auto_class, model.head.multi_label)
+        probes.append(Probe(sample.place, raw, *_run_trained(model, checkpoint, batch)))
+    specs = model.blueprint.heads.values()
+    multi_label = all(isinstance(spec, Logits) and spec.independent for spec in specs)
+    return Reference(probes, rows.origin, checkpoint.auto_class, multi_label)
 
 
-def _run_trained(model: Any, batch: Batch) -> tuple[dict[str, Tensors], list[torch.Tensor]]:
-    if isinstance(model, Hf):
-        arguments = {_WHOLE: model.arguments(batch)}
-        return arguments, [model(batch)] if model.head.kind == "logits" else _run(model.model, arguments)
-    arguments = {}
-    for name, encoder in model.encoders.items():
-        if encoder.given.modality == "text":
-            arguments[name] = encoder.arguments(batch)
-        else:
-            arguments[name] = {"pixel_values": batch[encoder.given.keys[0]], **encoder.options}
-    return arguments, list(model(batch)["embeddings"].values())
+def _run_trained(model: Network, checkpoint: Checkpoint, batch: Batch) -> tuple[dict[str, Tensors], list[torch.Tensor]]:
+    arguments, specs = checkpoint.arguments(batch), model.blueprint.heads
+    if any(isinstance(spec, TokenLogits) for spec in specs.values()):  # Only the last few positions are compared.
+        return arguments, _run(checkpoint.model, arguments)
+    states = model.backbone.states(batch)
+    if _WHOLE in arguments:
+        return arguments, [torch.cat(list(states.outputs.values()), 1)]
+    return arguments, [F.normalize(vector, dim=-1) for vector in states.vectors.values()]
 
 
 def _run(model: Any, arguments: dict[str, Tensors]) -> list[torch.Tensor]:

@@ -33,10 +33,12 @@ def write_preprocessing(predictor: "Predictor", folder: Path) -> list[str]:
         elif isinstance(field, ImageField):
             limits += _write_image(field, folder)
         elif isinstance(field, VideoField):
-            limits += _write_video(field, isinstance(model, Hf), folder)
+            limits += _write_video(field, isinstance(model.backbone, Hf), folder)
         else:
             limits.append(f'transformers has no processor for the {given.modality} field "{name}"')
-        if not isinstance(model, Hf) and getattr(model.get_submodule(f"encoders.{name}"), "options", None):
+        if not isinstance(model.backbone, Hf) and getattr(
+            model.get_submodule(f"backbone.encoders.{name}"), "options", None
+        ):
             limits.append("the images are not of the checkpoint's size, so calls need interpolate_pos_encoding=True")
     heads = getattr(predictor._task, "labels", {})
     if len(heads) > 1:
@@ -48,7 +50,7 @@ def _token_inputs(model: Any, field: str) -> list[str]:
     """The tokenizer's outputs that the model was given in training."""
     given = model.inputs[field]
     keys = [key.removeprefix(given.prefix) for key in given.keys]
-    config = model.model.config if isinstance(model, Hf) else model.encoders[field].body.config
+    config = model.model.config if isinstance(model.backbone, Hf) else model.encoders[field].body.config
     if config.model_type.startswith("siglip"):
         return ["input_ids"]
     return [key for key in keys if key != "token_type_ids" or (getattr(config, "type_vocab_size", 0) or 0) > 1]

@@ -33,7 +33,7 @@ def changed_keys(settings: Settings) -> list[str]:
 def ignored_by_encoder(key: tuple[str, ...], settings: Settings, read: Collection[str]) -> Iterator[Ignored]:
     """Every encoder acts on `name` or refuses it, and one without a name is not pretrained."""
     for name in changed_keys(settings):
-        if name not in (*read, "name", "pretrained"):
+        if name not in (*read, "type", "name", "pretrained"):
             cause = f"has no effect here: it is for {_MEANT_FOR.get(name, 'another kind of encoder')}"
             yield Ignored((*key, name), cause, "remove it.")
 

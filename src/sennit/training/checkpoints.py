@@ -10,13 +10,16 @@ from typing import Any
 
 import torch
 
+from sennit.compat.weights import migrated_checkpoint
 from sennit.errors import Place, SennitError, first_line, warn
 from sennit.files import PARTIAL, display, move_files, read_versioned, remove, remove_files, write_json, writing
 from sennit.hashing import file_digest
-from sennit.training.engine import Engine
+from sennit.models.heads.logits import logit_sizes
+from sennit.training.engine import Engine, fill
 from sennit.training.run_files import CHECKPOINT_STATE, checkpoint_files, checkpoints
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the names of a model that held its own classifier."""
 
 
 class Checkpoints:
@@ -49,7 +52,7 @@ class Checkpoints:
             with writing(target):
                 raise OSError(first_line(cause.__context__ or cause)) from error
         hashes = {
-            name: own for part in self.ranks.together(lambda: self._hashes(scratch)) for name, own in part.items()
+            name: digest for part in self.ranks.together(lambda: self._hashes(scratch)) for name, digest in part.items()
         }
 
         def complete() -> None:
@@ -84,7 +87,7 @@ class Checkpoints:
                         place=Place(display(damaged)),
                     )
                     self.ranks.on_first(lambda: _set_aside(damaged))  # noqa: B023 - called at once
-                self._load(path)
+                self._load(path, state["format"])
                 return state
         if listed:
             fix = "restore one from a copy, or start again with --overwrite. model/ is still usable until then."
@@ -98,37 +101,52 @@ class Checkpoints:
             state = None
         else:
             state = read_versioned(path / CHECKPOINT_STATE, FORMAT)
-        hashes = {name: own for part in self.ranks.together(lambda: self._hashes(path)) for name, own in part.items()}
+        hashes = {
+            name: digest for part in self.ranks.together(lambda: self._hashes(path)) for name, digest in part.items()
+        }
         return state if state and state.pop("files", None) == hashes else None
 
-    def _load(self, path: Path) -> None:
+    def _load(self, path: Path, version: int) -> None:
         import torch.distributed.checkpoint as dcp
 
-        weights = self.engine.weights(trained=True)
         stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        shapes = {key.removeprefix("model/"): about.size for key, about in stored.items() if key.startswith("model/")}
-        if changed := [
-            name for name in shapes | weights if name not in weights or shapes.get(name) != weights[name].shape
-        ]:
-            message = f'does not fit the model as it is built now: "{changed[0]}" differs.'
-            raise SennitError(
-                "resume-differs", message, "undo the change, or choose another `output`.", Place(display(path))
-            )
-        tensors = {f"model/{name}": tensor.detach() for name, tensor in weights.items()}
-        for key, about in stored.items():
+        if version > 1:
+            self._read(path, self._targets(path, {key: (e.size, e.properties.dtype) for key, e in stored.items()}))
+            return
+        whole = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in stored.items()}
+        self._read(path, whole)
+        model = self.engine.model
+        whole = migrated_checkpoint(whole, model.settings.type, logit_sizes(model.blueprint.heads))
+        for key, target in self._targets(path, {key: (t.shape, t.dtype) for key, t in whole.items()}).items():
+            fill(target, whole.pop(key))
+
+    def _read(self, path: Path, tensors: dict[str, torch.Tensor]) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(tensors, **self._options(path))
+
+    def _targets(self, path: Path, stored: dict[str, tuple[torch.Size, torch.dtype]]) -> dict[str, torch.Tensor]:
+        """Gives the tensor that each stored one goes into. The optimizer's are made here."""
+        weights = self.engine.weights(trained=True)
+        shapes = {key.removeprefix("model/"): shape for key, (shape, _) in stored.items() if key.startswith("model/")}
+        for name in shapes | weights:
+            if name not in weights or shapes.get(name) != weights[name].shape:
+                message = f'does not fit the model as it is built now: "{name}" differs.'
+                fix = "undo the change, or choose another `output`."
+                raise SennitError("resume-differs", message, fix, Place(display(path)))
+        targets = {f"model/{name}": tensor.detach() for name, tensor in weights.items()}
+        for key, (shape, dtype) in stored.items():
             if key.startswith("optimizer/"):
                 name, _, part = key.removeprefix("optimizer/").rpartition("/")
                 weight = weights[name]
-                if about.size == weight.shape and part != "step":
-                    tensors[key] = torch.empty_like(weight, dtype=about.properties.dtype).detach()
+                if shape == weight.shape and part != "step":
+                    targets[key] = torch.empty_like(weight, dtype=dtype).detach()
                 else:
                     on_device = part != "step" or self.optimizer.defaults.get("fused")
-                    tensors[key] = torch.empty(
-                        about.size, dtype=about.properties.dtype, device=weight.device if on_device else "cpu"
-                    )
-                self.optimizer.state[weight][part] = tensors[key]
-        with warnings.catch_warnings(action="ignore"):
-            dcp.load(tensors, **self._options(path))
+                    targets[key] = torch.empty(shape, dtype=dtype, device=weight.device if on_device else "cpu")
+                self.optimizer.state[weight][part] = targets[key]
+        return targets
 
 
 def _remove_checkpoint(path: Path) -> None:

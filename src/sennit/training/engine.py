@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from sennit.batch import Batch
-from sennit.models import Model
+from sennit.models import Network
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import TrainStep
 from sennit.training.devices import Compute
@@ -24,12 +24,12 @@ class _Sealed:
         self.batch = batch
 
 
-def _unseal(model: Model, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(each.batch if isinstance(each, _Sealed) else each for each in args)
+def _unseal(model: Network, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(argument.batch if isinstance(argument, _Sealed) else argument for argument in args)
 
 
 class Engine:
-    def __init__(self, model: Model, compute: Compute, ranks: Ranks = ALONE) -> None:
+    def __init__(self, model: Network, compute: Compute, ranks: Ranks = ALONE) -> None:
         self.model, self.compute, self.ranks = model, compute, ranks
         self.loss_scale = 1.0
         self.is_sharded = False
@@ -40,6 +40,7 @@ class Engine:
         blocks = self.model.blocks()
         for block in blocks:
             if recompute:
+                # torch's wrappers for this are private, and would rename the weights.
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
             if compile_blocks:
                 block.compile(dynamic=True)
@@ -65,6 +66,9 @@ class Engine:
                 return self.model(batch)
             return self._wrapped(_Sealed(batch))
 
+    def without_adapters(self) -> AbstractContextManager[None]:
+        return self.model.without_adapters()
+
     def step(self, batches: Sequence[Batch], weights: Sequence[float] | None = None) -> TrainStep:
         return TrainStep(batches, weights or [1.0] * len(batches), self, self._backward, self.ranks, self._accumulating)
 
@@ -76,9 +80,9 @@ class Engine:
         return self._wrapped.no_sync() if more_follow and self._wrapped is not self.model else nullcontext()
 
     def gradient_norm(self) -> torch.Tensor:
-        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         if self.is_sharded and not self.ranks.is_first:  # What is not sharded is on every rank, and counts once.
-            gradients = [each for each in gradients if local(each) is not each]
+            gradients = [gradient for gradient in gradients if local(gradient) is not gradient]
         norm = torch.nn.utils.get_total_norm(list(map(local, gradients))).to(self.compute.device)
         if self.is_sharded:
             norm = norm.square()
@@ -105,9 +109,9 @@ class Engine:
 
     def weights(self, trained: bool) -> dict[str, torch.Tensor]:
         """What training changes, with the buffers, or what it leaves alone. A tied weight is listed once."""
-        parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad == trained}
+        parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad == trained}
         saved = self.model.state_dict().keys() if trained else ()
-        return parameters | {name: each for name, each in self.model.named_buffers() if name in saved}
+        return parameters | {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
 
     def whole_weights(self, trained: bool) -> dict[str, torch.Tensor]:
         """On the first rank's host. All ranks must call it."""
@@ -119,15 +123,20 @@ class Engine:
                 whole[name] = tensor.cpu().contiguous()
         return whole
 
-    @torch.no_grad()
     def load_whole(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, own in self.weights(trained=True).items():
-            whole = tensors[name].to(own.device)
-            if hasattr(own, "device_mesh"):
-                from torch.distributed.tensor import distribute_tensor
+        for name, weight in self.weights(trained=True).items():
+            fill(weight, tensors[name])
 
-                whole = distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)  # type: ignore[attr-defined]
-            own.copy_(whole)
+
+@torch.no_grad()
+def fill(target: Any, whole: torch.Tensor) -> None:
+    """Copies a whole tensor into one that may be sharded."""
+    whole = whole.to(target.device)
+    if hasattr(target, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(whole)
 
 
 def local(tensor: Any) -> torch.Tensor:

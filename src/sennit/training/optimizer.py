@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from sennit.config.settings import CountOrShare, Settings, invalid_at, share_of
 from sennit.config.tree import typed
 from sennit.errors import ConfigError, closest, first_line, listing, quote
-from sennit.models import Model
+from sennit.models import Network
 
 _SAFE_FOR_PRETRAINED = 5e-5
 _OPTIMIZERS = {
@@ -58,7 +58,7 @@ class OptimizerSettings(Settings, extra="allow"):
     def kind(self) -> Any:
         return _OPTIMIZERS[self.type.lower()]
 
-    def rate_for_pretrained(self, model: Model) -> float:
+    def rate_for_pretrained(self, model: Network) -> float:
         if self.pretrained_lr is not None:
             return self.pretrained_lr
         return max(self.lr / 10, min(self.lr, _SAFE_FOR_PRETRAINED)) if model.lowers_pretrained_lr else self.lr
@@ -80,7 +80,7 @@ class ScheduleSettings(Settings):
         return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.type]
 
 
-def build_optimizer(settings: OptimizerSettings, model: Model) -> torch.optim.Optimizer:
+def build_optimizer(settings: OptimizerSettings, model: Network) -> torch.optim.Optimizer:
     """Each group keeps its full rate as `peak_lr`, and the new weights' group comes first."""
     groups: dict[tuple[bool, bool], list[torch.nn.Parameter]] = {}
     for name, parameter in model.named_parameters():

@@ -7,23 +7,22 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from sennit.models import Model
+from sennit.models import Network
 from sennit.ranks import Ranks
 
 
-def shard(model: Model, blocks: list[nn.Module], device: torch.device, ranks: Ranks) -> None:
-    verdicts, model.pretrained_names = ranks.gather(([each.packed for each in model.trunks()], model.pretrained_names))[
-        0
-    ]
-    for trunk, packed in zip(model.trunks(), verdicts, strict=True):
-        trunk.set_packed(packed)
+def shard(model: Network, blocks: list[nn.Module], device: torch.device, ranks: Ranks) -> None:
+    bodies = model.backbone.packed_bodies()
+    verdicts, model.pretrained_names = ranks.gather(([body.packed for body in bodies], model.pretrained_names))[0]
+    for body, packed in zip(bodies, verdicts, strict=True):
+        body.set_packed(packed)
     # Frozen encoders run in the loader, outside any collective, and FSDP cannot split a single number.
-    whole = {each for encoder in model.cacheable().values() for each in encoder.parameters()}
+    whole = {weight for encoder in model.cacheable().values() for weight in encoder.parameters()}
     scalars = [
         (module, name)
         for module in model.modules()
-        for name, each in module.named_parameters(recurse=False)
-        if not each.ndim
+        for name, weight in module.named_parameters(recurse=False)
+        if not weight.ndim
     ]
     for module, name in scalars:
         whole.add(parameter := getattr(module, name))
@@ -31,13 +30,13 @@ def shard(model: Model, blocks: list[nn.Module], device: torch.device, ranks: Ra
             parameter.register_hook(lambda gradient: _mean_over_ranks(gradient, ranks))
     for parameter in whole:
         parameter.data = parameter.data.to(device)
-    loaded = {name: each.data for name, each in model.named_parameters() if each not in whole}
+    loaded = {name: weight.data for name, weight in model.named_parameters() if weight not in whole}
     _broadcast_buffers(model, device)
     _hollow_out(model, whole)
     mesh = init_device_mesh(device.type, (ranks.size,))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh, ignored_params=whole)
-    if hasattr(model, "set_reduce_scatter_unused_params") and getattr(model, "is_multimodal", False):
+    if hasattr(model, "set_reduce_scatter_unused_params") and model.is_multimodal:
         model.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
     filled = {}
     for name, parameter in model.named_parameters():

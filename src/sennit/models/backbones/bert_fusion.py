@@ -1,6 +1,6 @@
 """What VisualBERT, ViLBERT and MMBT share: a BERT taken apart, and pictures as tokens of its width."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -8,13 +8,13 @@ from torch import nn
 
 from sennit.batch import Batch
 from sennit.errors import ConfigError, SennitError
-from sennit.models.base import Blueprint, Model, ModelSettings
-from sennit.models.encoders import Tokens
+from sennit.models.base import Backbone, Blueprint, ModelSettings
 from sennit.models.encoders.text import fit_to_tokenizer, rows_to_train, text_arguments, text_model, text_settings_read
 from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
 from sennit.models.pretrained.lora import add_lora, train_rows
+from sennit.models.states import States, StateSizes, Tokens
 from sennit.models.unpadded.body import position_offset, use_packed_attention
-from sennit.models.unpadded.packing import Packing
+from sennit.models.unpadded.packing import Layout, layout
 
 _BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "visual_bert")
 _VISUAL = ("image", "video", "regions")
@@ -25,14 +25,14 @@ class FusionSettings(ModelSettings):
     """Layer-normalise visual features. On, unless the checkpoint was trained without."""
 
 
-class BertFusion(Model):
+class BertFusion(Backbone):
     Settings: ClassVar[Any] = FusionSettings
-    heads = ("logits",)
+    settings: FusionSettings
     grid: ClassVar[int] = 6
     """Tokens across a picture, unless its encoder's settings say otherwise."""
 
     @classmethod
-    def fields_used(cls, settings: Any, fields: list[str]) -> list[str]:
+    def fields_used(cls, settings: ModelSettings, fields: list[str]) -> list[str]:
         # Region features need no encoder, so naming only the BERT leaves no field out.
         return fields if len(settings.encoders) < 2 else super().fields_used(settings, fields)
 
@@ -40,7 +40,7 @@ class BertFusion(Model):
     def runs_packed(self) -> bool:
         return self.blueprint.packed
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: FusionSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.text_field, self.visual_field = self.only("text"), self.only(*_VISUAL)
         if others := [name for name in self.inputs if name not in (self.text_field, self.visual_field)]:
@@ -67,28 +67,35 @@ class BertFusion(Model):
 
     def _open_bert(self) -> dict[str, Any]:
         """Set `embeddings` and `layers`, and return the visual parts if it is a VisualBERT checkpoint."""
-        pretrained, given = self.blueprint.pretrained, self.inputs[self.text_field]
-        own = self.encoder_settings(self.settings, self.text_field)
-        bert = text_model(self.text_field, own, given, pretrained)
+        pretrained, field_input = self.blueprint.pretrained, self.inputs[self.text_field]
+        text_settings = self.encoder_settings(self.settings, self.text_field)
+        if text_settings.type:
+            message = f"{self.settings.type} is built on a BERT's own layers, so its text takes no other encoder."
+            raise ConfigError("model-unfit", message, "remove that encoder's `type`, or use `concat` or `mbt`.")
+        bert = text_model(self.text_field, text_settings, field_input, pretrained)
         config, visual = bert.config, {}
         if (
             config.model_type not in _BERTS
             or getattr(config, "embedding_size", config.hidden_size) != config.hidden_size
         ):
-            message = f'{self.settings.type} is built on a BERT, and "{own.name}" is a {config.model_type}.'
+            message = f'{self.settings.type} is built on a BERT, and "{text_settings.name}" is a {config.model_type}.'
             raise SennitError("model-unfit", message, "name a BERT, RoBERTa or DistilBERT, or use `concat` or `mbt`.")
-        new_ids = fit_to_tokenizer(bert, given, own.name or "the text encoder", pretrained)
-        new_rows = rows_to_train(new_ids, given, pretrained)
+        new_ids = fit_to_tokenizer(bert, field_input, text_settings.name or "the text encoder", pretrained)
+        new_rows = rows_to_train(new_ids, field_input, pretrained)
         if config.model_type == "visual_bert":
             visual = {name: part for name, part in bert.embeddings.named_children() if name.startswith("visual")}
             bert = _as_bert(bert)
-            pretrained.adopt(bert.parameters() if own.pretrained else ())
+            pretrained.adopt(bert.parameters() if text_settings.pretrained else ())
         use_packed_attention(bert.config)
         self.config, self.position_offset = bert.config, position_offset(bert)
-        self.adapted = (add_lora(bert, own.lora, trainable_token_indices=new_rows or None),) if own.lora else ()
-        if own.frozen:
+        self.adapted = (
+            (add_lora(bert, text_settings.lora, trainable_token_indices=new_rows or None),)
+            if text_settings.lora
+            else ()
+        )
+        if text_settings.frozen:
             bert.requires_grad_(False)
-        if own.frozen and new_rows:
+        if text_settings.frozen and new_rows:
             train_rows(bert, new_rows)
         self.embeddings = bert.embeddings
         self.layers = (bert.transformer if config.model_type == "distilbert" else bert.encoder).layer
@@ -103,11 +110,11 @@ class BertFusion(Model):
 
     def embed_text(self, batch: Batch) -> Tokens:
         """Word, position and segment embeddings, before the norm that text may share with the picture."""
-        given = self.inputs[self.text_field]
-        arguments = text_arguments(batch, given, self.config)
+        field_input = self.inputs[self.text_field]
+        arguments = text_arguments(batch, field_input, self.config)
         values = self.embeddings.word_embeddings(arguments["input_ids"])
         values = values + self.positions(values.shape[1])
-        return Tokens(values + self.segments(arguments), batch.host(given.keys[1]).bool())
+        return Tokens(values + self.segments(arguments), batch.host(field_input.keys[1]).bool())
 
     def positions(self, count: int) -> torch.Tensor:
         table = self.embeddings.position_embeddings
@@ -124,17 +131,17 @@ class BertFusion(Model):
         tokens = self.encoders[self.visual_field](batch)
         packing = self.packing(tokens)
         values = packing.unpack(self.projection(self.feature_norm(packing.pack(tokens.values))))
-        if self.picture_embeddings:
+        if self.picture_embeddings and tokens.pictures is not None:
             values = values + self.picture_embeddings(tokens.pictures)
         return tokens._replace(values=values)
 
-    def packing(self, tokens: Tokens) -> Packing:
-        return Packing(tokens.mask, tokens.values.device, self.blueprint.packed)
+    def packing(self, tokens: Tokens) -> Layout:
+        return layout(tokens.mask, tokens.values.device, self.blueprint.packed)
 
     def normalised(self, values: torch.Tensor) -> torch.Tensor:
         return self.embeddings.dropout(self.embeddings.LayerNorm(values))
 
-    def through_bert(self, *parts: Tokens) -> tuple[torch.Tensor, Packing]:
+    def through_bert(self, *parts: Tokens) -> tuple[torch.Tensor, Layout]:
         """One stack over several rows of tokens, end to end."""
         whole = Tokens(torch.cat([part.values for part in parts], 1), torch.cat([part.mask for part in parts], 1))
         packing = self.packing(whole)
@@ -143,14 +150,19 @@ class BertFusion(Model):
             hidden = layer(hidden, None, packing=packing)
         return hidden, packing
 
-    def classifier_of(self, width: int) -> nn.Module:
-        return nn.Sequential(
-            nn.Dropout(0.1),
-            nn.Linear(width, 2 * width),
-            nn.GELU(),
-            nn.LayerNorm(2 * width),
-            nn.Linear(2 * width, self.head.size),
+    def add_pooler(self, width: int) -> None:
+        """Adds the layers between the first token and the heads, and says what states there are."""
+        self.pooler = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, 2 * width), nn.GELU(), nn.LayerNorm(2 * width))
+        self.pooler.requires_grad_(self.blueprint.needs_vectors)
+        token_widths = {self.text_field: self.width, self.visual_field: self.visual_width}
+        self.state_sizes = StateSizes({"joint": 2 * width}, token_widths)
+
+    def as_states(self, first: torch.Tensor, tokens: Callable[[], tuple[Tokens, Tokens]]) -> States:
+        """`tokens` gives the text's and the picture's. Padding them again is a copy, so it waits until it is needed."""
+        by_field = (
+            zip((self.text_field, self.visual_field), tokens(), strict=True) if self.blueprint.token_fields else ()
         )
+        return States({"joint": self.pooler(first)}, dict(by_field))
 
 
 def _as_bert(visual_bert: Any) -> Any:

@@ -1,52 +1,51 @@
 """Each field is pooled to a vector, and a small network reads them together."""
 
 from functools import reduce
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import nn
 
 from sennit.batch import Batch
-from sennit.models.base import Blueprint, Model, ModelSettings
+from sennit.models.base import Backbone, Blueprint, ModelSettings
+from sennit.models.states import States, StateSizes
 
 DROPOUT = 0.2
 
 
-def projection(width: int, hidden: int) -> nn.Module:
-    return nn.Sequential(nn.LayerNorm(width), nn.Dropout(DROPOUT), nn.Linear(width, hidden))
-
-
-def classifier(width: int, hidden: int, size: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Dropout(DROPOUT), nn.Linear(hidden, size))
+def hidden_layer(width: int, hidden: int) -> list[nn.Module]:
+    return [nn.Linear(width, hidden), nn.GELU(), nn.Dropout(DROPOUT)]
 
 
 def in_full_precision(model: nn.Module) -> torch.autocast:
-    """These heads are too small to gain from bf16, whose three digits would make close scores tie."""
+    """These layers are too small to gain from bf16, whose three digits would make close scores tie."""
     return torch.autocast(next(model.parameters()).device.type, enabled=False)
 
 
-class Concat(Model):
+class PooledSettings(ModelSettings):
+    hidden: Annotated[int, Field(ge=1)] = 512
+    """The width of the layer between the encoders and the heads."""
+
+
+class Concat(Backbone):
     """Beside the vectors goes their product, without which a network is slow to learn whether two things agree."""
 
-    class Settings(ModelSettings):
-        hidden: Annotated[int, Field(ge=1)] = 512
-        """The width of the head."""
+    Settings = PooledSettings
 
-    heads = ("logits",)
-
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: PooledSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        self.encoders = self.build_encoders()
-        self.projections = nn.ModuleDict(
-            {k: projection(each.width, settings.hidden) for k, each in self.encoders.items()}
-        )
+        self.encoders, self.projections = self.build_encoders(), nn.ModuleDict()
+        for name, encoder in self.encoders.items():
+            layers = nn.LayerNorm(encoder.width), nn.Dropout(DROPOUT), nn.Linear(encoder.width, settings.hidden)
+            self.projections[name] = nn.Sequential(*layers)
         parts = len(self.encoders) + (len(self.encoders) > 1)
-        self.classifier = classifier(parts * settings.hidden, settings.hidden, self.head.size)
+        self.pooler = nn.Sequential(*hidden_layer(parts * settings.hidden, settings.hidden))
+        self.state_sizes = StateSizes({"joint": settings.hidden})
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch) -> States:
         pooled = {name: encoder(batch) for name, encoder in self.encoders.items()}
         with in_full_precision(self):
             vectors = [self.projections[name](vector) for name, vector in pooled.items()]
             product = [reduce(torch.mul, vectors)] if len(vectors) > 1 else []
-            return self.classifier(torch.cat([*vectors, *product], 1))
+            return States({"joint": self.pooler(torch.cat([*vectors, *product], 1))})

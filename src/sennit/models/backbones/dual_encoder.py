@@ -5,23 +5,22 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import nn
 
 from sennit.batch import Batch
 from sennit.config.settings import NameOrFolder
 from sennit.errors import ConfigError, SennitError, listing
-from sennit.models.base import Blueprint, Model, ModelSettings
+from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings
 from sennit.models.encoders import EncoderSettings
+from sennit.models.heads.embeddings import FIRST_BIAS, FIRST_TEMPERATURE, LARGEST_LOG_SCALE, Embeddings, embedded
 from sennit.models.ignored import Ignored, changed_keys
 from sennit.models.pretrained.lora import LoraSettings
+from sennit.models.states import States, StateSizes
 
-_LARGEST_SCALE = math.log(100)
 
-
-class DualEncoder(Model):
-    """Gives unit `embeddings` for whichever of its two fields the batch has, with `scale` and `bias` for logits."""
+class DualEncoder(Backbone):
+    """Gives a vector for whichever of its two fields the batch has. The head for embeddings comes attached."""
 
     class Settings(ModelSettings):
         name: NameOrFolder | None = None
@@ -30,23 +29,23 @@ class DualEncoder(Model):
         """For both towers of that checkpoint."""
         width: Annotated[int, Field(ge=1)] = 256
         """Of the shared space, where it is new."""
-        temperature: Annotated[float, Field(gt=0)] = 0.07
+        temperature: Annotated[float, Field(gt=0)] = FIRST_TEMPERATURE
         """Where the learned temperature starts."""
 
-    heads = ("embeddings",)
+    settings: Settings
 
     @classmethod
     def encoder_settings(cls, settings: Any, name: str) -> EncoderSettings:
-        own = super().encoder_settings(settings, name)
+        stated = super().encoder_settings(settings, name)
         if not settings.name:
-            return own
-        return own.changed(name=settings.name, lora=own.lora or (None if own.frozen else settings.lora))
+            return stated
+        return stated.changed(name=settings.name, lora=stated.lora or (None if stated.frozen else settings.lora))
 
     @classmethod
-    def fields_used(cls, settings: Any, fields: list[str]) -> list[str]:
+    def fields_used(cls, settings: ModelSettings, fields: list[str]) -> list[str]:
         return fields if len(settings.encoders) < 2 else super().fields_used(settings, fields)
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         if len(self.inputs) != 2:
             message = f"dual_encoder takes two fields, and has {listing(self.inputs)}."
@@ -65,15 +64,20 @@ class DualEncoder(Model):
             if len({encoder.width for encoder in self.encoders.values()}) > 1:
                 message = f'with this `pooling`, the towers of "{settings.name}" give vectors of different widths.'
                 raise ConfigError("config-value", message, "leave `pooling` out, to use the checkpoint's own.")
-            self.largest_scale = max(_LARGEST_SCALE, math.log(200) * (bias is not None))
+            self.largest_scale = max(LARGEST_LOG_SCALE, math.log(200) * (bias is not None))
         else:
             self.projections = nn.ModuleDict(
-                {name: self._projection(each.width) for name, each in self.encoders.items()}
+                {name: self._projection(encoder.width) for name, encoder in self.encoders.items()}
             )
             self.logit_scale, bias = nn.Parameter(torch.tensor(-math.log(settings.temperature))), None
-            self.largest_scale = _LARGEST_SCALE
-        self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if bias is None else bias
-        self.logit_bias.requires_grad_(self.head.multi_label)
+            self.largest_scale = LARGEST_LOG_SCALE
+        self.logit_bias = nn.Parameter(torch.tensor(FIRST_BIAS)) if bias is None else bias
+        attached = {name: spec for name, spec in blueprint.heads.items() if isinstance(spec, Embeddings)}
+        self.attached_heads = tuple(attached)
+        self.logit_scale.requires_grad_(self.logit_scale.requires_grad and bool(attached))
+        self.logit_bias.requires_grad_(any(spec.learns_bias for spec in attached.values()))
+        widths = {name: encoder.width if settings.name else settings.width for name, encoder in self.encoders.items()}
+        self.state_sizes = StateSizes(widths, separates_fields=True)
 
     def ignored_settings(self) -> Iterator[Ignored]:
         settings = self.settings
@@ -102,11 +106,21 @@ class DualEncoder(Model):
     def _projection(self, width: int) -> nn.Module:
         return nn.Sequential(nn.LayerNorm(width), nn.Dropout(0.1), nn.Linear(width, self.settings.width, bias=False))
 
-    def forward(self, batch: Batch) -> dict[str, Any]:
-        embeddings = {
-            name: F.normalize(self.projections[name](encoder(batch)).float(), dim=-1)
-            for name, encoder in self.encoders.items()
-            if encoder.given.keys[0] in batch or encoder.given.encoded_key in batch
-        }
-        scale = self.logit_scale.clamp(max=self.largest_scale).exp().reshape(())
-        return {"embeddings": embeddings, "scale": scale, "bias": self.logit_bias.reshape(()) * 1}
+    def forward(self, batch: Batch) -> States:
+        present = {name: encoder for name, encoder in self.encoders.items() if encoder.has_input(batch)}
+        vectors = {name: self.projections[name](encoder(batch)) for name, encoder in present.items()}
+        log_scale = self.logit_scale.clamp(max=self.largest_scale)
+        outputs = {name: embedded(vectors, log_scale, self.logit_bias) for name in self.attached_heads}
+        return States(vectors, outputs=outputs)
+
+    def checkpoint(self) -> Checkpoint | None:
+        if not self.settings.name or self.blueprint.heads.keys() - set(self.attached_heads):
+            return None
+        whole = next(iter(self.encoders.values())).checkpoint[0]
+        whole.logit_scale.data = self.logit_scale.data.clamp(max=self.largest_scale)
+        if getattr(whole, "logit_bias", None) is not None:
+            whole.logit_bias.data = self.logit_bias.data
+        return Checkpoint(whole, "AutoModel", self._tower_arguments)
+
+    def _tower_arguments(self, batch: Batch) -> dict[str, dict[str, Any]]:
+        return {name: encoder.arguments(batch) for name, encoder in self.encoders.items()}

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from sennit.batch import IGNORE, Batch
+from sennit.batch import Batch
 from sennit.config.settings import NameOrFolder, Options
 from sennit.errors import ConfigError, SennitError, listing, quote, warn
-from sennit.models.base import Blueprint, Model, ModelSettings, repeated_layers
+from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings, repeated_layers
 from sennit.models.encoders.text import fit_to_tokenizer, text_arguments
+from sennit.models.heads import Logits, TokenLogits
+from sennit.models.heads.logits import joined_labels, split_logits
 from sennit.models.ignored import Ignored, changed_keys, ignored_by_lora
 from sennit.models.pretrained.loading import has_dropout_setting, read_json
 from sennit.models.pretrained.lora import LoraSettings, add_lora, plain_name
 from sennit.models.pretrained.preprocessing import expected_by
-from sennit.models.unpadded.body import PackedBody, Reshape, is_causal
-from sennit.models.unpadded.packing import Packing
+from sennit.models.states import States
+from sennit.models.unpadded.body import PackedBody, is_causal
+from sennit.models.unpadded.packing import Layout
 
 _CLASSIFIERS = {
     ("text",): "AutoModelForSequenceClassification",
@@ -51,8 +54,8 @@ def _update(config: Any, changes: dict[str, Any], key: str) -> None:
             setattr(config, name, value)
 
 
-class Hf(Model):
-    """Language heads give `logits` at the labelled positions only, in row order: the vocabulary costs the most."""
+class Hf(Backbone):
+    """transformers has a class for each kind of head, so every head that the task describes comes attached."""
 
     class Settings(ModelSettings):
         name: NameOrFolder
@@ -64,11 +67,11 @@ class Hf(Model):
         config: Options = {}
         """Changes to its transformers config, such as {num_hidden_layers: 4}."""
 
-    heads = ("logits", "masked_tokens", "sentence_pairs", "next_tokens")
+    settings: Settings
     lowers_pretrained_lr = False
 
     @classmethod
-    def fields_used(cls, settings: Any, fields: list[str]) -> list[str]:
+    def fields_used(cls, settings: ModelSettings, fields: list[str]) -> list[str]:
         return fields
 
     @classmethod
@@ -79,35 +82,53 @@ class Hf(Model):
         sees_images = modality == "text" and "vision_config" in config
         return expected_by(settings.name, modality) | ({"processor": settings.name} if sees_images else {})
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         pretrained, name = blueprint.pretrained, settings.name
-        if self.head.kind != "logits" and len(self.inputs) > 1:
+        self._row_heads = {head: spec for head, spec in blueprint.heads.items() if isinstance(spec, Logits)}
+        self._token_head, self.attached_heads = self._choose_token_head(), tuple(blueprint.heads)
+        self._predicts_next = bool(self._token_head and cast(TokenLogits, blueprint.heads[self._token_head]).causal)
+        if self._token_head and len(self.inputs) > 1:
             message = f"a language model reads one field, and has {listing(self.inputs)}."
             raise ConfigError("model-fields", message, "remove the others. A `chat` field reads its own `images`.")
         config = self._config()
-        self.is_multimodal = self.head.kind == "next_tokens" and hasattr(config, "vision_config")
+        self.is_multimodal = self._predicts_next and hasattr(config, "vision_config")
         self.auto_class = self._auto_class(config)
-        self.text = next((given for given in self.inputs.values() if given.modality == "text"), None)
+        self.text = next((field_input for field_input in self.inputs.values() if field_input.modality == "text"), None)
         is_half = settings.lora and getattr(config, "dtype", None) == blueprint.frozen_dtype
-        with torch.device("meta") if blueprint.hollow else nullcontext():
-            weights, dtype = settings.pretrained and not blueprint.hollow, blueprint.frozen_dtype if is_half else None
+        with torch.device("meta") if blueprint.on_meta_device else nullcontext():
+            weights, dtype = (
+                settings.pretrained and not blueprint.on_meta_device,
+                blueprint.frozen_dtype if is_half else None,
+            )
             self.model = pretrained.transformers(name, "model", self.auto_class, config, weights, dtype)
             new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else []
-        self.trunk = None
+        self.packed_body = None
         if self.text and len(self.inputs) == 1:
             body = self.model.get_decoder() if self.is_multimodal else self.model.base_model
-            if config.is_encoder_decoder and self.head.kind != "logits":
+            if config.is_encoder_decoder and self._token_head:
                 raise SennitError("model-unfit", f'"{name}" is an encoder-decoder.', "use a BERT or a decoder.")
             body.config.use_cache = False
             self._is_causal = is_causal(body)
             if not config.is_encoder_decoder:
-                self.trunk = PackedBody(body, name, self.text.max_length, self.model.base_model)
+                self.packed_body = PackedBody(body, name, self.text.max_length, self.model.base_model)
         for key, parameter in self.model.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and "mask_token" not in key)
-        self.adapted = (self._add_lora(new_ids),) if settings.lora else None
+        self.adapted = (self._add_lora(new_ids),) if settings.lora else ()
         if settings.lora:
             self.new_weights = tuple(self._frozen_among(pretrained.lacking.get(name, [])))
+
+    def _choose_token_head(self) -> str | None:
+        """Names the head over the vocabulary. Beside a masked one, there can be one head of two classes."""
+        heads = self.blueprint.heads
+        others = {name: spec for name, spec in heads.items() if name not in self._row_heads}
+        if not others:
+            return None
+        (name, spec), row_sizes = next(iter(others.items())), [spec.size for spec in self._row_heads.values()]
+        if len(others) > 1 or not isinstance(spec, TokenLogits) or row_sizes not in ([], [] if spec.causal else [2]):
+            message = f"transformers has no model with the heads {listing(heads)}, which this task needs."
+            raise ConfigError("model-unfit", message, "set model.type to dual_encoder for embeddings, or to a fusion.")
+        return name
 
     def _frozen_among(self, keys: list[str]) -> Iterator[str]:
         for name, parameter in self.model.named_parameters():
@@ -119,7 +140,7 @@ class Hf(Model):
         yield from super().ignored_settings()
         yield from self._ignored_encoders()
         settings, config = self.settings, self.model.config
-        for adapted in self.adapted or ():
+        for adapted in self.adapted:
             yield from ignored_by_lora(("lora",), settings.lora, adapted)
         has_dropout = has_dropout_setting(config) or any(isinstance(part, nn.Dropout) for part in self.modules())
         if settings.dropout and not has_dropout:
@@ -147,7 +168,7 @@ class Hf(Model):
                 yield Ignored(("encoders", name, key), cause, fix, key in _ABOUT_WEIGHTS and not is_met)
 
     def padded_parts(self) -> list[str]:
-        if self.text and not self.trunk:
+        if self.text and not self.packed_body:
             return [f"{self.settings.name} runs padded, since only a text encoder or a decoder can be packed"]
         return super().padded_parts()
 
@@ -155,26 +176,30 @@ class Hf(Model):
         settings, pretrained = self.settings, self.blueprint.pretrained
         config = pretrained.config(settings.name, "model")
         _update(config, settings.config, "model.config")
-        if self.head.kind == "logits":
-            own, labels = _own_labels(config.to_dict()), list(self.head.labels)
-            if settings.pretrained and own and own != labels and len(own) == len(labels):
-                message = f"the checkpoint's head was trained for {listing(own)}, and now stands for {listing(labels)}."
+        if not self._token_head:
+            specs = self._row_heads.values()
+            trained, labels = _own_labels(config.to_dict()), list(joined_labels(self._row_heads))
+            labels = labels or [f"LABEL_{at}" for at in range(sum(spec.size for spec in specs))]
+            if settings.pretrained and trained and trained != labels and len(trained) == len(labels):
+                message = (
+                    f"the checkpoint's head was trained for {listing(trained)}, and now stands for {listing(labels)}."
+                )
                 warn("labels-renamed", message, "check that the two lists are in the same order.")
             config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
-            config.problem_type = "multi_label_classification" if self.head.multi_label else None
+            config.problem_type = "multi_label_classification" if all(spec.independent for spec in specs) else None
         return config
 
     def _auto_class(self, config: Any) -> str:
-        if self.head.kind == "next_tokens":
+        if self._predicts_next:
             return "AutoModelForImageTextToText" if self.is_multimodal else "AutoModelForCausalLM"
-        if self.head.kind == "sentence_pairs":
+        if self._token_head and self._row_heads:
             if config.model_type not in ("bert", "ernie", "mobilebert", "megatron-bert", "fnet"):
                 message = f"a {config.model_type} has no head for next-sentence prediction."
                 raise ConfigError("model-unfit", message, "set the field's `next_sentence: false`, or use a BERT.")
             return "AutoModelForPreTraining"
-        if self.head.kind == "masked_tokens":
+        if self._token_head:
             return "AutoModelForMaskedLM"
-        modalities = tuple(sorted(given.modality for given in self.inputs.values()))
+        modalities = tuple(sorted(field_input.modality for field_input in self.inputs.values()))
         if modalities not in _CLASSIFIERS:
             message = f"transformers has no classifier for the fields {listing(self.inputs)}."
             raise ConfigError("model-fields", message, "for a pair of texts, list both columns in one field.")
@@ -182,22 +207,22 @@ class Hf(Model):
 
     def _add_lora(self, new_ids: list[int]) -> Any:
         model, options = self.model, {}
-        if self.head.kind != "next_tokens":
+        if not self._predicts_next:
             heads = [
                 name
                 for name, part in model.named_children()
                 if part is not model.base_model and list(part.parameters())
             ]
             has_pooler = getattr(model.base_model, "pooler", None) is not None
-            options["modules_to_save"] = (heads if self.head.kind == "logits" else []) + ["pooler"] * has_pooler
+            options["modules_to_save"] = ([] if self._token_head else heads) + ["pooler"] * has_pooler
         if new_ids:
             tables = [model.get_input_embeddings(), model.get_output_embeddings()]
             is_tied = tables[1] is None or tables[1].weight is tables[0].weight
             named = {name: new_ids for name, part in model.named_modules() if part in tables}
             options["trainable_token_indices"] = new_ids if is_tied else named  # type: ignore[assignment]
-        with torch.device("meta") if self.blueprint.hollow else nullcontext():
+        with torch.device("meta") if self.blueprint.on_meta_device else nullcontext():
             adapted = add_lora(
-                model, self.settings.lora, self.trunk.body if self.trunk else model.base_model, **options
+                model, self.settings.lora, self.packed_body.body if self.packed_body else model.base_model, **options
             )
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -206,56 +231,64 @@ class Hf(Model):
 
     def blocks(self) -> list[nn.Module]:
         # A vision tower runs only for batches with images, so ranks could not gather its layers together.
-        return list(repeated_layers(self.trunk.body if self.is_multimodal and self.trunk else self.model))
+        return list(repeated_layers(self.packed_body.body if self.is_multimodal and self.packed_body else self.model))
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         """What its transformers model is called with."""
         if self.is_multimodal and self.text:
-            own = {key.removeprefix(self.text.prefix): value for key, value in batch.items()}
-            return {key: value for key, value in own.items() if key != "labels"}
+            unprefixed = {key.removeprefix(self.text.prefix): value for key, value in batch.items()}
+            return {key: value for key, value in unprefixed.items() if key != "labels"}
         arguments = text_arguments(batch, self.text, self.model.config) if self.text else {}
-        for given in self.inputs.values():
-            if given is not self.text:
-                names = [key.removeprefix(given.prefix).removesuffix("_videos") for key in given.keys]
-                arguments |= {name: batch[key] for name, key in zip(names, given.keys, strict=True)}
+        for field_input in self.inputs.values():
+            if field_input is not self.text:
+                names = [key.removeprefix(field_input.prefix).removesuffix("_videos") for key in field_input.keys]
+                arguments |= {name: batch[key] for name, key in zip(names, field_input.keys, strict=True)}
         return arguments
 
-    def forward(self, batch: Batch) -> Any:
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.model, self.auto_class, lambda batch: {"": self.arguments(batch)})
+
+    def forward(self, batch: Batch) -> States:
         arguments = self.arguments(batch)
-        if not self.trunk or not self.text:
-            return self.model(**arguments).logits
-        mask, chosen = batch.host(self.text.keys[1]), self._labelled(batch)
-        ids = batch.host(self.text.keys[0]) if arguments.keys() == {"input_ids", "attention_mask"} else None
-        with self.trunk.running(mask, arguments["input_ids"].device, self._reshape(chosen), ids, chosen):
+        positions = batch.positions.get(self._token_head or "")
+        with self._unpadded(batch, arguments, positions):
             output = self.model(**arguments)
-        if self.head.kind == "logits":
-            return output.logits
-        if self.head.kind == "sentence_pairs":
-            return {"logits": output.prediction_logits[0], "next_sentence": output.seq_relationship_logits}
-        return {"logits": output.logits[0]}
+        if not self._token_head:
+            return States(outputs=split_logits(output.logits, self._row_heads))
+        outputs, logits = {}, output.get("logits")
+        if self._row_heads:
+            outputs, logits = dict.fromkeys(self._row_heads, output.seq_relationship_logits), output.prediction_logits
+        return States(outputs={self._token_head: logits if positions is None else logits[0], **outputs})
 
-    def _labelled(self, batch: Batch) -> np.ndarray:
-        """[batch, length]: the positions whose output meets a label."""
-        assert self.text
-        if self.head.kind == "logits":
-            return np.zeros(batch[self.text.keys[0]].shape, bool)
-        chosen = batch.host(f"{self.text.prefix}labels").numpy() != IGNORE
-        return np.pad(chosen[:, 1:], ((0, 0), (0, 1))) if self.head.kind == "next_tokens" else chosen
+    def _unpadded(
+        self, batch: Batch, arguments: dict[str, Any], positions: np.ndarray | None
+    ) -> AbstractContextManager[None]:
+        """Within this, the body skips padding, and hands its head only the states that are needed."""
+        if not self.packed_body or not self.text:
+            return nullcontext()
+        mask, device = batch.host(self.text.keys[1]), arguments["input_ids"].device
+        ids = batch.host(self.text.keys[0]) if arguments.keys() == {"input_ids", "attention_mask"} else None
+        if positions is not None:
 
-    def _reshape(self, chosen: np.ndarray) -> Reshape | None:
-        if self.head.kind == "logits":
-            # A decoder's head looks for the last token by the pad id, which may also be in the text. So that it
-            # cannot go wrong, every position gets the last real token, found by the mask.
-            def last(hidden: torch.Tensor, packing: Packing) -> torch.Tensor:
-                return packing.last(hidden)[:, None].expand(-1, chosen.shape[1], -1)
+            def selected(hidden: torch.Tensor, layout: Layout) -> torch.Tensor:
+                return layout.select(hidden, positions)[None]
 
-            return last if self._is_causal else None
-        return lambda hidden, packing: packing.select(hidden, chosen)[None]
+            return self.packed_body.running(mask, device, selected, ids, positions)
+        if self._token_head:
+            return self.packed_body.running(mask, device, None, ids)
+
+        # A decoder's head looks for the last token by the pad id, which may also be in the text. So that it cannot go
+        # wrong, every position gets the last real token, found by the mask.
+        def last(hidden: torch.Tensor, layout: Layout) -> torch.Tensor:
+            return layout.last(hidden)[:, None].expand(-1, mask.shape[1], -1)
+
+        nowhere = None if torch.compiler.is_exporting() else np.zeros(mask.shape, bool)
+        return self.packed_body.running(mask, device, last if self._is_causal else None, ids, nowhere)
 
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:
         """The new tokens for a batch that is padded on the left."""
-        assert self.trunk and self.text
+        assert self.packed_body and self.text
         arguments = self.arguments(batch)
-        with self.trunk.as_written():
+        with self.packed_body.as_written():
             output = self.model.generate(**arguments, use_cache=True, pad_token_id=self.text.pad_id, **options)
         return output[:, arguments["input_ids"].shape[1] :]

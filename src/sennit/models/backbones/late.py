@@ -1,30 +1,26 @@
-"""Each field makes its own prediction, and the logits are averaged. It cannot learn how fields interact."""
+"""Each field has its own vector, so a classifier averages a prediction from each. It cannot learn how they interact."""
 
-from typing import Any
-
-import torch
 from torch import nn
 
 from sennit.batch import Batch
-from sennit.models.backbones.concat import Concat, classifier, in_full_precision
-from sennit.models.base import Blueprint, Model
+from sennit.models.backbones.concat import PooledSettings, hidden_layer, in_full_precision
+from sennit.models.base import Backbone, Blueprint
+from sennit.models.states import States, StateSizes
 
 
-class Late(Model):
-    Settings = Concat.Settings
-    heads = ("logits",)
+class Late(Backbone):
+    Settings = PooledSettings
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: PooledSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
-        self.encoders = self.build_encoders()
-        self.classifiers = nn.ModuleDict(
-            {
-                name: nn.Sequential(nn.LayerNorm(each.width), classifier(each.width, settings.hidden, self.head.size))
-                for name, each in self.encoders.items()
-            }
-        )
+        self.encoders, self.poolers = self.build_encoders(), nn.ModuleDict()
+        for name, encoder in self.encoders.items():
+            self.poolers[name] = nn.Sequential(
+                nn.LayerNorm(encoder.width), *hidden_layer(encoder.width, settings.hidden)
+            )
+        self.state_sizes = StateSizes(dict.fromkeys(self.encoders, settings.hidden), separates_fields=True)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        pooled = {name: encoder(batch) for name, encoder in self.encoders.items()}
+    def forward(self, batch: Batch) -> States:
+        pooled = {name: encoder(batch) for name, encoder in self.encoders.items() if encoder.has_input(batch)}
         with in_full_precision(self):
-            return torch.stack([self.classifiers[name](vector) for name, vector in pooled.items()]).mean(0)
+            return States({name: self.poolers[name](vector) for name, vector in pooled.items()})

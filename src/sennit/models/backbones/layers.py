@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from sennit.models.unpadded.packing import Packing, attend
+from sennit.models.unpadded.packing import Layout, attend
 
 _DROPOUT = 0.1
 
@@ -20,10 +20,12 @@ class Attention(nn.Module):
         self.out = nn.Linear(inner, width)
         self.dropout = nn.Dropout(_DROPOUT)
 
-    def forward(self, own: torch.Tensor, packing: Packing, other: torch.Tensor, other_packing: Packing) -> torch.Tensor:
+    def forward(
+        self, states: torch.Tensor, packing: Layout, other: torch.Tensor, other_packing: Layout
+    ) -> torch.Tensor:
         query, key, value = (
-            each.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for each in (self.query(own), self.key(other), self.value(other))
+            projected.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for projected in (self.query(states), self.key(other), self.value(other))
         )
         rate = self.dropout.p if self.training else 0.0
         return self.dropout(self.out(attend(query, key, value, packing, other_packing, rate=rate).flatten(2)))
@@ -50,13 +52,13 @@ class PostNormLayer(nn.Module):
 
     def forward(
         self,
-        own: torch.Tensor,
-        packing: Packing,
+        states: torch.Tensor,
+        packing: Layout,
         other: torch.Tensor | None = None,
-        other_packing: Packing | None = None,
+        other_packing: Layout | None = None,
     ) -> torch.Tensor:
-        attended = self.attention(own, packing, own if other is None else other, other_packing or packing)
-        hidden = self.attention_norm(own + attended)
+        attended = self.attention(states, packing, states if other is None else other, other_packing or packing)
+        hidden = self.attention_norm(states + attended)
         return self.output_norm(hidden + self.feed_forward(hidden))
 
 
@@ -68,7 +70,7 @@ class PreNormLayer(nn.Module):
         self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads)
         self.feed_forward = nn.Sequential(nn.LayerNorm(width), _feed_forward(width, 4 * width))
 
-    def forward(self, hidden: torch.Tensor, packing: Packing) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, packing: Layout) -> torch.Tensor:
         normalised = self.attention_norm(hidden)
         hidden = hidden + self.attention(normalised, packing, normalised, packing)
         return hidden + self.feed_forward(hidden)

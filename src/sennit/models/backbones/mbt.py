@@ -14,21 +14,21 @@ from sennit.batch import Batch
 from sennit.config.settings import invalid_at
 from sennit.errors import ConfigError
 from sennit.models.backbones.layers import PreNormLayer
-from sennit.models.base import Blueprint, Model, ModelSettings
-from sennit.models.encoders import Tokens
+from sennit.models.base import Backbone, Blueprint, ModelSettings
 from sennit.models.encoders.text import heads_for
-from sennit.models.unpadded.packing import Packing
+from sennit.models.states import States, StateSizes, Tokens
+from sennit.models.unpadded.packing import layout
 
 _GRID = 2
 
 
 class _Stream(nn.Module):
-    def __init__(self, given: int, width: int, layers: int, outputs: int) -> None:
+    def __init__(self, encoded: int, width: int, layers: int) -> None:
         super().__init__()
-        self.projection = nn.Sequential(nn.LayerNorm(given), nn.Linear(given, width))
+        self.projection = nn.Sequential(nn.LayerNorm(encoded), nn.Linear(encoded, width))
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.layers = nn.ModuleList(PreNormLayer(width, heads_for(width)) for _ in range(layers))
-        self.classifier = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+        self.norm = nn.LayerNorm(width)
 
     def embed(self, tokens: Tokens) -> Tokens:
         values = self.projection(tokens.values).float()
@@ -37,11 +37,12 @@ class _Stream(nn.Module):
         angles = torch.arange(count, device=values.device)[:, None] * rates
         values = values + torch.cat([angles.sin(), angles.cos()], 1)
         return Tokens(
-            torch.cat([self.class_token.expand(len(values), -1, -1), values], 1), F.pad(tokens.mask, (1, 0), value=True)
+            torch.cat([self.class_token.expand(values.shape[0], -1, -1), values], 1),
+            F.pad(tokens.mask, (1, 0), value=True),
         )
 
 
-class Mbt(Model):
+class Mbt(Backbone):
     class Settings(ModelSettings):
         width: Annotated[int, Field(ge=8, multiple_of=8)] = 128
         """Of each field's transformer."""
@@ -59,13 +60,13 @@ class Mbt(Model):
                 raise invalid_at(("fusion_layer",), message, f"set it to {self.layers - 2} or less.")
             return self
 
-    heads = ("logits",)
+    settings: Settings
 
     @property
     def runs_packed(self) -> bool:
         return self.blueprint.packed
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         if len(self.inputs) < 2:
             raise ConfigError("model-fields", "mbt fuses two or more fields.", "list each under model.encoders.")
@@ -73,25 +74,24 @@ class Mbt(Model):
         self.fusion_layer = usual if settings.fusion_layer is None else settings.fusion_layer
         self.encoders = self.build_encoders(_GRID)
         self.streams = nn.ModuleDict(
-            {
-                name: _Stream(each.width, settings.width, settings.layers, self.head.size)
-                for name, each in self.encoders.items()
-            }
+            {name: _Stream(encoder.width, settings.width, settings.layers) for name, encoder in self.encoders.items()}
         )
         self.bottleneck = nn.Parameter(0.02 * torch.randn(1, settings.bottlenecks, settings.width))
+        widths = dict.fromkeys(self.inputs, settings.width)
+        self.state_sizes = StateSizes(widths, widths)
 
-    def logits_by_field(self, batch: Batch) -> dict[str, torch.Tensor]:
+    def forward(self, batch: Batch) -> States:
         streams: Any = self.streams
         tokens = {name: stream.embed(self.encoders[name](batch)) for name, stream in streams.items()}
         hidden, packings, count = {}, {}, self.settings.bottlenecks
         for name, (values, mask, _, _) in tokens.items():
-            packing = Packing(mask, values.device, self.blueprint.packed)
+            packing = layout(mask, values.device, self.blueprint.packed)
             values = packing.pack(values)
             for layer in streams[name].layers[: self.fusion_layer]:
                 values = layer(values, packing)
             hidden[name] = packing.unpack(values)
-            packings[name] = Packing(F.pad(mask, (count, 0), value=True), values.device, self.blueprint.packed)
-        shared = self.bottleneck.expand(len(mask), -1, -1)
+            packings[name] = layout(F.pad(mask, (count, 0), value=True), values.device, self.blueprint.packed)
+        shared = self.bottleneck.expand(mask.shape[0], -1, -1)
         for at in range(self.fusion_layer, self.settings.layers):
             versions = []
             for name, packing in packings.items():
@@ -99,7 +99,7 @@ class Mbt(Model):
                 version, hidden[name] = packing.unpack(joined).tensor_split([count], 1)
                 versions.append(version)
             shared = torch.stack(versions).mean(0)
-        return {name: streams[name].classifier(values[:, 0]) for name, values in hidden.items()}
-
-    def forward(self, batch: Batch) -> torch.Tensor:
-        return torch.stack(list(self.logits_by_field(batch).values())).mean(0)
+        vectors = {name: streams[name].norm(values[:, 0]) for name, values in hidden.items()}
+        wanted = self.blueprint.token_fields
+        by_field = {name: Tokens(streams[name].norm(hidden[name][:, 1:]), tokens[name].mask[:, 1:]) for name in wanted}
+        return States(vectors, by_field)

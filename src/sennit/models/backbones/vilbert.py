@@ -1,6 +1,6 @@
 """ViLBERT (Lu et al. 2019): a stream for text and a stream for regions, which attend to each other."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,8 @@ from sennit.errors import ConfigError
 from sennit.models.backbones.bert_fusion import BertFusion, FusionSettings
 from sennit.models.backbones.layers import PostNormLayer
 from sennit.models.base import Blueprint
-from sennit.models.encoders import Tokens
 from sennit.models.encoders.text import heads_for
+from sennit.models.states import States, Tokens
 
 
 class Vilbert(BertFusion):
@@ -25,7 +25,9 @@ class Vilbert(BertFusion):
         visual_width: Annotated[int, Field(ge=8)] | None = None
         """4/3 of the BERT's unless stated."""
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    settings: Settings
+
+    def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         text, visual = self.width, self.visual_width
         rounds = settings.rounds or max(1, len(self.layers) // 2)
@@ -40,10 +42,10 @@ class Vilbert(BertFusion):
         self.visual_co_attention = nn.ModuleList(PostNormLayer(visual, heads, visual, text) for _ in range(rounds))
         self.visual_layers = nn.ModuleList(PostNormLayer(visual, heads, visual) for _ in range(rounds))
         self.text_pooler, self.visual_pooler = nn.Linear(text, visual), nn.Linear(visual, visual)
-        self.classifier = self.classifier_of(visual)
+        self.add_pooler(visual)
         # A new norm would rescale the text between two pretrained layers. It starts at the scale of the one before.
         for before, layer in zip([self.embeddings, *self.layers][-rounds - 1 :], self.text_co_attention, strict=False):
-            norms = [each for each in before.modules() if isinstance(each, nn.LayerNorm)]
+            norms = [module for module in before.modules() if isinstance(module, nn.LayerNorm)]
             nn.init.constant_(layer.output_norm.weight, norms[-1].weight.detach().mean().item())  # type: ignore[union-attr, arg-type]
 
     @property
@@ -53,6 +55,8 @@ class Vilbert(BertFusion):
     def _regions(self, batch: Batch) -> Tokens:
         """With a first region for the whole image, the mean of the others."""
         picture = self.embed_picture(batch)
+        if picture.boxes is None:  # An encoder of the user's own may not say where its tokens are.
+            picture = picture._replace(boxes=picture.values.new_zeros(*picture.mask.shape, 4))
         assert picture.boxes is not None
         values = torch.cat([picture.mean()[:, None], picture.values], 1)
         boxes = F.pad(picture.boxes, (0, 0, 1, 0))
@@ -62,7 +66,7 @@ class Vilbert(BertFusion):
             values + self.box_projection(torch.cat([boxes, area], -1)), F.pad(picture.mask, (1, 0), value=True)
         )
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch) -> States:
         words, regions = self.embed_text(batch), self._regions(batch)
         by_word, by_region = self.packing(words), self.packing(regions)
         text, visual = self.normalised(by_word.pack(words.values)), self.visual_norm(by_region.pack(regions.values))
@@ -75,4 +79,9 @@ class Vilbert(BertFusion):
                 visual = self.visual_layers[at](visual, by_region)
             text = layer(text, None, packing=by_word)
         pooled = F.relu(self.text_pooler(by_word.first(text))) * F.relu(self.visual_pooler(by_region.first(visual)))
-        return self.classifier(pooled)
+
+        def tokens() -> tuple[Tokens, Tokens]:
+            of_regions = Tokens(by_region.unpack(visual)[:, 1:], regions.mask[:, 1:])
+            return words._replace(values=by_word.unpack(text)), of_regions
+
+        return self.as_states(pooled, tokens)

@@ -1,21 +1,19 @@
 """VisualBERT (Li et al. 2019): one BERT over the text and then the regions."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from sennit.batch import Batch
 from sennit.errors import SennitError
-from sennit.models.backbones.bert_fusion import BertFusion
+from sennit.models.backbones.bert_fusion import BertFusion, FusionSettings
 from sennit.models.base import Blueprint
-from sennit.models.unpadded.packing import Packing
+from sennit.models.states import States, Tokens
 
 
 class VisualBert(BertFusion):
     """Every region has visual position 0 and visual segment 1, so only those rows of the two tables are kept."""
 
-    def __init__(self, settings: Any, blueprint: Blueprint) -> None:
+    def __init__(self, settings: FusionSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         segments = self.visual.get(
             "visual_token_type_embeddings", getattr(self.embeddings, "token_type_embeddings", None)
@@ -32,13 +30,15 @@ class VisualBert(BertFusion):
                     "features-width", message, "use the features that it was trained on, or a plain BERT."
                 )
             self.projection = trained
-        self.classifier = self.classifier_of(self.width)
+        self.add_pooler(self.width)
 
-    def hidden_states(self, batch: Batch) -> tuple[torch.Tensor, Packing]:
-        picture = self.embed_picture(batch)
+    def forward(self, batch: Batch) -> States:
+        words, picture = self.embed_text(batch), self.embed_picture(batch)
         picture = picture._replace(values=picture.values + self.visual_position + self.visual_segment)
-        return self.through_bert(self.embed_text(batch), picture)
+        hidden, packing = self.through_bert(words, picture)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        hidden, packing = self.hidden_states(batch)
-        return self.classifier(packing.first(hidden))
+        def tokens() -> tuple[Tokens, Tokens]:
+            of_text, of_picture = packing.unpack(hidden).tensor_split([words.mask.shape[1]], 1)
+            return words._replace(values=of_text), picture._replace(values=of_picture)
+
+        return self.as_states(packing.first(hidden), tokens)

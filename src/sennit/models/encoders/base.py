@@ -1,7 +1,7 @@
-"""What every encoder is."""
+"""The base of encoders, which turn one field's tensors into a vector or a row of tokens."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -9,10 +9,11 @@ from pydantic import Field, model_validator
 from torch import nn
 
 from sennit.batch import Batch, Input
-from sennit.config.settings import NameOrFolder, Settings, invalid
+from sennit.config.settings import NameOrFolder, Settings, component, invalid
 from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.pretrained.lora import LoraSettings
+from sennit.models.states import Tokens
 
 Positive = Annotated[int, Field(ge=1)]
 
@@ -20,6 +21,8 @@ Positive = Annotated[int, Field(ge=1)]
 class EncoderSettings(Settings):
     shorthand = "name"
 
+    type: str | None = None
+    """An encoder that a plugin registers. The built-in one for the field's modality unless stated."""
     name: NameOrFolder | None = None
     """A transformers or timm model, by hub name or folder. Without it, a small built-in one trains from scratch."""
     frozen: bool = False
@@ -37,6 +40,13 @@ class EncoderSettings(Settings):
     layers: Positive = 2
     """Of the built-in text encoder."""
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_its_type(cls, value: Any, validate: Callable[[Any], Self]) -> Self:
+        if cls is EncoderSettings and isinstance(value, Mapping) and value.get("type"):
+            return component("encoder", value)
+        return validate(value)
+
     @model_validator(mode="after")
     def _lora_needs_a_base(self) -> Self:
         if self.lora and (self.frozen or not self.name):
@@ -44,39 +54,33 @@ class EncoderSettings(Settings):
         return self
 
 
-class Tokens(NamedTuple):
-    values: torch.Tensor
-    """[batch, tokens, width]"""
-    mask: torch.Tensor
-    """[batch, tokens], true for real tokens, on the host."""
-    boxes: torch.Tensor | None = None
-    """[batch, tokens, 4], as shares of the picture."""
-    pictures: torch.Tensor | None = None
-    """[batch, tokens]: which image of a pair, or which frame."""
-
-    def mean(self) -> torch.Tensor:
-        weights = self.mask.to(self.values.device, non_blocking=True)[..., None]
-        return self.values.float().masked_fill(~weights, 0).sum(1) / weights.sum(1)
-
-
 class Encoder(nn.Module):
-    """Calling it on a batch gives [batch, width], or Tokens if it was built with a grid."""
+    """A subclass makes its layers and sets `width` in `build`, and its `encode(batch)` gives vectors or Tokens.
 
+    Calling it gives [batch, width], or Tokens if it was built with a grid, whichever of the two `encode` gave.
+    """
+
+    kind: ClassVar[str] = "encoder"
+
+    class Settings(EncoderSettings):
+        pass
+
+    why_padded: str | None = None
     width: int
     adapted: tuple[Any, ...] = ()
     """peft's wrapper, if it has LoRA. In a tuple, so that it is no part of this module."""
 
     def __init__(
-        self, field: str, settings: EncoderSettings, given: Input, pretrained: Pretrained, grid: int | None
+        self, field: str, settings: EncoderSettings, field_input: Input, pretrained: Pretrained, grid: int | None
     ) -> None:
         super().__init__()
-        self.field, self.settings, self.given, self.grid = field, settings, given, grid
+        self.field, self.settings, self.input, self.grid = field, settings, field_input, grid
         self.build(field, pretrained)
 
     def build(self, field: str, pretrained: Pretrained) -> None:
         raise NotImplementedError
 
-    def encode(self, batch: Batch) -> Any:
+    def encode(self, batch: Batch) -> torch.Tensor | Tokens:
         raise NotImplementedError
 
     def placed(self, tokens: Tokens) -> Tokens:
@@ -88,7 +92,7 @@ class Encoder(nn.Module):
 
     def settings_read(self) -> set[str]:
         """The keys of its settings that have an effect on it."""
-        return {"width", "frozen"}
+        return {"width", "frozen", *type(self.settings).model_fields.keys() - EncoderSettings.model_fields.keys()}
 
     def poolings(self) -> list[str]:
         """The values of `pooling` that it can carry out."""
@@ -99,7 +103,7 @@ class Encoder(nn.Module):
         read = self.settings_read() | (set() if self.grid else {"pooling"})
         yield from ignored_by_encoder(key, self.settings, read)
         if not self.grid and pooling != "auto" and pooling not in (possible := self.poolings()):
-            cause = f'is "{pooling}", and this {self.given.modality} encoder has no such token to take'
+            cause = f'is "{pooling}", and this {self.input.modality} encoder has no such token to take'
             yield Ignored((*key, "pooling"), cause, f"set it to {' or '.join(possible)}.", changes_model=True)
         for adapted in self.adapted:
             yield from ignored_by_lora((*key, "lora"), self.settings.lora, adapted)
@@ -110,11 +114,18 @@ class Encoder(nn.Module):
         return self.settings.frozen and self.settings.name is not None and is_fixed
 
     def forward(self, batch: Batch) -> Any:
-        key = self.given.encoded_key
+        key = self.input.encoded_key
         if key in batch:
             return self.placed(Tokens(batch[key], batch.host(f"{key}_mask").bool())) if self.grid else batch[key]
         output = self.encode(batch)
-        return self.placed(output._replace(values=output.values.float())) if self.grid else output.float()
+        if not self.grid:
+            return output.mean() if isinstance(output, Tokens) else output.float()
+        if not isinstance(output, Tokens):
+            output = Tokens(output[:, None], torch.ones(output.shape[0], 1, dtype=torch.bool))
+        return self.placed(output._replace(values=output.values.float()))
+
+    def has_input(self, batch: Batch) -> bool:
+        return self.input.keys[0] in batch or self.input.encoded_key in batch
 
     def rows(self, batch: Batch) -> list[np.ndarray]:
         """The output for each sample, to be cached."""

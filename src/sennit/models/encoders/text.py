@@ -6,29 +6,30 @@ import torch
 
 from sennit.batch import Batch, Input
 from sennit.errors import ConfigError, note
-from sennit.models.encoders.base import Encoder, EncoderSettings, Tokens
+from sennit.models.encoders.base import Encoder, EncoderSettings
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.pretrained.lora import add_lora, train_rows
+from sennit.models.states import Tokens
 from sennit.models.unpadded.body import PackedBody, is_causal, position_offset
-from sennit.models.unpadded.packing import Packing
+from sennit.models.unpadded.packing import Padding
 from sennit.padding import align_model
 
 _HEAD_WIDTH = 32
 
 
-def text_model(field: str, settings: EncoderSettings, given: Input, pretrained: Pretrained) -> Any:
+def text_model(field: str, settings: EncoderSettings, field_input: Input, pretrained: Pretrained) -> Any:
     if settings.name:
         return pretrained.transformers(settings.name, field, weights=settings.pretrained)
     from transformers import BertConfig, BertModel
 
     config = BertConfig(
-        vocab_size=given.vocab_size,
+        vocab_size=field_input.vocab_size,
         hidden_size=settings.width,
         num_hidden_layers=settings.layers,
         num_attention_heads=heads_for(settings.width),
         intermediate_size=4 * settings.width,
-        max_position_embeddings=max(given.max_length or 0, 512),
-        pad_token_id=given.pad_id,
+        max_position_embeddings=max(field_input.max_length or 0, 512),
+        pad_token_id=field_input.pad_id,
     )
     return BertModel(config)
 
@@ -37,11 +38,11 @@ def heads_for(width: int, head_width: int = _HEAD_WIDTH) -> int:
     return next(heads for heads in range(max(1, width // head_width), 0, -1) if width % heads == 0)
 
 
-def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained) -> list[int]:
+def fit_to_tokenizer(model: Any, field_input: Input, name: str, pretrained: Pretrained) -> list[int]:
     """Align the pad id and grow the embedding table. Returns the ids that are new."""
     table = model.get_input_embeddings().weight
     rows, was_loaded = len(table), pretrained.holds(table)
-    for change in align_model(model, given.pad_id or 0, given.vocab_size or 0):
+    for change in align_model(model, field_input.pad_id or 0, field_input.vocab_size or 0):
         if not pretrained.is_saved:
             note("padding-aligned", f"in {name}, {change}.")
     pretrained.adopt([model.get_input_embeddings().weight] if was_loaded else [])
@@ -53,25 +54,25 @@ def fit_to_tokenizer(model: Any, given: Input, name: str, pretrained: Pretrained
         if "vision" not in part
     )
     limit = positions - position_offset(model.base_model) if positions and has_table else None
-    if limit and (given.max_length or 0) > limit:
-        message = f"max_length is {given.max_length}, and {name} has {limit} positions."
+    if limit and (field_input.max_length or 0) > limit:
+        message = f"max_length is {field_input.max_length}, and {name} has {limit} positions."
         raise ConfigError("max-length", message, f"set the text field's max_length to {limit} or less.")
     # A table may have spare rows, so an added token need not make it grow.
-    new_ids = sorted({*range(rows, given.vocab_size or 0), *given.added_ids})
-    return pretrained.as_first_built(f"new ids of {given.keys[0]}", new_ids)
+    new_ids = sorted({*range(rows, field_input.vocab_size or 0), *field_input.added_ids})
+    return pretrained.as_first_built(f"new ids of {field_input.keys[0]}", new_ids)
 
 
-def rows_to_train(new_ids: list[int], given: Input, pretrained: Pretrained) -> list[int]:
+def rows_to_train(new_ids: list[int], field_input: Input, pretrained: Pretrained) -> list[int]:
     """The rows of a frozen embedding table that must train all the same. Padding is masked, so its row need not."""
-    return [token for token in new_ids if token != given.pad_id] if pretrained.trains_new else []
+    return [token for token in new_ids if token != field_input.pad_id] if pretrained.trains_new else []
 
 
 def text_settings_read(settings: EncoderSettings) -> set[str]:
     return {"frozen", "lora"} if settings.name else {"frozen", "width", "layers"}
 
 
-def text_arguments(batch: Batch, given: Input, config: Any) -> dict[str, torch.Tensor]:
-    arguments = {key.removeprefix(given.prefix): batch[key] for key in given.keys}
+def text_arguments(batch: Batch, field_input: Input, config: Any) -> dict[str, torch.Tensor]:
+    arguments = {key.removeprefix(field_input.prefix): batch[key] for key in field_input.keys}
     if (getattr(config, "type_vocab_size", 0) or 0) < 2:
         arguments.pop("token_type_ids", None)
     return arguments
@@ -80,7 +81,7 @@ def text_arguments(batch: Batch, given: Input, config: Any) -> dict[str, torch.T
 class TextEncoder(Encoder):
     def build(self, field: str, pretrained: Pretrained) -> None:
         name = self.settings.name or "the text encoder"
-        model = text_model(field, self.settings, self.given, pretrained)
+        model = text_model(field, self.settings, self.input, pretrained)
         self.checkpoint = (model,)  # In a tuple, so that the other tower of a CLIP is no part of this module.
         self._is_tower = hasattr(model, "text_model")
         is_doubled = self.settings.pooling == "both" and not self.grid
@@ -92,23 +93,25 @@ class TextEncoder(Encoder):
             self.projection.out_features if self.projection else self.body.config.hidden_size * (1 + is_doubled)
         )
         self._reads_padding = model.config.model_type.startswith("siglip")
-        self.trunk = None
+        self.packed_body = None
+        if self._is_tower:
+            self.why_padded = f"{name} runs padded, since it is a tower of a CLIP or SigLIP"
         if self._is_tower and self.grid and hasattr(self.body, "head"):
             self.body.head.requires_grad_(False)
         new_ids = []
         rows = self.body.config.vocab_size if self._is_tower else None
-        if rows and any(token >= rows for token in self.given.added_ids):
+        if rows and any(token >= rows for token in self.input.added_ids):
             message = f'field "{field}" adds tokens, and the text tower of {name} has no rows for them.'
             raise ConfigError("config-value", message, "remove the field's `add_tokens`, or use another text encoder.")
         if not self._is_tower:
-            new_ids = fit_to_tokenizer(model, self.given, name, pretrained)
+            new_ids = fit_to_tokenizer(model, self.input, name, pretrained)
             if getattr(model, "pooler", None) is not None:
                 model.pooler = None
             self.body.config.use_cache = False
-            self.trunk = PackedBody(self.body, name, self.given.max_length)
+            self.packed_body = PackedBody(self.body, name, self.input.max_length)
         if self.settings.lora:
             self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=new_ids or None),)
-        self._rows_to_train = rows_to_train(new_ids, self.given, pretrained)
+        self._rows_to_train = rows_to_train(new_ids, self.input, pretrained)
         self._pooling = self.settings.pooling
         if self._pooling == "auto" and not self._is_tower:
             self._pooling = "last" if is_causal(self.body) else "mean"
@@ -126,14 +129,14 @@ class TextEncoder(Encoder):
 
     def arguments(self, batch: Batch) -> dict[str, torch.Tensor]:
         """What its transformers model is called with."""
-        arguments = text_arguments(batch, self.given, self.body.config)
+        arguments = text_arguments(batch, self.input, self.body.config)
         return {"input_ids": arguments["input_ids"]} if self._reads_padding else arguments
 
-    def encode(self, batch: Batch) -> Any:
-        arguments, mask = self.arguments(batch), batch.host(self.given.keys[1]).bool()
+    def encode(self, batch: Batch) -> torch.Tensor | Tokens:
+        arguments, mask = self.arguments(batch), batch.host(self.input.keys[1]).bool()
         device = arguments["input_ids"].device
-        if self.trunk:
-            with self.trunk.running(mask, device):
+        if self.packed_body:
+            with self.packed_body.running(mask, device):
                 output = self.body(**arguments)
         else:
             output = self.body(**arguments)
@@ -141,7 +144,7 @@ class TextEncoder(Encoder):
         if self.grid:
             return tokens
         if self._pooling in ("cls", "last", "both"):
-            packing = Packing(mask, device, packed=False)
+            packing = Padding(mask, device)
             pooled = packing.last(tokens.values) if self._pooling == "last" else packing.first(tokens.values)
             pooled = torch.cat([pooled, tokens.mean()], 1) if self._pooling == "both" else pooled
         else:

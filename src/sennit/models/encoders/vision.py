@@ -10,9 +10,10 @@ from torch import nn
 
 from sennit.batch import Batch
 from sennit.errors import SennitError
-from sennit.models.encoders.base import Encoder, Tokens
+from sennit.models.encoders.base import Encoder
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.pretrained.lora import add_lora
+from sennit.models.states import Tokens
 
 _SIZE_TRIED = (224, 224)
 
@@ -37,15 +38,15 @@ class VisionEncoder(Encoder):
         if not settings.name:
             self.body, width = _small_cnn(settings.width), settings.width
         elif self._library == "timm":
-            self.body = pretrained.timm(settings.name, field, self.given.image_size, settings.pretrained)
+            self.body = pretrained.timm(settings.name, field, self.input.image_size, settings.pretrained)
             width = self.body.num_features if self.grid or settings.pooling != "auto" else self.body.head_hidden_size
         else:
             width = self._open(settings.name, field, pretrained)
         if settings.lora:
             self.adapted = (add_lora(self.body, settings.lora),)
-        self._joins_pictures = self.given.modality == "image" and not self.grid
+        self._joins_pictures = self.input.modality == "image" and not self.grid
         width *= 2 if settings.pooling == "both" and not self.grid else 1
-        self.width = width * (self.given.count if self._joins_pictures else 1)
+        self.width = width * (self.input.count if self._joins_pictures else 1)
 
     def _open(self, name: str, field: str, pretrained: Pretrained) -> int:
         model = pretrained.transformers(name, field, weights=self.settings.pretrained)
@@ -55,7 +56,7 @@ class VisionEncoder(Encoder):
         if "pixel_values" not in accepted or "input_ids" in accepted:
             fix = "name an image model, such as facebook/dinov2-small, or use `model.type: hf`."
             raise SennitError("model-unfit", f'model.encoders.{field} is "{name}", which is no image encoder.', fix)
-        config, size = self.body.config, self.given.image_size
+        config, size = self.body.config, self.input.image_size
         if "interpolate_pos_encoding" in accepted and size != (getattr(config, "image_size", None),) * 2:
             self.options = {"interpolate_pos_encoding": True}
         self._own_pooling = self._is_tower or config.model_type.startswith(("siglip", "clip", "convnext"))
@@ -75,27 +76,31 @@ class VisionEncoder(Encoder):
     @torch.no_grad()
     def poolings(self) -> list[str]:
         """Only its output shows whether a model has a class token."""
-        was_training, size = self.body.training, self.given.image_size or _SIZE_TRIED
+        was_training, size = self.body.training, self.input.image_size or _SIZE_TRIED
         self.body.eval()
         hidden, _ = self._hidden(torch.zeros(1, 3, *size))
         self.body.train(was_training)
         has_class_token = hidden.ndim == 3 and hidden.shape[1] > self._as_map(hidden, *size)[0, 0].numel()
         return ["auto", "mean", "cls", "both"] if has_class_token else ["auto", "mean"]
 
-    def encode(self, batch: Batch) -> Any:
-        pixels = batch[self.given.keys[0]]
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        """What its transformers model is called with."""
+        return {"pixel_values": batch[self.input.keys[0]], **self.options}
+
+    def encode(self, batch: Batch) -> torch.Tensor | Tokens:
+        pixels = batch[self.input.keys[0]]
         pooled, features = self._run_distinct(pixels.flatten(0, -4))
         if not self.grid:
             pooled = self.projection(pooled) if self.projection else pooled
-            by_sample = pooled.reshape(len(pixels), -1, pooled.shape[-1])
+            by_sample = pooled.reshape(pixels.shape[0], -1, pooled.shape[-1])
             return by_sample.flatten(1) if self._joins_pictures else by_sample.mean(1)
         cells = F.adaptive_avg_pool2d(features.float(), self.grid).flatten(2).transpose(1, 2)
-        values = cells.reshape(len(pixels), -1, cells.shape[-1])
+        values = cells.reshape(pixels.shape[0], -1, cells.shape[-1])
         return Tokens(values, torch.ones(values.shape[:2], dtype=torch.bool))
 
     def _run_distinct(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """In evaluation, the rows of one image's captions or questions follow each other, and it is run once."""
-        if self.training or torch.is_grad_enabled():
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_exporting():
             return self._run(pixels)
         is_new = torch.tensor([True, *(not torch.equal(a, b) for a, b in pairwise(pixels))], device=pixels.device)
         pooled, features = self._run(pixels[is_new])
@@ -103,26 +108,26 @@ class VisionEncoder(Encoder):
 
     def _hidden(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The last layer's tokens or map, and the model's own pooling of them if it has one."""
-        own = None
+        own_pooled = None
         if self._library == "timm":
             hidden = self.body.forward_features(pixels)
-            own = None if self.grid else self.body.forward_head(hidden, pre_logits=True)
+            own_pooled = None if self.grid else self.body.forward_head(hidden, pre_logits=True)
             if hidden.ndim == 4 and hidden.shape[1] != self.body.num_features:
                 hidden = hidden.permute(0, 3, 1, 2)
         elif self._library:
             output = self.body(pixel_values=pixels, **self.options)
-            hidden, own = output.last_hidden_state, output.pooler_output if self._own_pooling else None
+            hidden, own_pooled = output.last_hidden_state, output.pooler_output if self._own_pooling else None
         else:
             hidden = self.body(pixels)
-        return hidden, own
+        return hidden, own_pooled
 
     def _run(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """[pictures, width], and [pictures, width, down, across]."""
         pooling = self.settings.pooling
-        hidden, own = self._hidden(pixels)
+        hidden, own_pooled = self._hidden(pixels)
         features = hidden if hidden.ndim == 4 else self._as_map(hidden, *pixels.shape[-2:])
-        if pooling == "auto" and own is not None:
-            return own.flatten(1), features
+        if pooling == "auto" and own_pooled is not None:
+            return own_pooled.flatten(1), features
         has_class_token = hidden.ndim == 3 and hidden.shape[1] > features.shape[2] * features.shape[3]
         mean = features.mean((2, 3))
         first = hidden[:, 0] if has_class_token else mean

@@ -58,13 +58,15 @@ def quietly() -> Iterator[None]:
     """What was loaded is reported here, in one line."""
     from transformers.utils import logging
 
-    level = logging.get_verbosity()
+    level, showed_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if showed_progress:
+            logging.enable_progress_bar()
 
 
 class Pretrained:
@@ -123,11 +125,11 @@ class Pretrained:
                 config = AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=True)
         except (OSError, ValueError) as error:
             raise _missing(name, error) from error
-        for each in (config, *(getattr(config, key, None) for key in config.sub_configs)):
-            for key, value in vars(each).items() if each is not None and self._dropout is not None else ():
+        for part_config in _with_parts(config) if self._dropout is not None else ():
+            for key, value in vars(part_config).items():
                 # Dropping whole layers is switched on by nobody but the model's authors.
                 if type(value) in (int, float) and (_DROPOUT_KEY.search(key) or (value and _DEPTH_KEY.search(key))):
-                    setattr(each, key, self._dropout)
+                    setattr(part_config, key, self._dropout)
         return config
 
     def transformers(
@@ -167,7 +169,7 @@ class Pretrained:
                 raise
             except Exception as error:  # The hub, the disk and each weights format fail in their own ways.
                 raise _missing(name, error) from error
-            new = sorted({*info["missing_keys"], *(each[0] for each in info["mismatched_keys"])})
+            new = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
             body = "" if model.base_model is model else f"{model.base_model_prefix}."
             lacking = [key for key in new if key.startswith(body) and not _OPTIONAL.search(key)]
             return model, new, sorted(info["unexpected_keys"]), lacking
@@ -207,9 +209,13 @@ class Pretrained:
         return model
 
 
+def _with_parts(config: Any) -> list[Any]:
+    parts = (getattr(config, key, None) for key in config.sub_configs)
+    return [config, *(part for part in parts if part is not None)]
+
+
 def has_dropout_setting(config: Any) -> bool:
-    parts = [config, *(getattr(config, key, None) for key in config.sub_configs)]
-    return any(_DROPOUT_KEY.search(key) for part in parts if part is not None for key in vars(part))
+    return any(_DROPOUT_KEY.search(key) for part in _with_parts(config) for key in vars(part))
 
 
 def report_loading(name: str, loaded: int, new: list[str], unused: list[str]) -> None:

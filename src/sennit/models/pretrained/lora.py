@@ -1,15 +1,16 @@
 """Low-rank adapters, through peft."""
 
 import re
-from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
-import torch.nn.functional as F
 from pydantic import Field
+from torch import nn
 
 from sennit.config.settings import Settings
 from sennit.errors import ConfigError, first_line
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.|$)")
 
@@ -25,10 +26,11 @@ class LoraSettings(Settings):
     """Names of the layers to adapt. Every linear layer of the body unless stated."""
 
 
-def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: Any) -> Any:
+def add_lora(model: nn.Module, settings: LoraSettings, within: nn.Module | None = None, **options: Any) -> "PeftModel":
     """Freeze `model` and give it adapters, in place. Returns peft's wrapper, which can save and merge them."""
     from peft import LoraConfig, get_peft_model
-    from peft.tuners.lora import Linear
+
+    from sennit.models.pretrained.lora_linear import LoraLinear
 
     inside = set(map(id, (model if within is None else within).modules()))
     linear = {name: type(module).__name__ for name, module in model.named_modules() if id(module) in inside}
@@ -41,14 +43,13 @@ def add_lora(model: Any, settings: LoraSettings, within: Any = None, **options: 
         fan_in_fan_out="Conv1D" in linear.values(),
         **options,
     )
+    if not config.fan_in_fan_out:
+        config._register_custom_module({nn.Linear: LoraLinear})  # peft's documented way to supply a layer's class.
     try:
         adapted = get_peft_model(model, config)
     except ValueError as error:
         fix = "name linear layers of the model in lora.targets, or leave it out."
         raise ConfigError("config-value", f"LoRA cannot be added: {first_line(error)[:200]}.", fix) from error
-    for module in model.modules():
-        if type(module) is Linear:
-            module.forward = partial(_adapted, module)
     return adapted
 
 
@@ -65,14 +66,3 @@ def train_rows(model: Any, ids: list[int]) -> None:
 def plain_name(name: str) -> str:
     """What a weight or module is called without peft's wrappers."""
     return _WRAPPERS.sub("", name)
-
-
-def _adapted(layer: Any, values: torch.Tensor) -> torch.Tensor:
-    """peft's result in fewer passes over memory: the narrow side is scaled, and the product is added in place."""
-    if layer.disable_adapters or layer.merged:
-        return type(layer).forward(layer, values)
-    (name,), flat = layer.active_adapters, values.reshape(-1, values.shape[-1])
-    result = layer.base_layer(flat)
-    narrow = F.linear(layer.lora_dropout[name](flat), layer.lora_A[name].weight.to(flat.dtype)) * layer.scaling[name]
-    result.addmm_(narrow.to(result.dtype), layer.lora_B[name].weight.to(result.dtype).T)
-    return result.unflatten(0, values.shape[:-1])

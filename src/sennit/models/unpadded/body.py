@@ -1,7 +1,7 @@
 """Runs the body of a transformers model on unpadded tokens, after proving on that model that samples stay apart."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from sennit.errors import first_line, note
-from sennit.models.unpadded.packing import Packing, attend
+from sennit.models.unpadded.packing import Layout, Packing, attend, layout
 from sennit.models.unpadded.shortcuts import SharedPrefixes, narrow_last_layer, widened
 
 ATTENTION = "sennit"
-Reshape = Callable[[torch.Tensor, Packing], torch.Tensor]
+Reshape = Callable[[torch.Tensor, Layout], torch.Tensor]
 
 _WINDOW_KEYS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window", "window_size")
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
@@ -28,7 +28,7 @@ def _attention(
     attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    packing: Packing | None = None,
+    packing: Layout | None = None,
     prefixes: SharedPrefixes | None = None,
     **more: Any,
 ) -> tuple[torch.Tensor, None]:
@@ -36,7 +36,7 @@ def _attention(
         raise NotImplementedError("its attention is of a kind that cannot be given the samples' lengths")
     causal = getattr(module, "is_causal", False) if more.get("is_causal") is None else more["is_causal"]
     if prefixes:
-        query, key, value = (prefixes.restore(each.transpose(1, 2)).transpose(1, 2) for each in (query, key, value))
+        query, key, value = (prefixes.restore(heads.transpose(1, 2)).transpose(1, 2) for heads in (query, key, value))
     output = attend(query, key, value, packing, scale=scaling, causal=causal, rate=dropout)
     return prefixes.drop(output) if prefixes else output, None
 
@@ -59,7 +59,7 @@ def position_offset(body: Any) -> int:
 
 
 class _Call(NamedTuple):
-    packing: Packing
+    packing: Layout
     reshape: Reshape
     prefixes: SharedPrefixes | None
     wanted: torch.Tensor | None
@@ -94,20 +94,21 @@ class PackedBody:
         It can save work given `ids` on the host, if they are its whole input, and given `wanted`: where a head reads
         a BERT's output, beside each first token.
         """
-        packing, prefixes, places = Packing(mask, device, self.packed), None, None
-        if self.packed and self._shares_prefixes and ids is not None:
+        packing, prefixes, places = layout(mask, device, self.packed), None, None
+        if isinstance(packing, Packing) and self._shares_prefixes and ids is not None:
             prefixes = SharedPrefixes.find(ids.numpy(), packing)
-        if self.packed and self._narrows and wanted is not None:
+        if isinstance(packing, Packing) and self._narrows and wanted is not None:
             places = packing.tensor(np.union1d(np.flatnonzero(wanted[packing.mask]), packing.starts))
         self._call = _Call(packing, reshape or (lambda hidden, packing: packing.unpack(hidden)), prefixes, places)
         try:
-            yield
+            with self.as_written() if self.packed and not isinstance(packing, Packing) else nullcontext():
+                yield
         finally:
             self._call = None
 
     @contextmanager
     def as_written(self) -> Iterator[None]:
-        """For generation, which needs the model's own attention."""
+        """For generation and tracing, which need the model's own attention."""
         was_packed = self.packed
         self.set_packed(False)
         try:
@@ -123,9 +124,9 @@ class PackedBody:
             self.body.config._attn_implementation = self._usual_attention
 
     def _before(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._call is None or not self.packed:
+        if self._call is None or not isinstance(packing := self._call.packing, Packing):
             return None
-        packing, _, prefixes, wanted = self._call
+        prefixes, wanted = self._call.prefixes, self._call.wanted
         kwargs = dict(zip(("input_ids",), args, strict=False)) | kwargs
         mask = kwargs.get("attention_mask")
         if len(args) > 1 or not (mask is None or getattr(mask, "ndim", 0) == 2):
@@ -137,14 +138,16 @@ class PackedBody:
         for name in ("input_ids", "inputs_embeds", "token_type_ids", "position_ids"):
             if kwargs.get(name) is not None:
                 kwargs[name] = prefixes.drop(packing.pack(kwargs[name])) if prefixes else packing.pack(kwargs[name])
-        own = {"packing": packing, "prefixes": prefixes, "wanted": wanted}
-        return (), kwargs | {"attention_mask": None} | {name: each for name, each in own.items() if each is not None}
+        extra = {"packing": packing, "prefixes": prefixes, "wanted": wanted}
+        return (), kwargs | {"attention_mask": None} | {
+            name: value for name, value in extra.items() if value is not None
+        }
 
     def _after(self, body: nn.Module, args: Any, output: Any) -> Any:
         if self._call is not None:
             packing, reshape, prefixes, wanted = self._call
             hidden = prefixes.restore(output.last_hidden_state) if prefixes else output.last_hidden_state
-            hidden = hidden if wanted is None else widened(hidden, wanted, packing)
+            hidden = widened(hidden, wanted, packing) if wanted is not None and isinstance(packing, Packing) else hidden
             if self.packed and getattr(output, "pooler_output", None) is not None:
                 output.pooler_output = body.pooler(packing.first(hidden)[:, None])  # type: ignore[operator]
             output.last_hidden_state = reshape(hidden, packing)

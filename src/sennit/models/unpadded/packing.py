@@ -18,15 +18,48 @@ _SHORTEST_SHARE = 0.75
 _FREE_PADDING = 8
 
 
-class Packing:
-    """Moves between [batch, length, ...] and the layout that layers run on: [1, tokens, ...], or padded as it was."""
+class Padding:
+    """The plain layout, [batch, length, ...]. It uses tensors alone, so `torch.export` can trace it."""
 
-    def __init__(self, mask: torch.Tensor, device: torch.device, packed: bool = True) -> None:
+    def __init__(self, mask: torch.Tensor, device: torch.device) -> None:
+        """`mask` is [batch, length], and may have gaps."""
+        self.is_real, self.device = mask.to(device, torch.bool, non_blocking=True), device
+
+    def pack(self, padded: torch.Tensor) -> torch.Tensor:
+        return padded
+
+    def unpack(self, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+    def select(self, values: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
+        """Takes the tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
+        rows = torch.from_numpy(np.flatnonzero(chosen)).to(self.device, non_blocking=True)
+        return _Rows.apply(values.flatten(0, 1), rows)
+
+    def first(self, values: torch.Tensor) -> torch.Tensor:
+        return self._at(values, self.is_real.long().argmax(1))
+
+    def last(self, values: torch.Tensor) -> torch.Tensor:
+        return self._at(values, self.is_real.cumsum(1).argmax(1))  # The count stops growing at the last real token.
+
+    @staticmethod
+    def _at(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        return values.gather(1, places[:, None, None].expand(-1, 1, values.shape[2]))[:, 0]
+
+    def positions(self) -> torch.Tensor:
+        """Gives each token's place in its own sample, [batch, length]."""
+        return (self.is_real.cumsum(1) - 1).clamp(min=0)
+
+
+class Packing:
+    """Moves between [batch, length, ...] and the layout without padding, [1, tokens, ...]."""
+
+    def __init__(self, mask: torch.Tensor, device: torch.device) -> None:
         """`mask` is [batch, length] on the host, and may have gaps."""
-        self.mask, self.device, self.packed = mask.numpy().astype(bool), device, packed
+        self.mask, self.device = mask.numpy().astype(bool), device
         self.lengths = self.mask.sum(1)
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self._groups: dict[int, tuple[Packing, _Groups]] = {}
+        self._groups: dict[int, tuple[Packing | None, _Groups]] = {}
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
@@ -36,14 +69,10 @@ class Packing:
         return self.tensor(np.flatnonzero(self.mask))
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
-        if not self.packed:
-            return padded
         flat = padded.flatten(0, 1)
         return (flat if self.mask.all() else _Rows.apply(flat, self._real))[None]
 
     def unpack(self, values: torch.Tensor) -> torch.Tensor:
-        if not self.packed:
-            return values
         flat = values[0]
         if not self.mask.all():
             flat = flat.new_zeros(self.mask.size, *flat.shape[1:]).index_copy_(0, self._real, flat)
@@ -51,9 +80,7 @@ class Packing:
 
     def select(self, values: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
         """The tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
-        return _Rows.apply(
-            values.flatten(0, 1), self.tensor(np.flatnonzero(chosen[self.mask] if self.packed else chosen))
-        )
+        return _Rows.apply(values.flatten(0, 1), self.tensor(np.flatnonzero(chosen[self.mask])))
 
     def first(self, values: torch.Tensor) -> torch.Tensor:
         return self.select(values, self.mask & (self.mask.cumsum(1) == 1))
@@ -66,17 +93,21 @@ class Packing:
         return self.tensor((self.mask.cumsum(1) - 1).clip(0))
 
     @cached_property
-    def key_mask(self) -> torch.Tensor:
-        return self.tensor(self.mask)[:, None, None]
-
-    @cached_property
     def edges(self) -> torch.Tensor:
         return self.tensor(np.append(self.starts, self.lengths.sum()).astype(np.int32))
 
     def groups(self, keys: "Packing") -> "_Groups":
         if id(keys) not in self._groups:
-            self._groups[id(keys)] = (None if keys is self else keys, _Groups(self, keys))  # type: ignore[assignment]
+            self._groups[id(keys)] = (None if keys is self else keys, _Groups(self, keys))
         return self._groups[id(keys)][1]
+
+
+Layout = Packing | Padding
+
+
+def layout(mask: torch.Tensor, device: torch.device, packed: bool) -> Layout:
+    """Packing depends on the mask's values, so a model that is being traced runs padded."""
+    return Packing(mask, device) if packed and not torch.compiler.is_exporting() else Padding(mask, device)
 
 
 class _Rows(torch.autograd.Function):
@@ -116,7 +147,7 @@ class _Side(NamedTuple):
     def of(cls, packing: Packing, groups: list[np.ndarray]) -> "_Side":
         masks = [np.arange(packing.lengths[rows].max()) < packing.lengths[rows, None] for rows in groups]
         pieces = [packing.starts[rows, None] + np.arange(m.shape[1]) * m for rows, m in zip(groups, masks, strict=True)]
-        sources, real = (np.concatenate([each.ravel() for each in arrays]) for arrays in (pieces, masks))
+        sources, real = (np.concatenate([array.ravel() for array in arrays]) for arrays in (pieces, masks))
         slots = np.empty(packing.lengths.sum(), np.int64)
         slots[sources[real]] = np.flatnonzero(real)
         return cls(packing.tensor(sources), packing.tensor(slots), masks)
@@ -145,8 +176,8 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    packing: Packing,
-    keys: Packing | None = None,
+    packing: Layout,
+    keys: Layout | None = None,
     scale: float | None = None,
     causal: bool = False,
     rate: float = 0.0,
@@ -154,10 +185,11 @@ def attend(
     """[rows, heads, tokens, width] in, [rows, tokens, heads, width] out. `keys` is the other stream's packing."""
     keys, scale = keys or packing, scale or query.shape[-1] ** -0.5
     if torch.is_autocast_enabled(query.device.type):
-        query, key, value = (each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value))
-    if not packing.packed:
+        query, key, value = (heads.to(torch.get_autocast_dtype(query.device.type)) for heads in (query, key, value))
+    if isinstance(keys, Padding):
         assert not causal
-        return _padded(query, key, value, keys.key_mask, scale, False, rate).transpose(1, 2)
+        return _padded(query, key, value, keys.is_real[:, None, None], scale, False, rate).transpose(1, 2)
+    assert isinstance(packing, Packing)
     if query.is_cuda and (result := _varlen(query, key, value, packing, keys, scale, causal, rate)) is not None:
         return result
     groups = packing.groups(keys)
@@ -166,7 +198,7 @@ def attend(
     )
     # Padding comes last, so under a causal mask no real token sees it.
     outputs = [_padded(q, k, v, None if causal else mask, scale, causal, rate) for q, k, v, mask in parts]
-    return _Rows.apply(torch.cat([each.transpose(1, 2).flatten(0, 1) for each in outputs]), groups.queries.slots)[None]
+    return _Rows.apply(torch.cat([part.transpose(1, 2).flatten(0, 1) for part in outputs]), groups.queries.slots)[None]
 
 
 def _padded(
@@ -180,7 +212,9 @@ def _padded(
 ) -> torch.Tensor:
     shared = query.shape[1] // key.shape[1]
     if not (rate and query.is_cpu):
-        return F.scaled_dot_product_attention(query, key, value, mask, rate, causal, scale=scale, enable_gqa=shared > 1)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, rate, causal, scale=scale, enable_gqa=bool(shared > 1)
+        )
     # With dropout, torch's CPU kernel falls back to a slow path in fp32.
     if shared > 1:
         key, value = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1)
@@ -210,8 +244,8 @@ def _varlen(
 
     shared = query.shape[1] // key.shape[1]
     query, key, value = (
-        each[0].transpose(0, 1).repeat_interleave(times, 1) if times > 1 else each[0].transpose(0, 1).contiguous()
-        for each, times in ((query, 1), (key, shared), (value, shared))
+        heads[0].transpose(0, 1).repeat_interleave(times, 1) if times > 1 else heads[0].transpose(0, 1).contiguous()
+        for heads, times in ((query, 1), (key, shared), (value, shared))
     )
     longest = int(packing.lengths.max()), int(keys.lengths.max())
     window = (-1, 0) if causal else (-1, -1)

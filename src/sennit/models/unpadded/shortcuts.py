@@ -5,7 +5,6 @@ a quarter of the tokens of a Dolly step. And a BERT's last layer matters only wh
 six-layer model's work.
 """
 
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -53,18 +52,28 @@ def narrow_last_layer(body: Any) -> bool:
     """Let a BERT take `wanted`, the packed tokens to give states for. False for other models."""
     if body.config.model_type not in _BERTS or body.config.is_decoder or body.config.chunk_size_feed_forward:
         return False
-    attention = body.encoder.layer[-1].attention
-    attention.forward = partial(_narrowing, attention)
+    _Narrowing(body.encoder.layer[-1].attention)
     return True
 
 
-def _narrowing(
-    attention: Any, hidden: torch.Tensor, *args: Any, wanted: torch.Tensor | None = None, **more: Any
-) -> Any:
-    if wanted is None:
-        return type(attention).forward(attention, hidden, *args, **more)
-    context, _ = attention.self(hidden, packing=more["packing"])
-    return attention.output(context[0].index_select(0, wanted)[None], hidden[0].index_select(0, wanted)[None]), None
+class _Narrowing:
+    """Hooks that drop the unwanted tokens between a layer's attention and its output projection.
+
+    `wanted` comes with the call, so a layer that is computed again in the backward pass gets it too.
+    """
+
+    def __init__(self, attention: Any) -> None:
+        self._wanted: torch.Tensor | None = None
+        attention.register_forward_pre_hook(self._take_wanted, with_kwargs=True)
+        attention.output.register_forward_pre_hook(self._narrow)
+
+    def _take_wanted(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._wanted = kwargs.get("wanted")
+
+    def _narrow(self, output: Any, states: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+        if self._wanted is None:
+            return None
+        return tuple(values[0].index_select(0, self._wanted)[None] for values in states)
 
 
 def widened(hidden: torch.Tensor, wanted: torch.Tensor, packing: Packing) -> torch.Tensor:

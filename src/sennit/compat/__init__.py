@@ -1,0 +1,1 @@
+"""Keeps the plugins, programs and stored weights of the first release working."""

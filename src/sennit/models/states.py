@@ -1,0 +1,46 @@
+"""What a backbone gives its heads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Tokens(NamedTuple):
+    """A row of vectors for each sample, padded to the longest."""
+
+    values: torch.Tensor
+    """[batch, tokens, width]"""
+    mask: torch.Tensor
+    """[batch, tokens], true for real tokens, on the host."""
+    boxes: torch.Tensor | None = None
+    """[batch, tokens, 4], as shares of the picture."""
+    pictures: torch.Tensor | None = None
+    """[batch, tokens]: which image of a pair, or which frame."""
+
+    def mean(self) -> torch.Tensor:
+        weights = self.mask.to(self.values.device, non_blocking=True)[..., None]
+        return self.values.float().masked_fill(~weights, 0).sum(1) / weights.sum(1)
+
+
+@dataclass
+class States:
+    """A backbone's view of a batch, from which heads make their outputs."""
+
+    vectors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """[batch, width] for each row. A backbone that fuses its fields gives one vector, and others one for each field."""
+    tokens: Mapping[str, Tokens] = field(default_factory=dict)
+    """By field, for those that a head asks for."""
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    """By head, for the heads that came attached to a pretrained model."""
+
+
+@dataclass(frozen=True)
+class StateSizes:
+    """The widths of the states that a backbone can give."""
+
+    vectors: Mapping[str, int] = field(default_factory=dict)
+    tokens: Mapping[str, int] = field(default_factory=dict)
+    separates_fields: bool = False
+    """Whether each vector is that of one field, and depends on no other."""
