@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from sennit import BadSample
 from sennit.data import LabelField, Loader, read
-from sennit.data.sources.formats import decoding, json_walk
+from sennit.data.io import text as text_io
+from sennit.data.sources.formats import json_walk
 from tests.helpers import refused
 
 CLEAN = 'id,text,label\n007,"café, au lait",NA\n8,None,yes\n9,"two\nlines",no\n10,plain,yes\n'
@@ -200,7 +201,7 @@ def test_input_past_the_limits_is_refused(monkeypatch):
     deep = '{"a": ' + "[" * 100_000 + "]" * 100_000 + "}"
     assert outcomes(rows_of(f'{{"a": 1}}\n{deep}\n', "deep.jsonl"))[1] == ("limit-depth", 2)
     refused("limit-depth", lambda: len(rows_of(f"[{deep}]", "deep.json")))
-    monkeypatch.setattr(decoding, "MAX_LINE", 1000)
+    monkeypatch.setattr(text_io, "MAX_LINE", 1000)
     assert refused("limit-line", lambda: len(rows_of("a,b\n1," + "x" * 2000))).line == 2
 
 

@@ -75,6 +75,12 @@ def unreadable(location: str, error: BaseException) -> SennitError:
     )
 
 
+def damaged(location: str, kind: str, error: Exception) -> SennitError:
+    """Returns the error for a file that the reader of its format, `kind`, gave up on."""
+    message = f"is not a whole {kind} file: {first_line(error)}."
+    return SennitError("file-damaged", message, "save, copy or download it again.", Place(display(location)))
+
+
 def _final_answer(url: str, error: Exception) -> NotFound | Denied | None:
     from sennit.data.io.remote import status_of
 

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 
 from sennit.data.io import storage
+from sennit.data.io.text import wide_encoding
 from sennit.data.sources.files import MEDIA, TABLES
-from sennit.data.sources.formats.decoding import wide_encoding
 from sennit.data.sources.formats.delimited import is_prose, sniff
 from sennit.data.sources.formats.hub import is_saved
 from sennit.data.sources.listing import extension, walk

@@ -1,29 +1,19 @@
-"""Text files as people save them: any usual encoding, any line end, gzipped or not."""
+"""What all sources that are text share: the `encoding` setting, and an account of the guess made without it."""
 
-import codecs
-import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Annotated
 
-import chardet
 from pydantic import AfterValidator
 
 from sennit.config.settings import invalid
-from sennit.data.io import storage
+from sennit.data.io import text as text_io
+from sennit.data.io.text import MAX_LINE, too_long
 from sennit.data.sources.base import SourceSettings
 from sennit.data.sources.table import Guess
-from sennit.errors import BadSample, Finding, Place, SennitError, quote
-from sennit.files import display
+from sennit.errors import Finding, quote
 
-MAX_LINE = 64_000_000
-"""Characters in one line or one JSON row: a whole book has under 5 million."""
-_BLOCK = 1 << 20
-_BLOCKS_SEARCHED = 256
-_LEAST_CONFIDENCE = 0.05  # On small tables in legacy encodings, all of chardet's wrong answers are below this.
-_WORD = re.compile(rb"[\x30-\xff]+")  # No encoding uses a lower byte inside a character.
-_UNDECODED = re.compile("[\udc80-\udcff]")
+__all__ = ["MAX_LINE", "TextSettings", "open_text", "too_long"]
 
 
 def _known_encoding(name: str) -> str:
@@ -39,88 +29,13 @@ class TextSettings(SourceSettings):
     """Told from the content unless stated."""
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, if the first bytes are in one. Text in any other encoding has no zero bytes."""
-    if b"\0" not in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return None
-    encoding, _ = _detect(head)
-    return encoding if encoding and encoding.startswith(("utf-16", "utf-32")) else None
-
-
 @contextmanager
 def open_text(file: str, encoding: str | None) -> Iterator[tuple[IO[str], list[Finding | Guess]]]:
-    """The text with its line ends as they are, and what was guessed if the encoding is not UTF-8."""
-    with storage.opened(file) as binary:
+    """Opens a text file. Also gives what a parser should yield about its encoding."""
+    with text_io.open_text(file, encoding) as (text, guessed):
         noticed: list[Finding | Guess] = []
-        if encoding is None:
-            encoding, noticed = _guess(binary, display(file))
-            binary.seek(0)
-        if codecs.lookup(encoding).name == "utf-8":
-            encoding = "utf-8-sig"
-        try:
-            yield io.TextIOWrapper(binary, encoding, errors="surrogateescape", newline=""), noticed
-        except UnicodeError as error:
-            fix = "set the source's `encoding`, or save the file as UTF-8."
-            raise SennitError("encoding", f"is not {encoding} text: {error}.", fix, Place(display(file))) from error
-
-
-def lines(text: IO[str], file: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise too_long(Place(display(file), number))
-        yield number, line
-
-
-def too_long(place: Place) -> SennitError:
-    fix = "check that this is the right file and format, or split the row."
-    return SennitError("limit-line", f"a row is longer than the limit of {MAX_LINE:,} characters.", fix, place)
-
-
-def undecoded(line: str) -> BadSample | None:
-    """The complaint about a line with bytes that its encoding does not have."""
-    if line.isascii() or not (found := _UNDECODED.search(line)):
-        return None
-    return BadSample(
-        "encoding",
-        f"byte 0x{ord(found[0]) - 0xDC00:02X} after {quote(line[: found.start()][-20:])} is not in "
-        "the file's encoding.",
-        "save the whole file as UTF-8, or set the source's `encoding`.",
-    )
-
-
-def _guess(binary: IO[bytes], name: str) -> tuple[str, list[Finding | Guess]]:
-    block = binary.read(_BLOCK)
-    if wide := wide_encoding(block):
-        return wide, [Guess("encoding", wide)]
-    for _ in range(_BLOCKS_SEARCHED):
-        if not block or not block.isascii():
-            break
-        block = binary.read(_BLOCK)
-    block += binary.readline(_BLOCK)
-    if _is_mostly_utf8(block):
-        return "utf-8", [Guess("encoding", None)]
-    # Only the words that are not ASCII: among English ones, chardet takes Korean for Windows-1252 and is sure of it.
-    words = b" ".join(dict.fromkeys(word for word in _WORD.findall(block) if not word.isascii()))
-    encoding, confidence = _detect(words)
-    fix = "set the source's `encoding` (such as cp1252, cp1251, shift_jis or big5), or save the file as UTF-8."
-    if encoding and words.decode(encoding, "replace") == words.decode("cp1252", "replace"):
-        encoding = "cp1252"  # A lone "é" or a curly quote gives little confidence, and is the same in its neighbours.
-    elif not encoding or confidence < _LEAST_CONFIDENCE:
-        lines = block.splitlines()
-        if 100 * sum(not line.isascii() for line in lines) <= len(lines):
-            return "utf-8", [Guess("encoding", None)]  # Stray bytes, each of which costs its row.
-        raise SennitError("encoding", "is not UTF-8, and too little of it shows its encoding.", fix, Place(name))
-    message = f"is not UTF-8, and is read as {encoding}: {quote(words[:200].decode(encoding, 'ignore'), 50)}."
-    guessed = Finding("encoding-guessed", "warning", message, f"if that looks wrong, {fix}", name)
-    return encoding, [Guess("encoding", encoding), guessed]
-
-
-def _is_mostly_utf8(block: bytes) -> bool:
-    text = block.decode(errors="surrogateescape")
-    not_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return 2 * len(_UNDECODED.findall(text)) <= not_ascii
-
-
-def _detect(data: bytes) -> tuple[str | None, float]:
-    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False)
-    return found["encoding"], found["confidence"]
+        if guessed is not None:
+            noticed.append(Guess("encoding", guessed.name))
+            if guessed.doubt:
+                noticed.append(guessed.doubt)
+        yield text, noticed

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from sennit.data.io import text as text_io
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.formats import decoding, headers
 from sennit.data.sources.table import Guess, Row
@@ -36,9 +37,9 @@ class DelimitedSource(FileSource):
         return bool(re.search(r"\.(csv|tsv|tab)(\.gz)?$", file, re.IGNORECASE))
 
     def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
-        csv.field_size_limit(max(csv.field_size_limit(), decoding.MAX_LINE))
+        csv.field_size_limit(max(csv.field_size_limit(), text_io.MAX_LINE))
         with decoding.open_text(file, self.settings.encoding) as (text, findings):
-            lines = decoding.lines(text, file)
+            lines = text_io.lines(text, file)
             head = list(islice(lines, _SNIFFED_LINES))
             delimiter = self.settings.delimiter
             if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0][1])):  # Excel's way to name it.
@@ -112,7 +113,7 @@ class _Splitter:
             if self._quotes and '"' in line:
                 yield number, self._quoted(number, line)
             else:
-                yield number, decoding.undecoded(line) or self._plain(line)
+                yield number, text_io.undecoded(line) or self._plain(line)
 
     def _plain(self, line: str) -> list[str]:
         cells = line.rstrip("\r\n").split(self._delimiter)
@@ -133,7 +134,7 @@ class _Splitter:
             cells = None
         spanned = [line, *(text for _, text in later)]
         if cells is not None and not (later and self._swallows_rows(number, cells, spanned)):
-            return decoding.undecoded("".join(spanned)) or cells
+            return text_io.undecoded("".join(spanned)) or cells
         self._returned.extendleft(reversed(later))
         plain = self._plain(line)
         if len(plain) != self._width:
@@ -142,7 +143,7 @@ class _Splitter:
         if self._delimiter != "\t" and not self.findings:
             message = "a quote here does not enclose a cell, and is read as text."
             self.findings.append(Finding("stray-quote", "warning", message, "check the row.", self._file, number))
-        return decoding.undecoded(line) or plain
+        return text_io.undecoded(line) or plain
 
     def _swallows_rows(self, number: int, cells: list[str], spanned: list[str]) -> bool:
         """Whether lines that two quotes enclose are rows of their own, rather than one cell."""

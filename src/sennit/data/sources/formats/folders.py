@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 
 from sennit.config.settings import as_list
 from sennit.data.io import storage
+from sennit.data.io import text as text_io
 from sennit.data.sources import listing
 from sennit.data.sources.files import MEDIA, TABLES, FileSource
 from sennit.data.sources.formats import decoding
@@ -27,14 +28,14 @@ _SHORT_PARAGRAPH, _LONG_PARAGRAPH = 5, 100
 def _whole_text(file: str, encoding: str | None) -> tuple[str | BadSample, list[Finding | Guess]]:
     try:
         with decoding.open_text(file, encoding) as (stream, noticed):
-            text = stream.read(decoding.MAX_LINE + 1)
+            text = stream.read(text_io.MAX_LINE + 1)
     except SennitError as error:
         if error.findings[0].code != "encoding":
             raise
         return BadSample.of(error.findings), []
-    if len(text) > decoding.MAX_LINE:
-        raise decoding.too_long(Place(display(file)))
-    return decoding.undecoded(text) or text.replace("\r\n", "\n").strip(), noticed
+    if len(text) > text_io.MAX_LINE:
+        raise text_io.too_long(Place(display(file)))
+    return text_io.undecoded(text) or text.replace("\r\n", "\n").strip(), noticed
 
 
 class TextSource(FileSource):
@@ -62,12 +63,12 @@ class TextSource(FileSource):
             yield from findings
             held: list[str] = []
             first = size = 0
-            for number, line in decoding.lines(stream, file):
+            for number, line in text_io.lines(stream, file):
                 if line := line.strip():
                     first, size = first if held else number, size + len(line)
                     held.append(line)
-                if size > decoding.MAX_LINE:
-                    raise decoding.too_long(Place(display(file), first))
+                if size > text_io.MAX_LINE:
+                    raise text_io.too_long(Place(display(file), first))
                 if held and not (line and by_paragraph):
                     yield _document(held, first)
                     held, size = [], 0
@@ -77,7 +78,7 @@ class TextSource(FileSource):
     def _has_paragraphs(self, file: str) -> tuple[bool, list[Finding]]:
         with decoding.open_text(file, self.settings.encoding) as (stream, _):
             filled = "".join(
-                "x" if line.strip() else " " for _, line in islice(decoding.lines(stream, file), _SNIFFED_LINES)
+                "x" if line.strip() else " " for _, line in islice(text_io.lines(stream, file), _SNIFFED_LINES)
             )
         groups, lines = len(filled.split()), filled.count("x")
         if groups < 2 or lines <= _SHORT_PARAGRAPH * groups:
@@ -94,7 +95,7 @@ class TextSource(FileSource):
 
 def _document(lines: list[str], line: int) -> Row:
     text = "\n".join(lines)
-    return Row(decoding.undecoded(text) or {"text": text}, line)
+    return Row(text_io.undecoded(text) or {"text": text}, line)
 
 
 class FolderSource(FileSource):

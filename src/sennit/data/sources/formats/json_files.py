@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sennit.data.columns import find
+from sennit.data.io import text as text_io
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.formats import decoding
 from sennit.data.sources.formats.json_walk import Item, Walker, too_deep
@@ -18,7 +19,7 @@ _decode = json.JSONDecoder().decode
 
 
 def as_row(value: Any, line: int, text: str) -> Row:
-    bad = decoding.undecoded(text) or too_deep(text)
+    bad = text_io.undecoded(text) or too_deep(text)
     if bad:
         return Row(bad, line)
     if isinstance(value, dict):
@@ -56,23 +57,29 @@ def walk(file: str, encoding: str | None, findings: list[Finding | Guess]) -> It
 
 class JsonLinesSource(FileSource):
     Settings = decoding.TextSettings
+    settings: decoding.TextSettings
 
     def accepts(self, file: str) -> bool:
         return bool(re.search(r"\.(jsonl?|ndjson)(\.gz)?$", file, re.IGNORECASE))
 
     def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
-        name = display(file)
-        with decoding.open_text(file, self.settings.encoding) as (text, findings):
-            yield from findings
-            for number, line in decoding.lines(text, file):
-                if line := line.strip(" \t\r\n\ufeff\x1a").removesuffix(","):
-                    try:
-                        value = _decode(line)
-                    except (ValueError, RecursionError) as error:
-                        yield Row(too_deep(line) or _syntax(error, line), number)
-                    else:
-                        yield as_row(value, number, line)
-                        yield from repeated_keys(line, value, Place(name, number))
+        return json_lines(file, self.settings.encoding)
+
+
+def json_lines(file: str, encoding: str | None) -> Iterator[Row | Finding | Guess]:
+    """Yields a row for each line of a JSON Lines file, with what is noticed on the way."""
+    name = display(file)
+    with decoding.open_text(file, encoding) as (text, findings):
+        yield from findings
+        for number, line in text_io.lines(text, file):
+            if line := line.strip(" \t\r\n\ufeff\x1a").removesuffix(","):
+                try:
+                    value = _decode(line)
+                except (ValueError, RecursionError) as error:
+                    yield Row(too_deep(line) or _syntax(error, line), number)
+                else:
+                    yield as_row(value, number, line)
+                    yield from repeated_keys(line, value, Place(name, number))
 
 
 def _syntax(error: Exception, line: str) -> BadSample:

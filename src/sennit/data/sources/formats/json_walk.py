@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from sennit.data.sources.formats import decoding
+from sennit.data.io import text as text_io
 from sennit.errors import BadSample, Place, SennitError
 from sennit.files import display
 
@@ -111,8 +111,8 @@ class Walker:
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._at
-        if held > decoding.MAX_LINE:
-            raise decoding.too_long(Place(self._file, self._current_line()))
+        if held > text_io.MAX_LINE:
+            raise text_io.too_long(Place(self._file, self._current_line()))
         more = self._stream.read(max(_BLOCK, held))
         if more:
             self._current_line()

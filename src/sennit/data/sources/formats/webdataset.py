@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from sennit.data.io import storage
+from sennit.data.io import text as text_io
 from sennit.data.io.media import Media
 from sennit.data.sampling.blocks import Blocks
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.formats import decoding
 from sennit.data.sources.formats.folders import MEDIA
 from sennit.data.sources.formats.json_walk import too_deep
 from sennit.data.sources.formats.tar_links import Links, is_link, links_of_zipped
@@ -124,8 +124,8 @@ class _Shard:
             self._linked_to.add(target.offset)
         if not (self._is_zipped or suffix in _PARSED or member.issparse()):
             return Media(self.file, member.offset_data, member.size)
-        if member.size > 16 * decoding.MAX_LINE:
-            raise decoding.too_long(Place(display(self.file)))
+        if member.size > 16 * text_io.MAX_LINE:
+            raise text_io.too_long(Place(display(self.file)))
         return archive.extractfile(member).read()  # type: ignore[union-attr]
 
 
