@@ -18,7 +18,7 @@ _OTHER_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'", "\u06
 
 
 def _digits(decimal: str, thousands: str) -> re.Pattern[str]:
-    """Groups of three under one separator, or India's groups of two before the last three."""
+    """Matches groups of three under one separator, or India's groups of two before the last three."""
     grouped = rf"[1-9]\d{{0,2}}(?P<gap>[{thousands}' ])(?:(?:\d{{3}}(?P=gap))*|(?:\d\d(?P=gap))+)\d{{3}}"
     return re.compile(rf"(?P<whole>{grouped}|\d*)(?:[{decimal}](?P<fraction>\d*))?")
 
@@ -32,7 +32,7 @@ _BARE_WORDS = re.compile(r"""[^,'"\[\]]+(,[^,'"\[\]]+)+""")
 
 
 def readings(text: str) -> dict[DecimalMark, float]:
-    """The number that a text is under each decimal mark. "1,234" has two readings, and "12,50" one."""
+    """Returns the number that a text is under each decimal mark. "1,234" has two readings, and "12,50" one."""
     if len(text) > _LONGEST_NUMBER:
         return {}
     text = unicodedata.normalize("NFKC", text).translate(_OTHER_SIGNS)
@@ -51,8 +51,8 @@ def readings(text: str) -> dict[DecimalMark, float]:
     return found
 
 
-def decimal_marks(values: Iterable[Any]) -> set[DecimalMark]:
-    """The marks that some cells prove to be in use, as "12,50" proves the comma."""
+def decimal_marks(values: Iterable[object]) -> set[DecimalMark]:
+    """Returns the marks that some cells prove to be in use, as "12,50" proves the comma."""
     marks: set[DecimalMark] = set()
     for value in values:
         if isinstance(value, str) and len(found := readings(value)) == 1:
@@ -63,7 +63,7 @@ def decimal_marks(values: Iterable[Any]) -> set[DecimalMark]:
 def parse_number(
     value: Any, column: str, stated: DecimalMark | None = None, proven: Callable[[], set[DecimalMark]] = set
 ) -> float:
-    """A cell's number. Raises BadSample if it holds none, or if it could be either of two.
+    """Returns a cell's number. Raises BadSample if it holds none, or if it could be either of two.
 
     `stated` is the source's `decimal`. `proven` gives the marks that the rest of the column uses, and is asked only
     where the cell alone leaves a choice. With no sign of a decimal comma, a point is a decimal point.
@@ -97,7 +97,7 @@ def _no_number(value: Any, column: str, stated: DecimalMark | None = None) -> Ba
 
 
 def parse_list(text: str) -> list[str] | None:
-    """The items of a flat list as JSON, Python, NumPy or Spark print it, or None if the text is no such list."""
+    """Returns the items of a flat list as JSON, Python, NumPy or Spark print it, or None if the text is no such list."""
     text = text.strip()
     if text == "set()":  # Python has no brackets for an empty set.
         return []
@@ -135,7 +135,7 @@ def _unquoted(item: str) -> str:
 
 
 def as_items(value: Any) -> list[Any]:
-    """What a cell lists: the items of a list, an array or a printed list, and otherwise the value alone."""
+    """Returns what a cell lists: the items of a list, an array or a printed list, and otherwise the value alone."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str) and (items := parse_list(value)) is not None:

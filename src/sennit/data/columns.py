@@ -20,7 +20,7 @@ def _loose(name: str) -> str:
 
 
 def match(column: str, names: Iterable[str]) -> str | None:
-    """The one name that is `column`, were it not for case, spaces and underscores."""
+    """Returns the one name that is `column`, were it not for case, spaces and underscores."""
     names = list(names)
     if column in names:
         return column
@@ -34,7 +34,7 @@ def has_column(column: str, names: Iterable[str]) -> bool:
 
 
 def find(record: Any, column: str) -> Any:
-    """The value of a column, where `a.b` goes into a mapping, `a.0` into a list, and `a.b` over a list of mappings."""
+    """Returns a column's value. `a.b` goes into a mapping or over a list of mappings, and `a.0` into a list."""
     if isinstance(record, Mapping):
         if (name := match(column, record)) is not None:
             return record[name]
@@ -58,7 +58,7 @@ def advice(column: str, names: list[str]) -> str:
 
 
 def as_text(value: Any) -> str:
-    """A label, key or id as text, with the marks of its spelling gone: outer spaces, and the `.0` of `1.0`."""
+    """Returns a label, key or id as text, without the marks of its spelling: outer spaces, and the `.0` of `1.0`."""
     if hasattr(value, "item") and getattr(value, "ndim", 0) == 0:
         value = value.item()
     if value is None or value != value:
@@ -72,13 +72,13 @@ def as_text(value: Any) -> str:
 
 
 def comparable(value: Any) -> str:
-    """The same for all spellings of one label."""
+    """Returns a text that is the same for all spellings of one label."""
     text = as_text(value)
     return text.lower() if text.isascii() else as_text(unicodedata.normalize("NFKC", text)).casefold()
 
 
 class Template:
-    """A path with columns in it, such as `images/{id}.jpg` or `{image_id:012d}.jpg`."""
+    """Fills a record's columns into a path, such as `images/{id}.jpg` or `{image_id:012d}.jpg`."""
 
     _SLOT = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
 

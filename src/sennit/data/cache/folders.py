@@ -58,7 +58,7 @@ def entry_path(kind: Kind, key: str) -> Path:
 
 
 def claim(path: Path) -> None:
-    """Make the folder of an entry that grows, and mark it as sennit's."""
+    """Makes the folder of an entry that grows, and marks it as sennit's."""
     path.mkdir(parents=True, exist_ok=True)
     if not (path / _MARKER).exists():
         with suppress(PermissionError):  # A cache that someone else filled may be read-only.
@@ -79,7 +79,7 @@ def last_sheet() -> Path:
 
 
 def damaged(path: Path) -> SennitError:
-    """Drop an entry that turned out damaged while in use, and return the error to raise."""
+    """Drops an entry that turned out damaged while in use, and returns the error to raise."""
     discard(path)
     return SennitError(
         "cache-damaged",
@@ -90,7 +90,7 @@ def damaged(path: Path) -> SennitError:
 
 
 def discard(path: Path) -> None:
-    """Remove an entry. It is renamed first, so that nobody finds half of it."""
+    """Removes an entry. It is renamed first, so that nobody finds half of it."""
     with suppress(OSError):  # It has gone already, or the system keeps files that are open.
         remove(path.rename(scratch_for(path)))
 
@@ -132,7 +132,7 @@ def _is_manifest(file: Path) -> bool:
 
 
 def clear() -> None:
-    """Remove every entry, and what killed writers have left. What another process is building stays."""
+    """Removes every entry, and what killed writers have left. What another process is building stays."""
     from filelock import Timeout
 
     for entry in entries():
@@ -151,7 +151,7 @@ def remove_leftovers(path: Path) -> None:
 
 
 def trim(wanted: int = 0) -> int:
-    """Remove old entries until `wanted` more bytes fit under the limit, and return the room that is left."""
+    """Removes old entries until `wanted` more bytes fit under the limit, and returns the room that is left."""
     present = entries()
     room = limit() - sum(entry.size for entry in present)
     for entry in present:

@@ -68,7 +68,7 @@ class Store:
         return {row[0] for row in self._look_up(keys)}
 
     def put(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Store all or none. Without room, the work goes on uncached."""
+        """Stores all or none. Without room, the work goes on uncached."""
         if not arrays or not self._writable:
             return
         with self._held():

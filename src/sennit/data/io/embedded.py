@@ -39,7 +39,7 @@ _TO_STANDARD = str.maketrans("-_", "+/")
 
 
 def embedded_kind(text: str) -> Kind | None:
-    """What kind of file the text holds, or None for a file name and any other text. Only its start is read."""
+    """Returns the kind of file that a text holds, or None if it holds none. Only its start is read."""
     head = text[:_HEAD].lstrip()
     if uri := _DATA_URI.match(head):
         stated = [kind for kind in _SIGNATURES if kind == (uri[1] or "").lower()]
@@ -51,7 +51,7 @@ def embedded_kind(text: str) -> Kind | None:
 
 
 def embedded_bytes(text: str) -> bytes | None:
-    """The file that the text holds, or None if it may be a file's name. Raises BadSample if it cannot be decoded."""
+    """Decodes the file that a text holds, or returns None for a file's name. Raises BadSample if it is damaged."""
     if len(text) < _SHORTEST and not text.startswith("data:"):
         return None
     try:
@@ -74,7 +74,7 @@ def embedded_bytes(text: str) -> bytes | None:
 
 
 def unwrapped(data: bytes) -> bytes:
-    """A file's bytes, from themselves or from their base64."""
+    """Returns a file's bytes, given either them or their base64."""
     head = data[:_HEAD]
     if head.isascii() and embedded_kind(head.decode()):
         return embedded_bytes(data.decode("latin-1").strip()) or data
@@ -89,7 +89,7 @@ def _kind_of(head: bytes) -> Kind | None:
 
 
 def _is_one_run(text: str) -> bool:
-    """Words without punctuation are in base64's alphabet too, but have spaces between them."""
+    """Tells base64 from words without punctuation, which are in its alphabet too but have spaces between them."""
     return " " not in text and bool(_BASE64.fullmatch(text))
 
 

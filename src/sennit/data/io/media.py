@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from os import PathLike, fspath
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import xxhash
 
@@ -31,6 +31,8 @@ _CASE_FIX = "write the name in the case that it has on disk, or rename the file.
 
 @dataclass(frozen=True, slots=True)
 class Media:
+    """Names a file, a part of one, or bytes in memory, and reads it when asked."""
+
     location: str = ""
     offset: int = 0
     size: int | None = None
@@ -40,8 +42,8 @@ class Media:
     """Where the path started, and so where to look for the file if it is missing."""
 
     @classmethod
-    def of(cls, value: Any, folder: str) -> "Media":
-        """From a path, a URL, bytes, base64 or a `data:` URI. A relative path starts at `folder`."""
+    def of(cls, value: object, folder: str) -> "Media":
+        """Takes a path, a URL, bytes, base64 or a `data:` URI. A relative path starts at `folder`."""
         if isinstance(value, Mapping):  # As the datasets library stores media.
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str | PathLike):
@@ -68,7 +70,7 @@ class Media:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """For readers that seek, and so need only a part of a large file."""
+        """Opens the file for readers that seek, and so need only a part of a large file."""
         if self.data is not None or self.size is not None:
             yield io.BytesIO(self.read())
         else:
@@ -76,15 +78,15 @@ class Media:
                 yield file
 
     def resolved(self) -> str:
-        """The location, spelled as the file system spells it. A miss is not explained, so it suits trying paths."""
+        """Returns the location as the file system spells it. A miss is not explained, so it suits trying paths."""
         return self._found(lambda location: storage.stamp(location) and location, explain=False)
 
     def name(self) -> str:
-        """The same for rows that share the file. It costs no look at the disk."""
+        """Returns a name that is the same for rows that share the file. It costs no look at the disk."""
         return f"{self.location}@{self.offset}" if self.data is None else xxhash.xxh3_128_hexdigest(self.data)
 
     def version(self) -> str:
-        """As `name`, but it changes when the file does."""
+        """Returns a name that changes when the file does."""
         return self.name() if self.data is not None else f"{self.name()}:{self._found(storage.stamp)}"
 
     def _found(self, action: Callable[[str], T], explain: bool = True) -> T:
@@ -100,7 +102,7 @@ class Media:
         raise self._missing(failure, explain)
 
     def _other_spellings(self) -> list[str]:
-        """What Windows, macOS and spreadsheets make of a name: backslashes, split accents, and 12.0 for 12."""
+        """Lists what Windows, macOS and spreadsheets make of a name: backslashes, split accents, and 12.0 for 12."""
         plain = self.location.replace("\\", "/")
         spellings = near_matches.spellings(plain) + near_matches.spellings(re.sub(r"(?<=\d)\.0(?=\.\w+$)", "", plain))
         return [spelling for spelling in dict.fromkeys(spellings) if spelling != self.location]

@@ -49,7 +49,7 @@ class Absence(NamedTuple):
 
 
 class _Glance(NamedTuple):
-    """What a folder's first entries show."""
+    """Holds what a folder's first entries show."""
 
     subfolders: list[str]
     names: frozenset[str] | None
@@ -57,7 +57,7 @@ class _Glance(NamedTuple):
 
 
 def spellings(path: str) -> list[str]:
-    """The path, then the same with the accents of each of its parts composed or, as macOS stores them, split."""
+    """Lists the path, then the same with the accents of each part composed or, as macOS stores them, split."""
     if path.isascii():
         return [path]
     choices = []
@@ -67,12 +67,12 @@ def spellings(path: str) -> list[str]:
 
 
 def on_disk(path: str) -> str | None:
-    """The spelling under which something is at the path, be it a broken link."""
+    """Returns the spelling under which something is at the path, be it a broken link."""
     return next(filter(os.path.lexists, spellings(path)), None)
 
 
 def explain(path: str, start: str = "") -> Absence:
-    """Why no file can be read at `path`. `start` is where relative paths begin, and is searched too."""
+    """Says why no file can be read at `path`. `start` is where relative paths begin, and is searched too."""
     existing, missing_parts = _split_at_missing(path)
     if os.path.islink(existing) and not os.path.exists(existing):
         link = f"a broken link to {quote(os.readlink(existing), 160)}"
@@ -97,7 +97,7 @@ def explain(path: str, start: str = "") -> Absence:
 
 
 def closest_beside(path: str) -> str | None:
-    """The most similar name in the path's folder, however it differs. Too slow for a search of each row's file."""
+    """Finds the most similar name in the path's folder. It is too slow to call for each row's file."""
     folder, name = os.path.split(path)
     try:
         with os.scandir(folder or os.curdir) as entries:
@@ -127,7 +127,7 @@ def _changed_at(folder: str) -> int:
 
 
 def _loose(names: str) -> str:
-    """Without case, extensions, leading zeros and separators. Several names may be joined with NUL."""
+    """Drops case, extensions, leading zeros and separators. Several names may be joined with NUL."""
     stems = _EXTENSIONS.sub("", unicodedata.normalize("NFC", names).casefold())
     return _LEADING_ZEROS.sub("", stems).replace("%20", "_").replace(" ", "_").replace("-", "_")
 
@@ -138,7 +138,7 @@ def _last_number(loose_name: str) -> str:
 
 
 class _Listing:
-    """A folder's names in one string, and found by the hash of their loose form."""
+    """Holds a folder's names in one string, and finds them by the hash of their loose form."""
 
     def __init__(self, folder: str) -> None:
         self.changed_at, self.listed_at = _changed_at(folder), time.monotonic()
@@ -163,7 +163,7 @@ class _Listing:
         return may_list and _changed_at(folder) != self.changed_at
 
     def similar(self, name: str) -> list[str]:
-        """The likeliest first. Names that differ in their number are other files, and never similar."""
+        """Lists similar names, the likeliest first. Names that differ in their number are never similar."""
         key = _loose(name)
         first, end = self._hashes.searchsorted(hash(key)), self._hashes.searchsorted(hash(key), "right")
         names = [self._name(index) for index in self._order[first:end][:_MOST_CANDIDATES]]
@@ -231,7 +231,7 @@ def _difference(path: str, match: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _nearby_folders(anchor: str, missing_folders: tuple[str, ...], changed_at: int) -> dict[str, frozenset[str] | None]:
-    """The nearest first, each with its names if it has few. `changed_at` only keeps the cache fresh."""
+    """Lists folders, the nearest first, each with its names if it has few. `changed_at` only keeps the cache fresh."""
     found: dict[str, None] = {}
     for folder in islice(_around(anchor), 4 * _MOST_NEARBY_FOLDERS):
         for kept in range(min(len(missing_folders), 3), -1, -1):

@@ -18,7 +18,7 @@ _MOST_DIGITS = 255
 
 @dataclass
 class _Group:
-    """The names so far of a pair of braces: those of its finished items, and those of the item being read."""
+    """Counts the names so far of a pair of braces: those of its finished items, and those of the item being read."""
 
     start: int
     finished: int = 0
@@ -34,7 +34,7 @@ def has_braces(text: str) -> bool:
 
 
 def expand_braces(prefix: str, pattern: str) -> Iterator[str]:
-    """`prefix` as it is, before each name that the braces of `pattern` stand for. Unpaired braces are plain text."""
+    """Yields `prefix` before each name that the braces of `pattern` stand for. Unpaired braces are plain text."""
     from braceexpand import braceexpand
 
     count = count_names(pattern)
@@ -51,7 +51,7 @@ def expand_braces(prefix: str, pattern: str) -> Iterator[str]:
 
 
 def count_names(pattern: str) -> int | None:
-    """How many names the braces stand for, up to one more than the limit. None if they do not pair up."""
+    """Counts the names that the braces stand for, up to one past the limit. Returns None if they do not pair up."""
     too_many, groups = MAX_NAMES + 1, [_Group(0)]
     for mark in re.finditer(r"[{},]", pattern):
         group = groups[-1]

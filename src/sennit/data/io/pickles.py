@@ -37,7 +37,7 @@ def load_pickle(file: IO[bytes] | bytes) -> Any:
 
 
 def load_npy(file: IO[bytes] | bytes) -> Any:
-    """An array, or the object that `np.save` wrapped in one."""
+    """Loads an array, or the object that `np.save` wrapped in one."""
     file = io.BytesIO(file) if isinstance(file, bytes) else file
     try:
         old = np.lib.format.read_magic(file) == (1, 0)

@@ -5,13 +5,13 @@ import posixpath
 import re
 import tempfile
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 from urllib.parse import quote
 
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-Retry = Callable[[Callable[[], Any]], Any]
+Retry = Callable[[Callable[[], bytes]], bytes]
 
 _HTTP = re.compile(r"(https?://[^/?#]*)([^?#]*)([^#]*)", re.IGNORECASE)
 # trust_env reads HTTP_PROXY, HTTPS_PROXY and NO_PROXY. A signature covers the URL as written, so it is not requoted.
@@ -22,8 +22,8 @@ _DENIED_BY_S3 = ("403", "AccessDenied")
 """Not `ExpiredToken` and the like, which are no fault of one file."""
 
 
-def filesystem(url: str) -> tuple[Any, str]:
-    """The file system for a URL, and the URL's path in it. Raises ValueError if the URL is malformed."""
+def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Returns a URL's file system, and its path in it. Raises ValueError if the URL is malformed."""
     parts = _HTTP.match(url)
     if not parts:
         return fsspec.core.url_to_fs(url)
@@ -39,7 +39,7 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def status_of(error: BaseException) -> int | None:
-    """What the file's server answered, as an HTTP status. None if no answer came from it."""
+    """Returns what the file's server answered as an HTTP status, or None if no answer came from it."""
     from aiohttp import ClientError, ClientHttpProxyError, ClientResponseError
 
     # fsspec reports any failure to get a file's size as "not found", with the truth as the cause.
@@ -53,8 +53,8 @@ def status_of(error: BaseException) -> int | None:
     return 404 if is_absent and not is_outage else None
 
 
-def open_remote(system: Any, path: str, retry: Retry, block: int) -> IO[bytes]:
-    """A seekable file. A large one is fetched in blocks, or copied to disk if its server ignores ranges."""
+def open_remote(system: fsspec.AbstractFileSystem, path: str, retry: Retry, block: int) -> IO[bytes]:
+    """Opens a seekable file. A large one is fetched in blocks, or copied to disk if its server ignores ranges."""
     size = system.info(path).get("size")
     if size is not None and size <= block:
         return io.BytesIO(system.cat_file(path))
@@ -68,7 +68,7 @@ def open_remote(system: Any, path: str, retry: Retry, block: int) -> IO[bytes]:
     return copy
 
 
-def _serves_ranges(system: Any, path: str) -> bool:
+def _serves_ranges(system: fsspec.AbstractFileSystem, path: str) -> bool:
     with system.open(path, "rb", cache_type="none") as file:
         try:
             file.seek(1)
@@ -81,7 +81,7 @@ def _serves_ranges(system: Any, path: str) -> bool:
 class _RetriedFile(AbstractBufferedFile):
     """A failed request is made again on its own, so a long read does not start over."""
 
-    def __init__(self, system: Any, path: str, size: int, retry: Retry, block: int) -> None:
+    def __init__(self, system: fsspec.AbstractFileSystem, path: str, size: int, retry: Retry, block: int) -> None:
         super().__init__(system, path, block_size=block, size=size)
         self._retry = retry
 

@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from sennit.config.settings import is_url
 from sennit.data.io import near_matches, patterns
 from sennit.errors import Place, SennitError, first_line, redacted
 from sennit.files import display
 from sennit.hashing import file_digest
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
@@ -35,7 +38,7 @@ class NotFound(FileNotFoundError):
         super().__init__(redacted(url))
         self.cause = cause
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return NotFound, (str(self), self.cause)
 
 
@@ -44,7 +47,7 @@ class Denied(SennitError):
 
 
 def retrying(location: str, action: Callable[[], T]) -> T:
-    """Raises FileNotFoundError if nothing is at `location`, and SennitError if it is denied or stays unreadable."""
+    """Calls `action` until it works. Raises FileNotFoundError if nothing is there, and SennitError on giving up."""
     waits = iter(RETRY_WAITS)
     while True:
         try:
@@ -98,7 +101,7 @@ def _is_http(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
 
 
-def _remote(url: str) -> tuple[Any, str]:
+def _remote(url: str) -> tuple["AbstractFileSystem", str]:
     from sennit.data.io.remote import filesystem
 
     try:
@@ -130,7 +133,7 @@ def read_bytes(location: str, offset: int = 0, size: int | None = None) -> bytes
 
 
 def stamp(location: str) -> str:
-    """What changes when the file does, even if its size and mtime are kept. Only a small table is read for it."""
+    """Returns what changes when the file does, even if its size and mtime are kept. Only a small table is read."""
 
     def look() -> str:
         if not is_url(location):
@@ -155,7 +158,7 @@ def _local_stamp(path: str) -> str:
 
 @contextmanager
 def opened(location: str, unzip: bool = True) -> Iterator[IO[bytes]]:
-    """A seekable file, unzipped if it is gzipped. A remote one is fetched in blocks, each of them retried."""
+    """Opens a seekable file, unzipped if it is gzipped. A remote one is fetched in blocks, which are retried."""
     with ExitStack() as stack:
         try:
             file = stack.enter_context(retrying(location, lambda: open_seekable(location)))
@@ -206,13 +209,13 @@ def is_folder(location: str) -> bool:
 
 
 def remote_files(folder: str) -> list[str]:
-    """The names of all files beneath a URL, relative to it."""
+    """Lists the names of all files beneath a URL, relative to it."""
     system, path = _remote(folder)
     return [name[len(path) :].lstrip("/") for name in retrying(folder, lambda: system.find(path))]
 
 
 def expand(pattern: str) -> list[str]:
-    """The files and folders that a path, a glob or a list in braces such as `{00..15}.tar` names.
+    """Lists the files and folders that a path, a glob or a list in braces such as `{00..15}.tar` names.
 
     The longest start of it that exists is taken as it is written, so a folder may be called `data [2024]`.
     """
@@ -236,7 +239,7 @@ def _require(url: str) -> None:
 
 
 def _split_at_pattern(pattern: str) -> tuple[str, str]:
-    """The longest start that exists, as its file system spells it, and the rest."""
+    """Returns the longest start that exists, as its file system spells it, and the rest."""
     if _is_http(pattern):
         return "", pattern
     slashed = pattern if is_url(pattern) else pattern.replace(os.sep, "/")
@@ -250,7 +253,7 @@ def _split_at_pattern(pattern: str) -> tuple[str, str]:
 
 
 def _on_server(url: str) -> str | None:
-    """The URL if something is there. It is taken on trust, with no request, unless it could be a pattern."""
+    """Returns the URL if something is there. No request is made unless it could be a pattern."""
     if not is_url(url) or not (patterns.has_wildcards(url.partition("?versionId=")[0]) or patterns.has_braces(url)):
         return url
     system, path = _remote(url)

@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
 
 
 def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, if the first bytes are in one. Text in any other encoding has no zero bytes."""
+    """Names UTF-16 or UTF-32 if the first bytes are in one. Text in any other encoding has no zero bytes."""
     if b"\0" not in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return None
     encoding, _ = _detect(head)
@@ -70,7 +70,7 @@ def too_long(place: Place) -> SennitError:
 
 
 def undecoded(line: str) -> BadSample | None:
-    """The complaint about a line with bytes that its encoding does not have."""
+    """Returns the complaint about a line with bytes that its encoding does not have."""
     if line.isascii() or not (found := _UNDECODED.search(line)):
         return None
     return BadSample(

@@ -24,8 +24,8 @@ def _paths(value: Any) -> Any:
     return [absolute(path) for path in value] if isinstance(value, list | tuple) else absolute(value)
 
 
-def source_settings(value: Any) -> Any:
-    """Validate a path or a mapping. Without a `type`, the format is told from the content when it is opened."""
+def source_settings(value: object) -> "SourceSettings":
+    """Validates a path or a mapping. Without a `type`, the format is told from the content when it is opened."""
     node = {"path": value} if isinstance(value, str | Path) else value
     if isinstance(node, dict) and node.get("type", "auto") in ("auto", None):
         return AnyFormat.model_validate({**node, "type": "auto"})
@@ -40,8 +40,8 @@ class Join(BaseSettings):
     """The other file's key columns, if they have other names."""
 
 
-def _joins(value: Any) -> Any:
-    """`{path: b.csv, on: id}` is short for `{source: {path: b.csv}, on: id}`."""
+def _joins(value: object) -> list[object]:
+    """Expands `{path: b.csv, on: id}` to `{source: {path: b.csv}, on: id}`."""
     joins = []
     for join in as_list(value):
         if isinstance(join, dict) and "source" not in join:
@@ -78,7 +78,7 @@ class AnyFormat(SourceSettings, extra="allow"):
 
 @dataclass(frozen=True)
 class Notation:
-    """What is needed, beyond a cell itself, to know what it means."""
+    """Holds what is needed, beyond a cell itself, to know what it means."""
 
     decimal: DecimalMark | None = None
     class_names: Mapping[str, list[str]] = field(default_factory=dict)
@@ -86,10 +86,11 @@ class Notation:
 
 
 class Source:
-    """A data set. A subclass gives `__len__` and `__getitem__`; one that reads files derives from FileSource."""
+    """Gives records by number. A subclass has `__len__` and `__getitem__`, or derives from FileSource."""
 
     kind: ClassVar[str] = "source"
-    Settings: ClassVar[Any] = SourceSettings
+    Settings: ClassVar[type[SourceSettings]] = SourceSettings
+    settings: SourceSettings
     threadsafe = False
     """False runs `__getitem__` in worker processes, with the global random generators seeded for each sample."""
     fingerprint: str | None = None
@@ -103,14 +104,14 @@ class Source:
     blocks: Sequence[int] | None = None
     """The first rows of runs that are cheaper to read together."""
 
-    def __init__(self, settings: Any = None) -> None:
+    def __init__(self, settings: SourceSettings | None = None) -> None:
         self.settings = settings or self.Settings()
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def __getitem__(self, row: int) -> Record:
-        """Raise BadSample for a row that cannot be read."""
+        """Returns a row's record. Raises BadSample for a row that cannot be read."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Record]:
@@ -124,28 +125,28 @@ class Source:
         return Place(self.name, row + 1)
 
     def folder(self, row: int) -> str:
-        """Where the relative media paths of a row start."""
+        """Returns where the relative media paths of a row start."""
         return str(Path.cwd())
 
     def columns(self) -> list[str]:
         names: dict[str, None] = {}
-        for _, record in zip(range(_ROWS_FOR_COLUMNS), self.readable(), strict=False):
-            names.update(dict.fromkeys(record[1]))
+        for _, record in islice(self.readable(), _ROWS_FOR_COLUMNS):
+            names.update(dict.fromkeys(record))
         return list(names)
 
     @property
     def notation(self) -> Notation:
         return Notation(self.settings.decimal)
 
-    def number_in(self, value: Any, column: str) -> float:
-        """The number in a cell of `column`. Raises BadSample if there is none, or if it could be either of two."""
+    def number_in(self, value: object, column: str) -> float:
+        """Reads the number in a cell of `column`. Raises BadSample if there is none, or if it could be two."""
         return parse_number(value, column, self.notation.decimal, lambda: self.decimal_marks(column))
 
     def has_decimal_commas(self, column: str) -> bool:
         return self.notation.decimal == "," or (not self.notation.decimal and "," in self.decimal_marks(column))
 
     def decimal_marks(self, column: str) -> set[DecimalMark]:
-        """The marks that the first rows of a column prove to be in use."""
+        """Returns the marks that the first rows of a column prove to be in use."""
         if column not in self._marks_by_column:
             cells = []
             for _, record in islice(self.readable(), _ROWS_FOR_DECIMAL_MARK):
@@ -159,7 +160,7 @@ class Source:
         return {}
 
     def readable(self) -> Iterator[tuple[int, Record]]:
-        """Each row that can be read, with its number."""
+        """Yields each row that can be read, with its number."""
         for row in range(len(self)):
             try:
                 yield row, self[row]

@@ -32,7 +32,7 @@ _REFUSED = {
 
 
 def detect(paths: list[str]) -> str:
-    """The source type for some files or folders, going by the first."""
+    """Returns the source type for some files or folders, going by the first."""
     path = paths[0]
     try:
         if not storage.is_folder(path):

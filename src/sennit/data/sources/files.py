@@ -4,7 +4,6 @@ import re
 import uuid
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 from sennit.config.settings import as_list
 from sennit.data import cache
@@ -34,13 +33,13 @@ _PROGRESS_EVERY = 4096
 
 
 class FileSource(Source):
-    """A format. A subclass gives `parse`, and gets globs, URLs, the index, places and streaming."""
+    """Reads files of one format. A subclass gives `parse`, and gets globs, URLs, the index, places and streaming."""
 
     threadsafe = True
     must_stream = False
     """Whether these files cannot be indexed."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: SourceSettings) -> None:
         super().__init__(settings)
         if not settings.path:
             raise ConfigError("config-required", f"the {settings.type} source has no path.", "add `path: FILE`.")
@@ -57,35 +56,35 @@ class FileSource(Source):
             empty = Finding("source-empty", "error", f"holds no {settings.type} files.", fix, self.name)
             raise SennitError.of([empty, *self.file_findings])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Another process opens the index itself, and so makes it again if the cache has been cleared."""
         return {name: value for name, value in vars(self).items() if name not in ("table", "_folders")}
 
     def parse(self, file: str) -> Iterator[Row | Record | Finding | Guess]:
-        """Yield a record for each row, or a Row to give its line or mark it bad. A Finding is shown to the user."""
+        """Yields a record for each row, or a Row to give its line or mark it bad. A Finding is shown to the user."""
         raise NotImplementedError
 
     def accepts(self, file: str) -> bool:
-        """Whether to read a file that was found in a folder."""
+        """Tells whether to read a file that was found in a folder."""
         return True
 
     def also_reads(self) -> list[str]:
-        """Other files that the records depend on."""
+        """Lists other files that the records depend on."""
         return []
 
     def offered(self, path: str) -> list[str]:
-        """The files in one of `paths`."""
+        """Lists the files in one of `paths`."""
         return self._folders[path].paths if path in self._folders else [path]
 
     def find_files(self) -> list[str]:
         return [file for path in self.paths for file in self.offered(path) if file == path or self.accepts(file)]
 
     def is_aside(self, file: str) -> bool:
-        """Whether a file that is not read is plainly no data, as a readme is."""
+        """Tells whether a file that is not read is plainly no data, as a readme is."""
         return bool(_PAPERWORK.search(file))
 
     def unread_findings(self, files: list[str]) -> list[Finding]:
-        """What to say of files that may be data, and are not read."""
+        """Returns what to say of files that may be data, and are not read."""
         files = [file for file in files if listing.extension(file) not in _NAMED_BY_ROWS]
         fix = "if it holds rows, list it as a source of its own. If not, name the files to read with a glob."
         return listing.unread(files, "warning", f"this source reads {self.settings.type} files", fix)
@@ -122,9 +121,9 @@ class FileSource(Source):
             stamps = [(file, storage.stamp(file)) for file in (*self.files, *self.also_reads())]
         except FileNotFoundError as error:
             raise storage.missing(str(error)) from error
-        own = self.settings.model_dump(exclude=set(SourceSettings.model_fields))
+        format_settings = self.settings.model_dump(exclude=set(SourceSettings.model_fields))
         code = code_digest(type(self)) or uuid.uuid4().hex
-        return digest(code, own, self.paths, stamps)
+        return digest(code, format_settings, self.paths, stamps)
 
     def _numbered_rows(self) -> Iterator[tuple[int, Row | Finding | Guess]]:
         count = 0
@@ -153,9 +152,9 @@ class FileSource(Source):
     def findings(self) -> list[Finding]:  # type: ignore[override]
         return [*self.file_findings, *self.table.findings]
 
-    def guessed_settings(self) -> dict[str, Any]:
-        """The settings that were told from the content, where all files agree on an answer that is not the usual."""
-        answers: dict[str, list[Any]] = {}
+    def guessed_settings(self) -> dict[str, str | int]:
+        """Returns the settings that were told from the content, where all files agree on an unusual answer."""
+        answers: dict[str, list[str | int | None]] = {}
         for setting, value in self.table.guesses:
             answers.setdefault(setting, []).append(value)
         return {setting: values[0] for setting, values in answers.items() if len(values) == 1 and values[0]}
@@ -179,5 +178,5 @@ class FileSource(Source):
         return self.folder_of(self.files[0 if len(self.files) == 1 else self.table.origin(int(row))[0]])
 
     def folder_of(self, file: str) -> str:
-        """Where the relative media paths of a file's rows start."""
+        """Returns where the relative media paths of a file's rows start."""
         return storage.parent(file)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -13,19 +13,26 @@ from sennit.data import cache
 from sennit.data.cells import readings
 from sennit.data.columns import Record, as_text, comparable, find, match
 from sennit.data.sources.base import Notation, Source
-from sennit.data.sources.views import View, each_record, require_columns
+from sennit.data.sources.views import View, map_records, require_columns
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, closest, listing, quote
 from sennit.hashing import digest
 
 _MOST_VALUES_NOTED = 10_000
 
 
-class ColumnTest:
-    """What `where` asks of one column."""
+class _Survey(TypedDict):
+    uncompared: dict[str, list[int]]
+    """By code, the first row that could not be compared and the number of such rows."""
+    values: dict[str, list[str]]
+    has_local_numbers: bool
 
-    def __init__(self, column: str, wanted: Any) -> None:
+
+class ColumnTest:
+    """Tests one column as `where` asks."""
+
+    def __init__(self, column: str, wanted: object) -> None:
         self.column = column
-        self.allowed: list[Any] | None = None
+        self.allowed: list[object] | None = None
         self.excluded: ColumnTest | None = None
         self.bounds: tuple[float, float] | None = None
         if not isinstance(wanted, Mapping):
@@ -48,11 +55,11 @@ class ColumnTest:
             return found.pop()
         raise self._wrong(wanted)
 
-    def _wrong(self, wanted: Any) -> ConfigError:
+    def _wrong(self, wanted: object) -> ConfigError:
         fix = "write a value, a list of values, {not: ...}, or numbers as {min: ..., max: ...}."
         return ConfigError("config-value", f"where.{self.column} is {quote(wanted)}.", fix)
 
-    def passes(self, value: Any, source: Source) -> bool:
+    def passes(self, value: object, source: Source) -> bool:
         """Raises BadSample for a value that cannot be compared."""
         if self.allowed is not None:
             return self._is_allowed(value, source)
@@ -64,7 +71,7 @@ class ColumnTest:
             raise BadSample("cell-empty", f"column {quote(self.column)} is empty.", "fill it in, or remove the row.")
         return self.bounds[0] <= source.number_in(value, self.column) <= self.bounds[1]
 
-    def _is_allowed(self, value: Any, source: Source) -> bool:
+    def _is_allowed(self, value: object, source: Source) -> bool:
         text = comparable(value)
         if text in self._texts:
             return True
@@ -103,7 +110,7 @@ def _class_names(column: str, notation: Notation) -> list[str]:
     return [] if name is None else notation.class_names[name]
 
 
-def _numbered(wanted: Any, class_names: list[str]) -> Any:
+def _numbered(wanted: object, class_names: list[str]) -> object:
     if not class_names:
         return wanted
     if isinstance(wanted, Mapping):
@@ -116,14 +123,14 @@ def _numbered(wanted: Any, class_names: list[str]) -> Any:
     return wanted
 
 
-def _cell(record: Record, column: str) -> Any:
+def _cell(record: Record, column: str) -> object:
     try:
         return record[column] if column in record else find(record, column)
     except BadSample:
         return None
 
 
-def _require_comparable(test: ColumnTest, value: Any) -> None:
+def _require_comparable(test: ColumnTest, value: object) -> None:
     if test.allowed is not None and isinstance(value, list | dict):
         fix = "name a single value in it, as in `a.b`, or `explode` it."
         raise BadSample("cell-type", f"column {quote(test.column)} is {quote(value)}.", fix)
@@ -140,6 +147,7 @@ def uncompared(bad: BadSample, place: Place, count: int = 1) -> Finding:
 
 
 def filtered(source: Source, where: Mapping[str, Any]) -> Source:
+    """Returns the rows that pass `where`. Raises if none does."""
     require_columns(source, list(where), "`where`")
     stated, where = where, with_class_numbers(where, source.notation)
     condition = Condition(where)
@@ -170,11 +178,11 @@ def _kept(source: Source, condition: Condition) -> Iterator[bool]:
         except BadSample:
             return False
 
-    return each_record(source, keep, True)  # A row that cannot be read stays, so that it is counted.
+    return map_records(source, keep, True)  # A row that cannot be read stays, so that it is counted.
 
 
-def _survey(source: Source, condition: Condition) -> dict[str, Any]:
-    """The first row and the count for each cause that a row cannot be compared, and the values of each column."""
+def _survey(source: Source, condition: Condition) -> _Survey:
+    """Finds each column's values, and the first row and the count for each cause that rows cannot be compared."""
     causes: dict[str, list[int]] = {}
     values: dict[str, dict[str, None]] = {test.column: {} for test in condition.tests}
     has_local_numbers = False
@@ -192,13 +200,13 @@ def _survey(source: Source, condition: Condition) -> dict[str, Any]:
     return {"uncompared": causes, "values": distinct, "has_local_numbers": has_local_numbers}
 
 
-def _is_local_number(cell: Any) -> bool:
+def _is_local_number(cell: object) -> bool:
     """Runs of format 1 dropped such cells. Only where there are any does the view get another fingerprint."""
     return isinstance(cell, str) and not re.fullmatch(r"[-+.\deE]*", cell.strip()) and bool(readings(cell))
 
 
 def _unmatched(condition: Condition, values: Mapping[str, list[str]], source: Source) -> list[Finding]:
-    """Values that `where` names and no row has. With a near match in the column, that is most likely a typo."""
+    """Reports values that `where` names and no row has. One with a near match is most likely a typo."""
     findings = []
     for test in condition.tests:
         named, seen = (test.excluded or test).allowed or [], values[test.column]

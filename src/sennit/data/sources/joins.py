@@ -9,7 +9,7 @@ from sennit.config.settings import as_list
 from sennit.data import cache
 from sennit.data.columns import Record, as_text, comparable, find, match
 from sennit.data.sources.base import Join, Notation, Source
-from sennit.data.sources.views import View, counting_up, each_record, require_columns
+from sennit.data.sources.views import View, counting_up, map_records, require_columns
 from sennit.errors import BadSample, Finding, Severity, listing, plural, quote
 from sennit.hashing import digest, number
 
@@ -22,11 +22,11 @@ def _keys(source: Source, columns: list[str]) -> np.ndarray:
         values = [as_text(record[column] if column in record else find(record, column)) for column in columns]
         return number(*values) if all(values) else _NO_KEY
 
-    return np.fromiter(each_record(source, key, _NO_KEY), np.uint64)
+    return np.fromiter(map_records(source, key, _NO_KEY), np.uint64)
 
 
 class Joined(View):
-    """A row for each match. A row without a match is a bad row, and a column in both files keeps its own value."""
+    """Gives a row for each match. A row without one is bad, and a column in both files keeps the first's value."""
 
     def __init__(self, source: Source, other: Source, join: Join) -> None:
         self.other, self.on, to = other, as_list(join.on), as_list(join.to or join.on)
@@ -34,13 +34,16 @@ class Joined(View):
         require_columns(other, to, "`join`")
 
         def pairs() -> np.ndarray:
-            own, theirs = _keys(source, self.on), _keys(other, to)
-            order = np.argsort(theirs, kind="stable")
-            first, end = (np.searchsorted(theirs[order], own, side=side) for side in ("left", "right"))
-            found = np.where(own == _NO_KEY, 0, end - first)
-            counts = np.maximum(found, 1)
-            at = np.where(np.repeat(found, counts) > 0, np.repeat(first, counts) + counting_up(counts), len(order))
-            return np.stack([np.repeat(np.arange(len(own)), counts), np.append(order, -1)[at]], axis=1)
+            keys, other_keys = _keys(source, self.on), _keys(other, to)
+            order = np.argsort(other_keys, kind="stable")
+            first = np.searchsorted(other_keys[order], keys, side="left")
+            end = np.searchsorted(other_keys[order], keys, side="right")
+            matches = np.where(keys == _NO_KEY, 0, end - first)
+            counts = np.maximum(matches, 1)  # A row without a match stays, with -1 for its partner.
+            has_match = np.repeat(matches, counts) > 0
+            sorted_partners = np.where(has_match, np.repeat(first, counts) + counting_up(counts), len(order))
+            partners = np.append(order, -1)[sorted_partners]
+            return np.stack([np.repeat(np.arange(len(keys)), counts), partners], axis=1)
 
         super().__init__(source, other.fingerprint and ["join", other.fingerprint, self.on, to], pairs)
         self.threadsafe = source.threadsafe and other.threadsafe
@@ -50,8 +53,9 @@ class Joined(View):
         self.findings = [*self.findings, *other.findings, *(Finding(**finding) for finding in noticed)]
 
     def _orphans(self) -> Iterator[Finding]:
-        alone = np.flatnonzero(self.rows[:, 1] < 0), np.setdiff1d(np.arange(len(self.other)), self.rows[:, 1])
-        for side, partner, rows in (self, self.other, alone[0]), (self.other, self, alone[1]):
+        unmatched = np.flatnonzero(self.rows[:, 1] < 0)
+        other_unmatched = np.setdiff1d(np.arange(len(self.other)), self.rows[:, 1])
+        for side, partner, rows in (self, self.other, unmatched), (self.other, self, other_unmatched):
             if len(rows):
                 message = f"the row has no partner in {partner.name} by {listing(self.on)}."
                 fix = "check that both files spell their keys alike."

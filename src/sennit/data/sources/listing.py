@@ -34,7 +34,7 @@ def extension(file: str) -> str:
 
 
 def expand(patterns: Iterable[str]) -> Listing:
-    """The files and folders that some paths and patterns name. A pattern matches nothing that sennit wrote."""
+    """Lists the files and folders that some paths and patterns name. A pattern matches nothing that sennit wrote."""
     listing = Listing()
     for pattern in patterns:
         matches = storage.expand(pattern)
@@ -78,7 +78,7 @@ def _add_matches(pattern: str, matches: list[str], listing: Listing) -> None:
 
 
 def walk(folder: str) -> Listing:
-    """The files beneath a folder in a fixed order, without hidden ones and what file managers leave behind."""
+    """Lists the files beneath a folder in a fixed order, without hidden ones and what file managers leave behind."""
     if is_url(folder):
         names = [name for name in storage.remote_files(folder) if not any(map(_CLUTTER.match, name.split("/")))]
         return Listing([storage.join(folder.rstrip("/"), name) for name in sorted(names)])
@@ -132,7 +132,7 @@ def _is_sennits(folder: str, listing: Listing) -> bool:
 def unread(
     files: list[str], severity: Severity, reason: str, fix: str = "", code: str = "files-unread"
 ) -> list[Finding]:
-    """One finding for some files that nothing reads, which counts them by extension."""
+    """Returns one finding for some files that nothing reads, which counts them by extension."""
     if not files:
         return []
     kinds = Counter(f".{suffix}" if (suffix := extension(file)) else "no extension" for file in files)

@@ -10,7 +10,7 @@ from sennit.errors import BadSample, Place
 _PLAIN = SourceSettings()
 
 
-def as_record(item: Any) -> Record:
+def as_record(item: object) -> Record:
     """A tuple's columns are "0", "1" and so on, and a bare string is a `text`."""
     if isinstance(item, BadSample):
         raise item
@@ -22,7 +22,7 @@ def as_record(item: Any) -> Record:
 
 
 class ObjectSource(Source):
-    def __init__(self, rows: Any, settings: Any = None) -> None:
+    def __init__(self, rows: Any, settings: SourceSettings | None = None) -> None:
         super().__init__(settings)
         self.rows = rows
         self.threadsafe = isinstance(rows, list | tuple)
@@ -39,7 +39,7 @@ class ObjectSource(Source):
 
 
 class HeldRows(Source):
-    """Rows taken out of another source, which still know where they came from."""
+    """Holds rows taken out of another source, which still know where they came from."""
 
     threadsafe = True
 

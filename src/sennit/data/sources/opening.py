@@ -61,7 +61,7 @@ def _is_paths(data: object) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
 
 
-def _open(settings: Any) -> Source | Stream:
+def _open(settings: SourceSettings) -> Source | Stream:
     if isinstance(settings, AnyFormat):
         if not settings.path:
             raise ConfigError("config-required", "a source has neither `path` nor `type`.", "add `path: FILE`.")

@@ -1,7 +1,6 @@
 """Holds out a share of a source's rows, in whole groups. No seed enters, so all runs validate on the same rows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +15,8 @@ GroupOf = Callable[[int], str | Sequence[str]]
 """A row's group. Rows that name several, such as a chat's images, tie those together."""
 
 
-def split_off(source: Source, amount: int | str, group_of: GroupOf, about: Any) -> tuple[Source, Source]:
-    """The rest, and about `amount` rows. `about` says how `group_of` works, and enters the fingerprints."""
+def split_off(source: Source, amount: int | str, group_of: GroupOf, about: object) -> tuple[Source, Source]:
+    """Returns the rest, and about `amount` rows. `about` describes `group_of`, and enters the fingerprints."""
 
     def held_out() -> np.ndarray:
         groups = _groups(len(source), group_of)
@@ -38,7 +37,7 @@ def split_off(source: Source, amount: int | str, group_of: GroupOf, about: Any) 
 
 
 def _groups(rows: int, group_of: GroupOf) -> np.ndarray:
-    """A number for each row, which is the same for all rows that are tied together."""
+    """Returns a number for each row, which is the same for all rows that are tied together."""
     parents: dict[int, int] = {}
 
     def root(group: int) -> int:

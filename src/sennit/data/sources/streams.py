@@ -17,8 +17,14 @@ Placed = tuple[Any, Place, str]
 
 
 class Stream:
+    """Gives rows from front to back, starting again for each pass."""
+
     def __init__(
-        self, read: Callable[[], Iterator[Placed]], name: str, settings: Any = None, notation: Notation | None = None
+        self,
+        read: Callable[[], Iterator[Placed]],
+        name: str,
+        settings: SourceSettings | None = None,
+        notation: Notation | None = None,
     ) -> None:
         self.name, self.settings = name, settings or SourceSettings()
         self.notation = notation or Notation(self.settings.decimal)
@@ -48,7 +54,10 @@ class Stream:
 
     @classmethod
     def of(
-        cls, rows: Iterable[Any] | Callable[[], Iterable[Any]], settings: Any = None, notation: Notation | None = None
+        cls,
+        rows: Iterable[Any] | Callable[[], Iterable[Any]],
+        settings: SourceSettings | None = None,
+        notation: Notation | None = None,
     ) -> "Stream":
         name, is_used = getattr(rows, "__name__", type(rows).__name__), False
 
@@ -64,7 +73,7 @@ class Stream:
         return cls(read, name, settings, notation)
 
     def head(self, count: int) -> HeldRows:
-        """The first rows. They are kept for the next pass, since a generator gives them only once."""
+        """Returns the first rows. They are kept for the next pass, since a generator gives them only once."""
         held, rest = self._begun or ([], self._rows())
         held += islice(rest, max(0, count - len(held)))
         self._begun = (held, rest)

@@ -34,7 +34,7 @@ _decode_plain = json.JSONDecoder().decode
 
 
 class Row(NamedTuple):
-    """What a parser yields: a record or the reason that there is none, and the line on which it starts."""
+    """Holds a parser's record or the reason that there is none, and the line on which it starts."""
 
     record: Record | BadSample
     line: int | None = None
@@ -43,14 +43,14 @@ class Row(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """A parser's answer to a setting that was not stated. None stands for the usual one, such as UTF-8."""
+    """Holds a parser's answer to a setting that was not stated. None stands for the usual one, such as UTF-8."""
 
     setting: str
     value: str | int | None
 
 
 def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> None:
-    """Store rows, each with the number of its file."""
+    """Stores rows, each with the number of its file."""
     columns: dict[str, None] = {}
     findings: list[Finding] = []
     guesses: dict[Guess, None] = {}
@@ -171,7 +171,7 @@ class Table:
         return json.loads(data[:end], object_hook=restore)
 
     def origin(self, row: int) -> tuple[int, int | None]:
-        """The number of a row's file, and its line."""
+        """Returns the number of a row's file, and its line."""
         chunk, at = self._locate(row)
         return chunk.files[at], chunk.lines[at] or None
 

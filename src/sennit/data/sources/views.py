@@ -4,7 +4,7 @@ Each is an array of row numbers, made once and mapped. No record is copied.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from sennit.data.sources.base import Notation, Source
 from sennit.errors import BadSample, Place, SennitError, quote
 from sennit.hashing import digest
 
+T = TypeVar("T")
+
 
 def require_columns(source: Source, columns: list[str], user: str) -> None:
+    """Raises if the source lacks one of the columns. `user` says what reads them."""
     names = source.columns()
     for column in columns:
         if names and not has_column(column, names):
@@ -25,39 +28,39 @@ def require_columns(source: Source, columns: list[str], user: str) -> None:
 
 
 class View(Source):
-    """Some rows of `source`, by number, in rising order."""
+    """Gives some rows of `source`, by number, in rising order."""
 
-    def __init__(self, source: Source, about: Any, make_rows: Callable[[], np.ndarray]) -> None:
+    def __init__(self, source: Source, about: object, make_rows: Callable[[], np.ndarray]) -> None:
         self.source, self.settings = source, source.settings
         self.threadsafe, self.findings = source.threadsafe, list(source.findings)
         self.announced = source.announced
         self.fingerprint = source.fingerprint and about and digest(source.fingerprint, about)
         self.rows = cache.array(self.fingerprint and digest(self.fingerprint, "rows"), make_rows)
         if len(self) and len(source.bad_rows):
-            at = np.searchsorted(self._own_rows(), source.bad_rows).clip(max=len(self) - 1)
-            self.bad_rows = at[self._own_rows()[at] == source.bad_rows].tolist()
+            at = np.searchsorted(self._source_rows(), source.bad_rows).clip(max=len(self) - 1)
+            self.bad_rows = at[self._source_rows()[at] == source.bad_rows].tolist()
         if source.blocks is not None:
-            firsts = np.unique(np.searchsorted(self._own_rows(), source.blocks))
+            firsts = np.unique(np.searchsorted(self._source_rows(), source.blocks))
             self.blocks = firsts[firsts < len(self)].tolist()
 
-    def _own_rows(self) -> np.ndarray:
+    def _source_rows(self) -> np.ndarray:
         return self.rows if self.rows.ndim == 1 else self.rows[:, 0]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, row: int) -> Record:
-        return self.source[int(self._own_rows()[row])]
+        return self.source[int(self._source_rows()[row])]
 
     @property
     def name(self) -> str:
         return self.source.name
 
     def place(self, row: int) -> Place:
-        return self.source.place(int(self._own_rows()[row]))
+        return self.source.place(int(self._source_rows()[row]))
 
     def folder(self, row: int) -> str:
-        return self.source.folder(int(self._own_rows()[row]))
+        return self.source.folder(int(self._source_rows()[row]))
 
     def columns(self) -> list[str]:
         return self.source.columns()
@@ -67,12 +70,12 @@ class View(Source):
         return self.source.notation
 
     def decimal_marks(self, column: str) -> set[DecimalMark]:
-        """Those of the whole source, so that a cell means the same in each of its parts."""
+        """Returns those of the whole source, so that a cell means the same in each of its parts."""
         return self.source.decimal_marks(column) or super().decimal_marks(column)
 
 
-def each_record(source: Source, read: Callable[[Record], Any], otherwise: Any) -> Iterator[Any]:
-    """What `read` makes of each row, or `otherwise` for a bad one."""
+def map_records(source: Source, read: Callable[[Record], T], otherwise: T) -> Iterator[T]:
+    """Yields what `read` makes of each row, or `otherwise` for a bad one."""
     for row in range(len(source)):
         try:
             yield read(source[row])
@@ -81,6 +84,7 @@ def each_record(source: Source, read: Callable[[Record], Any], otherwise: Any) -
 
 
 def exploded(record: Record, column: str) -> list[Record]:
+    """Returns a record for each item of a list column."""
     items = as_items(find(record, column))
     if not items:
         raise BadSample("cell-empty", f"the list {quote(column)} is empty.", "add an item, or remove the row.")
@@ -94,7 +98,7 @@ class Exploded(View):
         self.column = column
 
         def pairs() -> np.ndarray:
-            counts = np.fromiter(each_record(source, lambda record: len(exploded(record, column)), 1), np.int64)
+            counts = np.fromiter(map_records(source, lambda record: len(exploded(record, column)), 1), np.int64)
             return np.stack([np.repeat(np.arange(len(counts)), counts), counting_up(counts)], axis=1)
 
         super().__init__(source, ["explode", column], pairs)
@@ -104,5 +108,5 @@ class Exploded(View):
 
 
 def counting_up(counts: np.ndarray) -> np.ndarray:
-    """[2, 3] -> [0, 1, 0, 1, 2]"""
+    """Counts from 0 up to each number in turn, so that [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -26,7 +26,7 @@ class LayoutSettings(decoding.TextSettings):
 
 
 class Layout(FileSource):
-    """Annotations that name their images, but do not say where they are."""
+    """Reads annotations that name their images, but do not say where they are."""
 
     Settings: ClassVar[type[LayoutSettings]] = LayoutSettings
     settings: LayoutSettings
@@ -40,7 +40,7 @@ class Layout(FileSource):
             raise ConfigError("config-value", message, "remove `stream`.", Place(self.name))
 
     def image_names(self) -> list[str]:
-        """Templates for an image's file name, where {column} is the one that names it."""
+        """Lists templates for an image's file name, where {column} is the one that names it."""
         return ["{column}"]
 
     def __getitem__(self, row: int) -> Record:

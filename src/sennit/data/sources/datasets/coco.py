@@ -10,7 +10,7 @@ from sennit.files import display
 
 
 class CocoSource(Layout):
-    """A row for each caption."""
+    """Gives a row for each caption."""
 
     def parse(self, file: str) -> Iterator[Row | Finding | Guess]:
         findings: list[Finding | Guess] = []
@@ -38,7 +38,7 @@ class CocoSource(Layout):
 
 
 class KarpathySource(Layout):
-    """A row for each caption, with its `split` for `where`."""
+    """Gives a row for each caption, with its `split` for `where`."""
 
     usual_folders = (*Layout.usual_folders, "..", "flickr30k-images", "Flicker8k_Dataset")
 

@@ -13,7 +13,7 @@ from sennit.files import display
 
 
 class FlickrSource(Layout):
-    """Lines of `name.jpg#0<TAB>caption`."""
+    """Reads lines of `name.jpg#0<TAB>caption`."""
 
     class Settings(LayoutSettings):
         names: LocalPath | None = None

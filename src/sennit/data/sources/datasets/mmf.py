@@ -19,7 +19,7 @@ _MMF_KEYS = {
 
 
 class MmfImdbSource(FileSource):
-    """MMF's pickled array of dicts. `regions` is its `feature_path`."""
+    """Reads MMF's pickled array of dicts. `regions` is its `feature_path`."""
 
     def parse(self, file: str) -> Iterator[Row]:
         with storage.opened(file) as binary:

@@ -11,7 +11,7 @@ from sennit.errors import BadSample, Finding
 
 
 class Nlvr2Source(Layout):
-    """A sentence about `image0` and `image1`. `image` holds both."""
+    """Gives a row for each sentence about `image0` and `image1`. `image` holds both."""
 
     image_columns = ("image0", "image1")
 

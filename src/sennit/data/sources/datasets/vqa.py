@@ -20,7 +20,7 @@ def _answer_text(answer: object) -> object:
 
 
 class VqaSource(Layout):
-    """VQA v2: a row for each question, with its `answers` if there is an annotations file."""
+    """Gives a row for each question of VQA v2, with its `answers` if there is an annotations file."""
 
     class Settings(LayoutSettings):
         annotations: LocalPath | None = None

@@ -34,7 +34,7 @@ class ArrowSource(FileSource):
 
     @cached_property
     def notation(self) -> Notation:
-        """With the class names that `datasets` leaves in a file's schema."""
+        """Adds the class names that `datasets` leaves in a file's schema."""
         with storage.opened(self.files[0]) as binary:
             try:
                 metadata = _schema(binary).metadata or {}

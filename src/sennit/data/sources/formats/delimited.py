@@ -33,6 +33,8 @@ class DelimitedSource(FileSource):
         quotes: bool = True
         """False reads `"` as any other character."""
 
+    settings: Settings
+
     def accepts(self, file: str) -> bool:
         return bool(re.search(r"\.(csv|tsv|tab)(\.gz)?$", file, re.IGNORECASE))
 
@@ -56,7 +58,7 @@ class DelimitedSource(FileSource):
 
 
 def sniff(lines: list[str], preferred: str = ",") -> tuple[str, int, float]:
-    """The likeliest delimiter, the usual number of cells under it, and the share of rows that have that many."""
+    """Returns the likeliest delimiter, the usual number of cells under it, and the share of rows with as many."""
     best = (preferred, 1, 0.0)
     for delimiter in dict.fromkeys(preferred + _DELIMITERS):
         width, share = _usual_width(lines, delimiter)
@@ -67,7 +69,7 @@ def sniff(lines: list[str], preferred: str = ",") -> tuple[str, int, float]:
 
 
 def is_prose(lines: list[str], delimiter: str) -> bool:
-    """Whether the delimiter is punctuation: a space follows each, and the first line is not a list of single words."""
+    """Tells whether the delimiter is punctuation: a space follows each, and the first line is no list of names."""
     text = "".join(lines)
     is_spaced = 0 < text.count(delimiter) <= 1.1 * text.count(f"{delimiter} ")
     are_names = all(re.fullmatch(r'"[^"]*"|\S*[^\s.!?]', cell.strip()) for cell in lines[0].split(delimiter))
@@ -75,7 +77,7 @@ def is_prose(lines: list[str], delimiter: str) -> bool:
 
 
 def _is_one_column(lines: list[str], delimiter: str) -> bool:
-    """One name above sentences with commas in them, rather than a title above a table."""
+    """Tells whether one name stands above sentences with commas in them, rather than a title above a table."""
     filled = [line for line in lines if line.strip()]
     unquoted = [line for line in filled[1:] if delimiter in line and not line.startswith('"')]
     is_name = bool(filled) and delimiter not in filled[0] and len(filled[0].split()) <= 2
@@ -146,7 +148,7 @@ class _Splitter:
         return text_io.undecoded(line) or plain
 
     def _swallows_rows(self, number: int, cells: list[str], spanned: list[str]) -> bool:
-        """Whether lines that two quotes enclose are rows of their own, rather than one cell."""
+        """Tells whether lines that two quotes enclose are rows of their own, rather than one cell."""
         if self._width == 1 or any(len(self._plain(line)) != self._width for line in spanned if line.strip()):
             return False
         if self._delimiter == "\t" or len(cells) != self._width:

@@ -26,6 +26,8 @@ class ExcelSource(FileSource):
         sheet: str | None = None
         """The first with any cells, unless stated."""
 
+    settings: Settings
+
     def accepts(self, file: str) -> bool:
         return file.lower().endswith((".xlsx", ".xlsm"))
 
@@ -57,7 +59,7 @@ def _workbook(file: str) -> Iterator["Workbook"]:
 
 
 def sheet_sizes(file: str) -> dict[str, int]:
-    """The number of filled rows in each sheet that has any."""
+    """Counts the filled rows in each sheet that has any."""
     with _workbook(file) as book:
         sizes = {sheet.title: sum(any(cells) for _, cells in _rows(sheet)) for sheet in book.worksheets}
     return {name: size for name, size in sizes.items() if size}

@@ -45,6 +45,8 @@ class TextSource(FileSource):
         document: Literal["auto", "line", "paragraph", "file"] = "auto"
         """What a document is. `auto` takes blank lines as borders if they part groups of lines, else each line."""
 
+    settings: Settings
+
     def accepts(self, file: str) -> bool:
         return extension(file) in _TEXT
 
@@ -99,7 +101,7 @@ def _document(lines: list[str], line: int) -> Row:
 
 
 class FolderSource(FileSource):
-    """A row for each file: its `image`, `video`, `audio` or `text`, and as `label` the folder that it is in.
+    """Gives a row for each file: its `image`, `video`, `audio` or `text`, and as `label` the folder that it is in.
 
     A text file named as a media file is that file's `text`.
     """
@@ -107,6 +109,8 @@ class FolderSource(FileSource):
     class Settings(decoding.TextSettings):
         image_extensions: Annotated[list[str], BeforeValidator(as_list)] = []
         """Extensions to read as images beside the usual ones, such as heic."""
+
+    settings: Settings
 
     @cached_property
     def _kinds(self) -> dict[str, str]:

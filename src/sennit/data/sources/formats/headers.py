@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from sennit.data.sources.listing import extension
 from sennit.data.sources.table import Guess, Row
 from sennit.errors import BadSample, Finding, Place, SennitError, listing, plural, quote
 
-Cells = tuple[int, list[Any] | BadSample]
+Cells = tuple[int, list[str] | BadSample]
 """A line number, and the cells of the row that starts there."""
 
 _LOOKAHEAD = 60
@@ -64,7 +64,7 @@ def records(rows: Iterable[Cells], settings: HeaderSettings, file: str) -> Itera
 
 
 def _doubts(head: list[Cells], at: int, file: str) -> Iterator[Finding]:
-    """What to say of a header that was found rather than stated."""
+    """Yields what to say of a header that was found rather than stated."""
     rows = [[] if isinstance(cells, BadSample) else cells for _, cells in head]
     line, header = head[at][0], rows[at]
     if at:
@@ -80,8 +80,8 @@ def _doubts(head: list[Cells], at: int, file: str) -> Iterator[Finding]:
         yield Finding("header-doubtful", "warning", message, fix, file, line)
 
 
-def _are_values(cells: list[Any], below: list[list[Any]]) -> bool:
-    """Whether a cell is a media file's name, or comes again and again in its column."""
+def _are_values(cells: list[str], below: list[list[str]]) -> bool:
+    """Tells whether a cell is a media file's name, or comes again and again in its column."""
     for position, cell in enumerate(cells):
         repeats = sum(other[position : position + 1] == [cell] for other in below)
         if extension(str(cell).strip()) in MEDIA or (_has_content([cell]) and repeats > 1):
@@ -89,7 +89,7 @@ def _are_values(cells: list[Any], below: list[list[Any]]) -> bool:
     return False
 
 
-def _has_content(cells: Sequence[Any]) -> bool:
+def _has_content(cells: Sequence[str]) -> bool:
     return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in cells)
 
 
@@ -120,15 +120,15 @@ def _header_index(head: list[Cells], settings: HeaderSettings, file: str) -> int
     return mostly[0] if mostly else next(iter(rows))
 
 
-def _are_names(cells: list[Any]) -> bool:
+def _are_names(cells: list[str]) -> bool:
     names = [str(cell).strip() for cell in cells if _has_content([cell])]
     if len(names) > 1 and all(name.endswith(":") for name in names):
         return True  # In a title, as in "Made on:", a value follows the colon.
     return not any(re.fullmatch(r"[-+]?[\d.,:/ -]+|.*:|#.* .*", name) for name in names)
 
 
-def _is_like_data(index: int, rows: dict[int, list[Any]]) -> bool:
-    """Whether a row's cells come again in their columns, or look like file names, as column names do not."""
+def _is_like_data(index: int, rows: dict[int, list[str]]) -> bool:
+    """Tells whether a row's cells come again in their columns, or look like file names, as column names do not."""
     others = [cells for other, cells in rows.items() if other > index]
     return any(
         re.search(r"\.\w{3,4}$", str(cell)) or any(cells[at : at + 1] == [cell] for cells in others)

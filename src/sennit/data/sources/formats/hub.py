@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from sennit.config.settings import NameOrFolder
@@ -19,9 +20,10 @@ class DatasetsSource(Source):
         split: str = "train"
         """Which of its splits."""
 
+    settings: Settings
     threadsafe = True
 
-    def __init__(self, settings: Any = None, dataset: Any = None) -> None:
+    def __init__(self, settings: Settings | None = None, dataset: Any = None) -> None:
         super().__init__(settings)
         datasets = require("datasets", "datasets")
         dataset = self._load(datasets) if dataset is None else dataset
@@ -39,7 +41,7 @@ class DatasetsSource(Source):
             # The library makes a new one whenever it cannot hash a step, so it is never stale.
             self.fingerprint = dataset._fingerprint if self.threadsafe else None
 
-    def _load(self, datasets: Any) -> Any:
+    def _load(self, datasets: ModuleType) -> Any:
         path = self.settings.path
         try:
             if is_saved(path):
@@ -69,7 +71,7 @@ class DatasetsSource(Source):
 
 
 def class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The names of each ClassLabel column, or list of them, from features as `datasets` serialises them."""
+    """Returns the names of each ClassLabel column, or list of them, from features as `datasets` serialises them."""
     found = {}
     for column, feature in features.items():
         inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

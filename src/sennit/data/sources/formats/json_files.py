@@ -18,7 +18,7 @@ from sennit.files import display
 _decode = json.JSONDecoder().decode
 
 
-def as_row(value: Any, line: int, text: str) -> Row:
+def as_row(value: object, line: int, text: str) -> Row:
     bad = text_io.undecoded(text) or too_deep(text)
     if bad:
         return Row(bad, line)
@@ -30,8 +30,8 @@ def as_row(value: Any, line: int, text: str) -> Row:
     return Row(BadSample("row-type", f"the row is {quote(value)}, not an object.", fix), line)
 
 
-def repeated_keys(text: str, value: Any, place: Place) -> Iterator[Finding]:
-    """A finding if an object in a row's JSON sets a key twice, since only the last value is kept."""
+def repeated_keys(text: str, value: object, place: Place) -> Iterator[Finding]:
+    """Yields a finding if an object in a row's JSON sets a key twice, since only the last value is kept."""
     if not isinstance(value, dict) or text.count('":') <= len(value) or too_deep(text):
         return
     repeated: list[str] = []
@@ -49,7 +49,7 @@ def repeated_keys(text: str, value: Any, place: Place) -> Iterator[Finding]:
 
 
 def walk(file: str, encoding: str | None, findings: list[Finding | Guess]) -> Iterator[Item]:
-    """A document's items. What is noticed on the way is added to `findings`."""
+    """Yields a document's items. What is noticed on the way is added to `findings`."""
     with decoding.open_text(file, encoding) as (text, noticed):
         findings += [found for found in noticed if found not in findings]
         yield from Walker(text, file).items()
@@ -95,6 +95,8 @@ class JsonSource(FileSource):
     class Settings(decoding.TextSettings):
         key: str | None = None
         """Where in a top-level object the rows are. Needed only if it holds several lists."""
+
+    settings: Settings
 
     def accepts(self, file: str) -> bool:
         return bool(re.search(r"\.json(\.gz)?$", file, re.IGNORECASE))
@@ -171,7 +173,7 @@ def _pandas_columns(items: Iterator[Item]) -> dict[str, dict[str, Any]]:
     return columns
 
 
-def _rows_inside(value: Any, key: str) -> list[Any]:
+def _rows_inside(value: object, key: str) -> list[Any]:
     try:
         rows = find(value, key) if key else value
     except BadSample:

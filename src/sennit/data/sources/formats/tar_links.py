@@ -20,7 +20,7 @@ def is_link(member: tarfile.TarInfo) -> bool:
 
 
 class Links:
-    """The links of an archive that can seek."""
+    """Follows the links of an archive that can seek."""
 
     def __init__(self, archive: tarfile.TarFile) -> None:
         self.archive = archive
@@ -29,7 +29,7 @@ class Links:
             self._by_name[posixpath.normpath(member.name)].append(member)
 
     def target(self, link: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        """The regular file at the end of a chain of links, if there is one."""
+        """Returns the regular file at the end of a chain of links, if there is one."""
         member = link
         for _ in range(_MOST_HOPS):
             if not is_link(member):

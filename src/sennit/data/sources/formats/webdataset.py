@@ -21,6 +21,9 @@ from sennit.data.sources.table import Row
 from sennit.errors import BadSample, Finding, Place, SennitError, first_line, listing, plural, quote
 from sennit.files import display
 
+Member = Media | bytes | BadSample
+"""Where a member of a shard lies, its content, or why it cannot be read."""
+
 _NAMES = {"txt": "text", "text": "text", "caption": "text", "cls": "label", **MEDIA}
 _PARSED = ("txt", "text", "caption", "cls", "json")
 _CLUTTER = re.compile(r"\._.*|\.DS_Store|\.gitkeep")
@@ -31,7 +34,7 @@ _OPEN_SAMPLES = 1000
 
 
 class WebDatasetSource(FileSource):
-    """A column for each extension, and `image`, `video`, `audio`, `text` and `label` for the usual ones."""
+    """Gives a column for each extension, and `image`, `video`, `audio`, `text` and `label` for the usual ones."""
 
     def accepts(self, file: str) -> bool:
         return file.lower().endswith((".tar", ".tar.gz", ".tgz"))
@@ -68,7 +71,7 @@ class WebDatasetSource(FileSource):
 
 
 class _Shard:
-    """One pass over a tar file, which accounts for each of its members."""
+    """Makes one pass over a tar file, and accounts for each of its members."""
 
     def __init__(self, file: str) -> None:
         self.file = file
@@ -81,8 +84,8 @@ class _Shard:
     def unread(self) -> list[str]:
         return [name for offset, name in self._unnamed.items() if offset not in self._linked_to]
 
-    def samples(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        samples: dict[str, dict[str, Any]] = {}
+    def samples(self) -> Iterator[tuple[str, dict[str, Member]]]:
+        samples: dict[str, dict[str, Member]] = {}
         seen: set[tuple[str, str]] = set()
         for key, suffix, value in self._members():
             samples.setdefault(key, {})[suffix] = _repeated(f"{key}.{suffix}") if (key, suffix) in seen else value
@@ -92,7 +95,7 @@ class _Shard:
                 yield oldest, samples.pop(oldest)
         yield from samples.items()
 
-    def _members(self) -> Iterator[tuple[str, str, Any]]:
+    def _members(self) -> Iterator[tuple[str, str, Member]]:
         with storage.opened(self.file, unzip=False) as binary, ExitStack() as stack:
             self._is_zipped = storage.is_gzip(binary)
             try:
@@ -110,9 +113,7 @@ class _Shard:
                 message, fix = f"is not a whole tar file: {first_line(error)}.", "copy or download it again."
                 raise SennitError("file-damaged", message, fix, Place(display(self.file))) from error
 
-    def _value(
-        self, archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, stack: ExitStack
-    ) -> Media | bytes | BadSample:
+    def _value(self, archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, stack: ExitStack) -> Member:
         _refuse_outside(member, self.file)
         if is_link(member):
             if self._links is None:
