@@ -14,16 +14,18 @@ if TYPE_CHECKING:
     from sennit.api.training import Run, train
     from sennit.batch import Batch, Head, Input
     from sennit.compat.model import Model
+    from sennit.compat.task import Task
     from sennit.data import Field, Source
     from sennit.doctor import Report, checkup
     from sennit.errors import BadSample, ConfigError, Finding, SennitError
+    from sennit.metrics import EvaluationRow, Metric
     from sennit.models import Backbone, Blueprint
     from sennit.models.encoders import Encoder
     from sennit.models.heads import Embeddings, HeadSpec, Logits, TokenLogits
     from sennit.models.states import States, StateSizes, Tokens
     from sennit.padding import align_padding
     from sennit.registry import register
-    from sennit.tasks import Task
+    from sennit.tasks import Loss, TrainStep
     from sennit.training import Callback
 
 __version__ = "0.1.0"
@@ -37,12 +39,15 @@ __all__ = [
     "ConfigError",
     "Embeddings",
     "Encoder",
+    "EvaluationRow",
     "Field",
     "Finding",
     "Head",
     "HeadSpec",
     "Input",
     "Logits",
+    "Loss",
+    "Metric",
     "Model",
     "Predictor",
     "Report",
@@ -54,6 +59,7 @@ __all__ = [
     "Task",
     "TokenLogits",
     "Tokens",
+    "TrainStep",
     "align_padding",
     "check",
     "checkup",
@@ -73,11 +79,13 @@ _HOMES = {
     "batch": ("Batch", "Head", "Input"),
     "data": ("Field", "Source"),
     "compat.model": ("Model",),
+    "compat.task": ("Task",),
     "models": ("Backbone", "Blueprint"),
     "models.encoders": ("Encoder",),
     "models.heads": ("Embeddings", "HeadSpec", "Logits", "TokenLogits"),
     "models.states": ("StateSizes", "States", "Tokens"),
-    "tasks": ("Task",),
+    "metrics": ("EvaluationRow", "Metric"),
+    "tasks": ("Loss", "TrainStep"),
     "training": ("Callback",),
     "doctor": ("Report", "checkup"),
     "api.training": ("Run", "train"),

@@ -1,10 +1,10 @@
-"""Component name -> class. Built-in components are imported only when a config names them."""
+"""Finds a component's class by its name. Built-in components are imported only when a config names them."""
 
 import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sennit.errors import ConfigError
+from sennit.errors import ConfigError, note
 
 T = TypeVar("T", bound=type)
 
@@ -58,6 +58,24 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "sft": "tasks.sft:Sft",
     },
     "encoder": {},
+    "metric": {
+        "accuracy": "metrics.classes:Accuracy",
+        "f1": "metrics.classes:F1",
+        "macro_f1": "metrics.classes:MacroF1",
+        "auroc": "metrics.classes:Auroc",
+        "vqa_accuracy": "metrics.answers:VqaAccuracy",
+        "recall_at_k": "metrics.retrieval:RecallAtK",
+        "token_accuracy": "metrics.tokens:TokenAccuracy",
+        "mlm_accuracy": "metrics.tokens:TokenAccuracy",
+        "perplexity": "metrics.tokens:Perplexity",
+        "mae": "metrics.quantities:MeanAbsoluteError",
+        "rmse": "metrics.quantities:RootMeanSquaredError",
+    },
+    "loss": {
+        "softmax": "tasks.losses:SoftmaxLoss",
+        "bce": "tasks.losses:SigmoidLoss",
+        "sigmoid": "tasks.losses:SigmoidLoss",
+    },
     "callback": {
         "tensorboard": "training.trackers:TensorBoard",
         "wandb": "training.trackers:WeightsAndBiases",
@@ -67,7 +85,10 @@ _registered: dict[str, dict[str, type]] = {kind: {} for kind in _BUILT_IN}
 
 
 def register(name: str) -> Callable[[T], T]:
-    """Make a Source, Field, Model, Task or Callback available to configs as `type: name`."""
+    """Makes a component available to configs as `type: name`.
+
+    It takes the place of a built-in of that name, so that a plugin keeps working when a release adds one.
+    """
 
     def add(component: T) -> T:
         kind = getattr(component, "kind", None)
@@ -75,10 +96,11 @@ def register(name: str) -> Callable[[T], T]:
             raise ConfigError(
                 "plugin-kind",
                 f"{component.__name__} cannot be registered, because it is not a sennit component.",
-                "derive it from sennit.Source, Field, Model, Task or Callback.",
+                "derive it from sennit.Source, Field, Encoder, Model, Task, Loss, Metric or Callback.",
             )
         if name in _BUILT_IN[kind]:
-            raise ConfigError("plugin-name", f'"{name}" is a built-in {kind}.', "register yours under another name.")
+            message = f'{component.__name__} is used as the {kind} "{name}", in place of the built-in one.'
+            note("plugin-name", message, "register it under another name to have both.")
         _registered[kind][name] = component
         return component
 
@@ -86,7 +108,7 @@ def register(name: str) -> Callable[[T], T]:
 
 
 def names(kind: str) -> list[str]:
-    return [*_BUILT_IN[kind], *_registered[kind]]
+    return list(dict.fromkeys([*_BUILT_IN[kind], *_registered[kind]]))
 
 
 def built_in(kind: str) -> list[str]:
@@ -94,7 +116,7 @@ def built_in(kind: str) -> list[str]:
 
 
 def lookup(kind: str, name: str) -> Any:
-    """The class for one of `names(kind)`."""
+    """Returns the class for one of `names(kind)`."""
     if name in _registered[kind]:
         return _registered[kind][name]
     module, attribute = _BUILT_IN[kind][name].split(":")

@@ -9,9 +9,8 @@ import torch
 from sklearn import metrics as sk
 
 import sennit
-from sennit.reporting.intervals import intervals
-from sennit.tasks import class_metrics, spool
-from sennit.tasks.classify import Classify
+from sennit.metrics import classes as class_metrics
+from sennit.metrics import spool
 from tests.helpers import merged
 from tests.tasks.text_runs import evaluated, evaluator, text_config
 from tests.training.test_distributed import on_ranks
@@ -61,24 +60,15 @@ def test_memory_does_not_grow_with_rows_times_classes(small_blocks, monkeypatch,
 
 
 @sennit.register("top_five")
-class TopFive(Classify):
-    def metrics(self, rows, losses):
-        heads = [row["heads"]["label"] for row in rows]
-        top_five = np.mean([head["label"] in head["probabilities"].argsort()[-5:] for head in heads])
-        for head in heads:
-            head["probabilities"] = np.eye(70)[head["label"]]
-        return super().metrics(rows, losses) | {"top_five": top_five}
+class TopFive(sennit.Metric):
+    def compute(self, rows):
+        return np.mean([row.target in row.output.argsort()[-5:] for row in rows])
 
 
-def test_a_subclass_reads_and_replaces_the_probabilities(small_blocks):
+def test_a_plugin_metric_reads_the_spooled_probabilities(small_blocks):
     labels, logits = labelled(140, 70, False), torch.randn(140, 70)
-    _, result = evaluated(text_config(labels, task="top_five"), logits)
+    _, result = evaluated(text_config(labels, task={"type": "classify", "metrics": "top_five"}), logits)
     assert result.metrics["top_five"] == sk.top_k_accuracy_score(labels, logits, k=5)
-    assert result.metrics["accuracy"] == 1
-
-
-def test_a_plugin_may_have_an_auroc_without_heads():
-    assert intervals({"auroc": 0.7}, [{"score": 1}]) == {}
 
 
 def test_two_ranks_exchange_their_rows_in_rounds():

@@ -17,7 +17,7 @@ def unused(config, *overrides):
 def test_the_threshold_of_two_classes_is_on_the_second(threshold, said):
     config = text_config(list("nynyy"), task={"type": "classify", "threshold": threshold})
     _, result = evaluated(config, [[0, logit] for logit in (-3, -1, 0, 1, 3)])
-    assert "".join(row["predicted"] for row in result.rows) == said
+    assert "".join(row.predicted for row in result.rows) == said
     assert result.metrics["accuracy"] == sk.accuracy_score(list("nynyy"), list(said))
     assert result.metrics["f1"] == pytest.approx(sk.f1_score(list("nynyy"), list(said), pos_label="y"))
 

@@ -5,7 +5,8 @@ import transformers
 from sklearn import metrics as sk
 
 import sennit
-from sennit.tasks import class_metrics, retrieval
+from sennit.metrics import EvaluationRow, retrieval
+from sennit.metrics.classes import F1, Accuracy, Auroc, MacroF1
 from tests.helpers import (
     assert_same,
     classify_config,
@@ -17,6 +18,15 @@ from tests.helpers import (
     refused,
     write_rows,
 )
+
+
+def measured(outputs, predictions, targets):
+    rows = [
+        EvaluationRow(output=output, prediction=prediction, target=target)
+        for output, prediction, target in zip(outputs, predictions, targets, strict=True)
+    ]
+    metrics = {"accuracy": Accuracy(), "macro_f1": MacroF1(), "f1": F1(), "auroc": Auroc()}
+    return {name: metric.value(rows) for name, metric in metrics.items() if not metric.misfit(rows[0])}
 
 
 @pytest.mark.parametrize("classes", [2, 5])
@@ -31,7 +41,7 @@ def test_metrics_match_scikit_learn(classes):
         "macro_f1": sk.f1_score(labels, said, average="macro"),
         "auroc": area,
     }
-    assert class_metrics.single_label(chances, labels) == pytest.approx(
+    assert measured(chances, said, labels) == pytest.approx(
         expected | ({"f1": sk.f1_score(labels, said)} if classes == 2 else {})
     )
     many = rng.integers(0, 2, chances.shape)
@@ -39,13 +49,13 @@ def test_metrics_match_scikit_learn(classes):
     expected |= {
         key: sk.f1_score(many, chances >= 0.3, average=kind) for key, kind in (("f1", "micro"), ("macro_f1", "macro"))
     }
-    assert class_metrics.multi_label(chances, many, np.zeros(300, bool), 0.3) == pytest.approx(expected)
+    assert measured(chances, chances >= 0.3, many) == pytest.approx(expected)
 
 
 def test_an_unseen_label_is_a_miss_and_one_class_has_no_auroc():
-    found = class_metrics.single_label(np.array([[0.9, 0.1], [0.9, 0.1]]), np.array([0, -100]))
+    found = measured(np.array([[0.9, 0.1], [0.9, 0.1]]), [0, 0], [0, -100])
     assert found["accuracy"] == 0.5
-    assert "auroc" not in found
+    assert (found["auroc"], found["macro_f1"]) == (None, pytest.approx(1 / 3))
 
 
 def test_several_heads_and_many_labels(memes):
@@ -140,7 +150,9 @@ def test_rows_that_share_an_image_are_positives(memes):
     points = torch.eye(2).repeat_interleave(2, 0)
     perfect = {"embeddings": {"image": points, "text": points}, "scale": torch.tensor(100.0), "bias": torch.tensor(0.0)}
     batch = first_batch(experiment(retrieval_config(memes, data__train="t.jsonl")), 4)
-    found = task.metrics([row | {"id": at} for at, row in enumerate(task.judge(perfect, batch))], {})
+    measurements = task.measurements(task.evaluation_rows(perfect, batch), {})
+    assert [len(measurements[name].rows) for name in ("text_to_image_r1", "image_to_text_r1")] == [4, 2]
+    found = {name: measurement.value for name, measurement in measurements.items()}
     assert (found["text_to_image_r1"], found["image_to_text_r1"], found["loss"]) == (1, 1, pytest.approx(np.log(2)))
 
 

@@ -1,1 +1,1 @@
-"""Keeps the plugins, programs and stored weights of the first release working."""
+"""Adapters that keep what was written for, or stored by, an earlier release working."""

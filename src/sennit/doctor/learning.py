@@ -13,7 +13,7 @@ _FIX = (
 
 
 def learning_findings(task: Task, result: Evaluation, split: str, is_trial: bool = False) -> Iterator[Finding]:
-    """A trial of a few steps is not expected to learn, so there the findings are only notes."""
+    """Yields a finding for each baseline that is not beaten. After a trial of a few steps they are only notes."""
     severity: Severity = "info" if is_trial else "warning"
     for baseline in task.majority_baselines(result.rows, result.metrics):
         if baseline.majority_score == 1:  # Where one answer is right for all rows, no model can show more.

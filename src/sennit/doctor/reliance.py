@@ -22,29 +22,28 @@ class _Shuffled(Field):
 
     def __init__(self, inner: Field, samples: Samples) -> None:
         super().__init__(prefix=inner.settings.prefix)
-        self._own, self.inner, self.name = inner, getattr(inner, "inner", inner), inner.name
+        self._wrapped, self.inner, self.name = inner, getattr(inner, "inner", inner), inner.name
         self._samples = samples.only(inner.name)
 
     def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
         ids = permuted(np.array([sample.id for sample in samples]), len(self._samples), 1)
         loaded = self._samples.load(self._samples.pick(ids))
-        items = {sample.id: each[self.name] for sample, each in zip(loaded.samples, loaded.items, strict=True)}
+        items = {sample.id: item[self.name] for sample, item in zip(loaded.samples, loaded.items, strict=True)}
         return [items.get(at) or BadSample("media-missing", "its partner is a bad row.") for at in ids.tolist()]
 
     def collate(self, items: Sequence[Item]) -> Any:
-        return self._own.collate(items)
+        return self._wrapped.collate(items)
 
     def finish(self, batch: Batch) -> None:
-        self._own.finish(batch)
+        self._wrapped.finish(batch)
 
 
 def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluation) -> dict[str, dict[str, float]]:
-    """By field: the drop in the share of right answers, with a 95% interval from the paired differences."""
-    if "score" not in whole.rows[0] or experiment.samples(split).stream or experiment.task.head.kind != "logits":
-        raise ConfigError(
-            "config-value", "--reliance needs `classify` or `vqa`, and data with an index.", "leave it out."
-        )
-    scores, drops = {row["id"]: row["score"] for row in whole.rows}, {}
+    """Returns by field the drop in the share of right answers, with a 95% interval from the paired differences."""
+    if whole.rows[0].score is None or experiment.samples(split).count is None or not experiment.task.scores_rows_alone:
+        message = "--reliance needs a task that scores rows alone, such as `classify` or `vqa`, and data with an index."
+        raise ConfigError("config-value", message, "leave it out.")
+    scores, drops = {row.id: row.score or 0 for row in whole.rows}, {}
     plain = experiment.samples(split).wrapped(experiment.through_frozen)
     for name in experiment.model.inputs:
 
@@ -54,7 +53,7 @@ def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluati
 
         quiet = Ledger("100%", len(plain), is_quiet=True)
         rows = evaluate(engine, experiment.task, experiment.feed(split, wrap), quiet, None).rows
-        changes = np.array([scores[row["id"]] - row["score"] for row in rows if row["id"] in scores])
+        changes = np.array([scores[row.id] - (row.score or 0) for row in rows if row.id in scores])
         drop, margin = float(changes.mean()), 1.96 * float(changes.std()) / max(len(changes) - 1, 1) ** 0.5
         drops[name] = {"drop": drop, "low": drop - margin, "high": drop + margin}
     return drops

@@ -18,15 +18,14 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
     trees = [yaml.safe_load((folder.path / "config.yaml").read_text(encoding="utf-8")) for folder in folders]
     settings = [{dotted(key): value for key, value in leaves(tree) if key != ("output",)} for tree in trees]
     summaries = [folder.summary() for folder in folders]
-    for own, summary in zip(settings, summaries, strict=True):
-        own |= {
-            f"rows of {split}": " ".join(str(each)[:8] for each in prints) for split, prints in summary["data"].items()
-        }
-    metrics = [
-        {"status": summary["status"], "best step": summary.get("best_step")}
-        | {f"{split} {name}": value for split, own in summary.get("metrics", {}).items() for name, value in own.items()}
-        for summary in summaries
-    ]
+    metrics = []
+    for run_settings, summary in zip(settings, summaries, strict=True):
+        for split, fingerprints in summary["data"].items():
+            run_settings[f"rows of {split}"] = " ".join(str(fingerprint)[:8] for fingerprint in fingerprints)
+        run_metrics = {"status": summary["status"], "best step": summary.get("best_step")}
+        for split, values in summary.get("metrics", {}).items():
+            run_metrics |= {f"{split} {name}": value for name, value in values.items()}
+        metrics.append(run_metrics)
     differing = {key: values for key, values in _columns(settings).items() if any(v != values[0] for v in values)}
     return {
         "runs": [display(folder.path.absolute()) for folder in folders],
@@ -36,4 +35,5 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
 
 
 def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    return {key: [row.get(key) for row in rows] for each in rows for key in each}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: [row.get(key) for row in rows] for key in keys}

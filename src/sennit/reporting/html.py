@@ -4,7 +4,6 @@ import base64
 import io
 import math
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,15 @@ from PIL import Image
 from sennit.errors import redacted, redacted_tree
 from sennit.experiment.assembly import Experiment
 from sennit.files import write_text
+from sennit.metrics.base import Rows
 from sennit.reporting.steps import SeenStep, see_step
-from sennit.tasks.base import Row
 from sennit.training.run_folder import RunFolder
 
 _MISTAKES, _SAMPLES, _CLASSES, _SKIPPED, _PICTURES, _POINTS = 12, 6, 14, 200, 4, 400
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 420, 190, 60, 22
 
 
-def write_report(folder: RunFolder, experiment: Experiment, rows: Sequence[Row], path: Path | None = None) -> Path:
+def write_report(folder: RunFolder, experiment: Experiment, rows: Rows, path: Path | None = None) -> Path:
     """`rows` are the best model's on the validation split."""
     summary, history = folder.summary(), folder.history()
     environment = jinja2.Environment(
@@ -79,26 +78,27 @@ def _curves(history: list[dict[str, Any]], monitor: str) -> list[dict[str, Any]]
     return charts
 
 
-def _confusion(rows: Sequence[Row]) -> dict[str, Any] | None:
-    if not rows or "expected" not in rows[0]:
+def _confusion(rows: Rows) -> dict[str, Any] | None:
+    decisions = [
+        (row.expected, row.predicted) for row in rows if row.expected is not None and row.predicted is not None
+    ]
+    if not decisions:
         return None
-    frequent = [name for name, _ in Counter(row["expected"] for row in rows).most_common(_CLASSES)]
-    pairs = Counter(
-        tuple(row[key] if row[key] in frequent else None for key in ("expected", "predicted")) for row in rows
-    )
+    frequent = [name for name, _ in Counter(expected for expected, _ in decisions).most_common(_CLASSES)]
+    pairs: Counter[tuple[str | None, ...]] = Counter()
+    for decision in decisions:
+        pairs[tuple(name if name in frequent else None for name in decision)] += 1
     names = [*sorted(frequent), *([None] if any(None in pair for pair in pairs) else [])]
     counts = [[pairs[expected, predicted] for predicted in names] for expected in names]
     return {"names": ["(others)" if name is None else name for name in names], "counts": counts}
 
 
-def _mistakes(experiment: Experiment, rows: Sequence[Row]) -> list[dict[str, Any]]:
-    wrong = [row for row in rows if row.get("score", 1) < 0.5]
-    if not wrong or experiment.samples("val").stream:
+def _mistakes(experiment: Experiment, rows: Rows) -> list[dict[str, Any]]:
+    wrong = [row for row in rows if row.score is not None and row.score < 0.5]
+    if not wrong or experiment.samples("val").count is None:
         return []
-    worst = {
-        row["id"]: row
-        for row in sorted(wrong, key=lambda row: -(row.get("rank") or row.get("confidence") or 0))[:_MISTAKES]
-    }
+    wrong.sort(key=lambda row: -(row.rank or row.confidence or 0))
+    worst = {row.id: row for row in wrong[:_MISTAKES]}
     samples = experiment.samples("val")
 
     def cards(ids: list[int]) -> list[dict[str, Any]]:
@@ -106,10 +106,9 @@ def _mistakes(experiment: Experiment, rows: Sequence[Row]) -> list[dict[str, Any
 
     found = [card | {"verdict": worst[card["id"]]} for card in cards(list(worst))]
     for card in found:
-        if "retrieved" in card["verdict"]:
-            card["instead"] = [
-                picture for other in cards([card["verdict"]["retrieved"]]) for picture in other["pictures"]
-            ]
+        retrieved = card["verdict"].retrieved
+        if retrieved is not None:
+            card["instead"] = [picture for other in cards([retrieved]) for picture in other["pictures"]]
     return found
 
 

@@ -1,5 +1,6 @@
-"""What is learned: losses, metrics and predictions, a module for each task."""
+"""What is learned: losses, evaluation rows and predictions, a module for each task."""
 
 from sennit.tasks.base import Task, TrainStep
+from sennit.tasks.losses import Loss
 
-__all__ = ["Task", "TrainStep"]
+__all__ = ["Loss", "Task", "TrainStep"]

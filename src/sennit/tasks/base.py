@@ -1,4 +1,4 @@
-"""The base of tasks, which turn a model's outputs into losses, metrics and predictions.
+"""The base of tasks, which turn a model's outputs into losses, evaluation rows and predictions.
 
 A loss term is a sum and a count. Counts are added over all micro-batches and ranks before any forward pass, so the
 gradient is that of one large batch however the step is cut up.
@@ -7,21 +7,25 @@ gradient is that of one large batch however the step is cut up.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import torch
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from sennit.batch import Batch, Head
-from sennit.config.settings import ComponentSettings
+from sennit.config.settings import ComponentSettings, as_list, component, invalid
 from sennit.data.fields.base import Field
 from sennit.data.sources.base import Source
-from sennit.errors import ConfigError, Finding
+from sennit.errors import ConfigError, Finding, quote
+from sennit.metrics.base import Measurement, Metric, Rows, build_metric
+from sennit.metrics.rows import EvaluationRow
 from sennit.ranks import Ranks
-from sennit.tasks.spool import Spool
 
 F = TypeVar("F", bound=Field)
-Row = dict[str, Any]
-"""What evaluation keeps of one sample. `score`, from 0 to 1, says how right the model was."""
+S = TypeVar("S", bound=ComponentSettings)
+Forward = Callable[[Batch], Any]
+"""Runs the model on a batch, on its device and in its precision."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,16 @@ class TrainStep:
     """This rank's part of one optimizer step. Iterate it, and call `backward` once for each micro-batch."""
 
     batches: Sequence[Batch]
+    """The micro-batches."""
     weights: Sequence[float]
     """1, or 0 for a filler that only keeps this rank in step with the others."""
-    model: Callable[[Batch], Any]
+    model: Forward
     backward: Callable[[torch.Tensor], None]
     """Gradients are summed over micro-batches and ranks."""
     ranks: Ranks
+    """Adds and gathers values over the processes of the run."""
     accumulating: Callable[[bool], AbstractContextManager[Any]]
+    """Holds back the exchange of gradients while more micro-batches follow. Iterating the step applies it."""
 
     def __iter__(self) -> Iterator[tuple[Batch, float]]:
         for at, (batch, weight) in enumerate(zip(self.batches, self.weights, strict=True)):
@@ -60,38 +67,71 @@ class TrainStep:
                 yield batch, weight
 
 
+def _metric_name(settings: Metric.Settings) -> str:
+    return str(settings.name or settings.type)
+
+
+def _with_distinct_names(metrics: list[Metric.Settings]) -> list[Metric.Settings]:
+    taken = {"loss", "step", "split"}  # A line of metrics.jsonl has these keys.
+    for name in map(_metric_name, metrics):
+        if name in taken:
+            raise invalid(f"would report two values as {quote(name)}.", "give one as {type: ..., name: ANOTHER}.")
+        taken.add(name)
+    return metrics
+
+
+MetricChoices = Annotated[
+    list[Annotated[Any, PlainValidator(lambda value: component("metric", value))]],
+    BeforeValidator(as_list),
+    AfterValidator(_with_distinct_names),
+]
+
+
 class Task:
-    """A subclass gives `losses`, and for metrics `judge`. It may replace `step` to do the training step its own way."""
+    """Turns a model's outputs into losses, evaluation rows and predictions.
+
+    A subclass gives `losses`, and to be scored `evaluation_rows` and `default_metrics`. It may replace `step` and
+    `evaluation_step` to run the model in its own way.
+    """
 
     kind: ClassVar[str] = "task"
-    Settings: ClassVar[Any] = ComponentSettings
+
+    class Settings(ComponentSettings):
+        metrics: MetricChoices = []
+        """Registered Metrics to report beside the task's own, by name or as {type: ...}."""
+
     default_fields: ClassVar[Mapping[str, Any]] = {}
-    """For a config that names none."""
+    """The fields of a config that names none."""
+    default_metrics: Sequence[str] | Mapping[str, Metric] = ()
+    """What is always reported: the names of registered metrics, or metrics by name."""
     head = Head()
     """What the model must give."""
     monitor = "loss"
     """The metric that picks the best model."""
     weights: Mapping[str, float] = {}
-    """Of the loss terms. 1 for those not listed."""
+    """The weights of the loss terms. It is 1 for those not listed."""
+    scores_rows_alone = True
+    """Whether a row's `score` depends on no other row."""
 
-    def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
+    def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         self.settings, self.fields = settings, fields
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        """What each loss term is to be divided by."""
+        """Returns what each loss term is to be divided by."""
         return {"loss": len(batch.samples)}
 
     def losses(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        """Each term's sum over the batch."""
+        """Returns each term's sum over the batch."""
         raise NotImplementedError
 
     def step(self, step: TrainStep) -> dict[str, torch.Tensor]:
-        """Run forward and backward, and return this rank's share of each term."""
+        """Runs forward and backward, and returns this rank's share of each term."""
         counted = [self.counts(batch) for batch in step.batches]
-        own = [
-            sum(each[term] * weight for each, weight in zip(counted, step.weights, strict=True)) for term in counted[0]
-        ]
-        totals = dict(zip(counted[0], step.ranks.add(own), strict=True))
+        rank_counts = dict.fromkeys(counted[0], 0.0)
+        for counts, weight in zip(counted, step.weights, strict=True):
+            for term in rank_counts:
+                rank_counts[term] += counts[term] * weight
+        totals = dict(zip(rank_counts, step.ranks.add(list(rank_counts.values())), strict=True))
         shares: dict[str, Any] = dict.fromkeys(totals, 0)
         for batch, weight in step:
             sums = self.losses(step.model(batch), batch)
@@ -101,37 +141,56 @@ class Task:
         return shares
 
     def total(self, terms: Mapping[str, Any]) -> Any:
+        """Returns the weighted sum of the terms, which are all tensors or all floats."""
         return sum(value * self.weights.get(term, 1) for term, value in terms.items())
 
     def untrained_loss(self) -> float | None:
-        """The loss of a model that guesses."""
+        """Returns the loss of a model that guesses."""
         return None
 
-    def judge(self, output: Any, batch: Batch) -> list[Row]:
-        return [{} for _ in batch.samples]
+    def evaluation_step(self, model: Forward, batch: Batch) -> tuple[list[EvaluationRow], dict[str, torch.Tensor]]:
+        """Runs the model without gradients, and returns a row for each sample and the sum of each loss term."""
+        output = model(batch)
+        return self.evaluation_rows(output, batch), self.losses(output, batch)
 
-    def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
-        """From the rows of a whole split, and the mean of each loss term over it."""
-        return {}
+    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+        """Returns a row for each sample, which metrics and the report read."""
+        return [EvaluationRow() for _ in batch.samples]
 
-    def spool_row(self, row: Row, spool: Spool) -> None:
-        """Move what is large in a row of `judge` to the spool, so that a split's rows fit in memory."""
+    @cached_property
+    def added_metrics(self) -> dict[str, Metric]:
+        """The metrics that `task.metrics` names."""
+        return {_metric_name(settings): build_metric(settings) for settings in self.settings.metrics}
 
-    def majority_baselines(self, rows: list[Row], metrics: Mapping[str, float]) -> list[Baseline]:
-        """From the rows and metrics of a whole split, for each target that has a majority to compare with."""
+    def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
+        """Measures the rows of a whole split. `losses` has the mean of each loss term over it."""
+        if isinstance(self.default_metrics, Mapping):
+            metrics = dict(self.default_metrics)
+        else:
+            metrics = {name: build_metric(component("metric", name)) for name in self.default_metrics}
+        return {name: Measurement.of(name, metric, rows) for name, metric in (metrics | self.added_metrics).items()}
+
+    def judge(self, output: Any, batch: Batch) -> list[Any]:
+        return self.evaluation_rows(output, batch)
+
+    def metrics(self, rows: list[Any], losses: Mapping[str, float]) -> dict[str, float]:
+        return {name: found.value or 0.0 for name, found in self.measurements(rows, losses).items()}
+
+    def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
+        """Returns a baseline for each target that has a majority to compare with, from a whole split."""
         return []
 
     def review_columns(self, sources: Sequence[Source]) -> list[Finding]:
-        """The settings that name a column which the sources of a scored split lack."""
+        """Returns a finding for each setting that names a column which the sources of a scored split lack."""
         return []
 
     @classmethod
-    def stored_settings(cls, settings: Any, fields: Mapping[str, Field]) -> Any:
-        """The settings of a run that is already trained, less those that never acted and would be refused."""
+    def stored_settings(cls, settings: S, fields: Mapping[str, Field]) -> S:
+        """Returns the settings of a run that is already trained, less those that never acted and would be refused."""
         return settings
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
-        """A JSON object for each row."""
+        """Returns a JSON object for each row."""
         return [{"output": row} for row in model(batch).float().tolist()]
 
     def fields_of(self, kind: type[F], example: str, most: int | None = 1) -> dict[str, F]:
@@ -142,7 +201,3 @@ class Task:
             )
             raise ConfigError("task-fields", message, f"give data.fields an entry such as `{example}`.")
         return found
-
-
-def mean(rows: Sequence[Row], key: str) -> float:
-    return sum(row[key] for row in rows) / len(rows)

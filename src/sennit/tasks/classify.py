@@ -1,8 +1,8 @@
 """Binary, multi-class and multi-label classification, with a head for each label field."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,14 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from sennit.batch import IGNORE, Batch, Head
-from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
 from sennit.data.fields.targets.label import LabelField
 from sennit.errors import ConfigError, SennitError, quote, warn
-from sennit.tasks import class_metrics
-from sennit.tasks.base import Baseline, Row, Task, mean
-from sennit.tasks.spool import Spool
+from sennit.metrics.base import MeanOverTargets, Measurement, Metric, Rows
+from sennit.metrics.classes import F1, Accuracy, Auroc, MacroF1, Tally, majority
+from sennit.metrics.rows import EvaluationRow
+from sennit.tasks.base import Baseline, Task
+from sennit.tasks.losses import Loss, LossChoice, build_loss
 
+_EVEN_ODDS = 0.5
 _MOST_PROBABILITIES_LISTED = 100
 _MOST_LABELS_SHOWN = 20
 _RANKS_WELL = 0.75
@@ -26,13 +28,17 @@ _RANKS_WELL = 0.75
 
 
 class Classify(Task):
-    class Settings(ComponentSettings):
+    class Settings(Task.Settings):
         label_smoothing: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
         """The share of each target that is spread over all labels."""
-        threshold: Annotated[float, pydantic.Field(gt=0, lt=1)] = class_metrics.EVEN_ODDS
+        threshold: Annotated[float, pydantic.Field(gt=0, lt=1)] = _EVEN_ODDS
         """The probability from which a multi-label head says yes, and one of two classes says the second."""
+        loss: LossChoice | None = None
+        """A registered Loss. Unless stated it is `softmax`, or `bce` for a label with `multi: true`."""
 
-    def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
+    settings: Settings
+
+    def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         self.labels = self.fields_of(LabelField, "label: {column: category}", most=None)
         for name, field in self.labels.items():
@@ -43,19 +49,22 @@ class Classify(Task):
             if type(self) is Classify:
                 raise ConfigError("config-value", *_threshold_problem(settings))
             warn("setting-unused", *_threshold_problem(settings))  # A subclass may have a use of its own for it.
-        heads = list(self.labels.values())
-        names = [f"{each.name}: {label}" if len(heads) > 1 else label for each in heads for label in each.names]
-        self.head = Head("logits", len(names), tuple(names), all(each.settings.multi for each in heads))
+        self.loss_of = {name: _loss_for(field, settings) for name, field in self.labels.items()}
+        names = []
+        for name, field in self.labels.items():
+            names += [f"{name}: {label}" if len(self.labels) > 1 else label for label in field.names]
+        is_multi_label = all(field.settings.multi for field in self.labels.values())
+        self.head = Head("logits", len(names), tuple(names), is_multi_label)
         self.weights = {name: field.settings.weight for name, field in self.labels.items()}
-        is_binary = len(names) == 2 and not self.head.multi_label
-        self.monitor = "auroc" if is_binary else "macro_f1" if self.head.multi_label else "accuracy"
+        is_binary = len(names) == 2 and not is_multi_label
+        self.monitor = "auroc" if is_binary else "macro_f1" if is_multi_label else "accuracy"
 
     @classmethod
     def stored_settings(cls, settings: Any, fields: Mapping[str, Field]) -> Any:
         if cls is not Classify or not _ignores_threshold(settings, fields):
             return settings
         warn("setting-unused", *_threshold_problem(settings))
-        return settings.changed(threshold=class_metrics.EVEN_ODDS)
+        return settings.changed(threshold=_EVEN_ODDS)
 
     def _heads(self, logits: torch.Tensor) -> Iterator[tuple[LabelField, torch.Tensor]]:
         fields = self.labels.values()
@@ -67,109 +76,167 @@ class Classify(Task):
     def losses(self, output: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
         sums, smoothing = {}, self.settings.label_smoothing
         for field, logits in self._heads(output):
-            labels = batch[field.key("labels")]
+            loss, labels = self.loss_of[field.name], batch[field.key("labels")]
             if field.settings.multi:
-                soft = labels * (1 - smoothing) + smoothing / 2
-                sums[field.name] = F.binary_cross_entropy_with_logits(logits, soft, reduction="sum")
+                targets = labels.float()
             else:
-                sums[field.name] = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+                targets = torch.zeros_like(logits).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
+            if smoothing:
+                outcomes = 2 if loss.activation == "sigmoid" else len(field.names)
+                targets = targets * (1 - smoothing) + smoothing / outcomes
+            values = loss(logits, targets)
+            sums[field.name] = (values if field.settings.multi else values.masked_fill(labels == IGNORE, 0)).sum()
         return sums
 
-    def untrained_loss(self) -> float:
-        return self.total(
-            {k: math.log(2 if each.settings.multi else len(each.names)) for k, each in self.labels.items()}
-        )
+    def untrained_loss(self) -> float | None:
+        terms = {}
+        for name, field in self.labels.items():
+            row_loss = self.loss_of[name].untrained(len(field.names))
+            if row_loss is None:
+                return None
+            terms[name] = row_loss / len(field.names) if field.settings.multi else row_loss
+        return self.total(terms)
 
     def _probabilities(self, output: torch.Tensor) -> Iterator[tuple[LabelField, np.ndarray]]:
         for field, logits in self._heads(output):
             logits = logits.cpu().double()  # In fp32, confident rows would tie at 1, and AUROC would drop.
-            yield field, (logits.sigmoid() if field.settings.multi else logits.softmax(1)).numpy()
+            if field.settings.multi:
+                yield field, logits.sigmoid().numpy()
+            elif self.loss_of[field.name].activation == "sigmoid":
+                yield field, F.logsigmoid(logits).softmax(1).numpy()  # The sigmoids, scaled to add up to 1.
+            else:
+                yield field, logits.softmax(1).numpy()
 
-    def _said(self, field: LabelField, probabilities: np.ndarray) -> list[int]:
-        if field.settings.multi:
-            return np.flatnonzero(probabilities >= self.settings.threshold).tolist()
-        return class_metrics.chosen(probabilities[None], self.settings.threshold).tolist()
-
-    def judge(self, output: torch.Tensor, batch: Batch) -> list[Row]:
-        rows: list[Row] = [{"heads": {}} for _ in batch.samples]
-        for field, probabilities in self._probabilities(output):
-            labels = batch.host(field.key("labels")).numpy()
-            for row, sample, own, label in zip(rows, batch.samples, probabilities, labels, strict=True):
-                given = field.variant_for(sample).values(sample)
-                numbers, said = [field.number(value) for value in given], self._said(field, own)
-                row["heads"][field.name] = {"probabilities": own, "label": label, "unknown": IGNORE in numbers}
-                row["score"] = row.get("score", 0) + (set(said) == set(numbers)) / len(self.labels)
-                expected = [value if n == IGNORE else field.names[n] for value, n in zip(given, numbers, strict=True)]
-                row.setdefault("expected", _shown(expected))
-                row.setdefault("predicted", _shown([field.names[n] for n in said]))
-                row.setdefault("confidence", float(own.max() if field.settings.multi else own[said[0]]))
+    def evaluation_rows(self, output: torch.Tensor, batch: Batch) -> list[EvaluationRow]:
+        """With several label fields, each has a row in `parts`, and the report shows the first."""
+        by_field = [self._field_rows(field, found, batch) for field, found in self._probabilities(output)]
+        if len(by_field) == 1:
+            return by_field[0]
+        rows = []
+        for parts in zip(*by_field, strict=True):
+            row = EvaluationRow(
+                score=sum((part.score or 0) / len(parts) for part in parts),
+                expected=parts[0].expected,
+                predicted=parts[0].predicted,
+                confidence=parts[0].confidence,
+                parts=dict(zip(self.labels, parts, strict=True)),
+            )
+            rows.append(row)
         return rows
 
-    def spool_row(self, row: Row, spool: Spool) -> None:
-        for name, head in row.get("heads", {}).items():
-            row["heads"][name] = spool.stored(head)
+    def _field_rows(self, field: LabelField, all_probabilities: np.ndarray, batch: Batch) -> list[EvaluationRow]:
+        labels = batch.host(field.key("labels"))
+        targets = labels.numpy() if field.settings.multi else labels.tolist()
+        rows = []
+        for sample, probabilities, target in zip(batch.samples, all_probabilities, targets, strict=True):
+            given = field.variant_for(sample).values(sample)
+            numbers = [field.number(value) for value in given]
+            expected = [value if n == IGNORE else field.names[n] for value, n in zip(given, numbers, strict=True)]
+            prediction = _decide(field, probabilities, self.settings.threshold)
+            classes = _classes(prediction)
+            row = EvaluationRow(
+                output=probabilities,
+                target=target,
+                prediction=prediction,
+                has_unknown_label=IGNORE in numbers,
+                score=float(set(classes) == set(numbers)),
+                expected=_shown(expected),
+                predicted=_shown([field.names[number] for number in classes]),
+                confidence=float(probabilities.max() if field.settings.multi else probabilities[prediction]),
+            )
+            rows.append(row)
+        return rows
 
-    def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
-        by_head = {name: _head_metrics(field, rows, self.settings.threshold) for name, field in self.labels.items()}
-        if len(by_head) == 1:
-            return next(iter(by_head.values()))
-        means = {key: mean(list(by_head.values()), key) for key in ("accuracy", "macro_f1")}
-        return means | {f"{name}_{key}": value for name, own in by_head.items() for key, value in own.items()}
+    def _prefix(self, field: LabelField) -> str:
+        return f"{field.name}_" if len(self.labels) > 1 else ""
 
-    def majority_baselines(self, rows: list[Row], metrics: Mapping[str, float]) -> list[Baseline]:
+    def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
+        """With several label fields, each is measured under its name, and the plain name is the mean over them."""
+        by_field = {}
+        for field in self.labels.values():
+            parts = [row.part(field.name) for row in rows]
+            for name, metric in (_usual_metrics(field) | self.added_metrics).items():
+                by_field[self._prefix(field) + name] = Measurement.of(name, metric, parts)
+        if len(self.labels) == 1:
+            return by_field
+        averaged: dict[str, Metric] = {"accuracy": Accuracy(), "macro_f1": MacroF1(), **self.added_metrics}
+        means = {}
+        for name, metric in averaged.items():
+            means[name] = Measurement.of(name, MeanOverTargets(metric, list(self.labels)), rows)
+        return means | by_field
+
+    def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
         baselines = []
         for name, field in self.labels.items():
-            lead = f"{name}_" if len(self.labels) > 1 else ""
-            # A subclass may judge and measure in its own way.
-            if field.settings.weight and "heads" in rows[0] and f"{lead}accuracy" in metrics:
-                measured = {key: metrics[lead + key] for key in ("accuracy", "f1", "auroc") if lead + key in metrics}
-                baselines.append(self._baseline(field, rows, measured))
+            if field.settings.weight:
+                auroc = metrics.get(f"{self._prefix(field)}auroc", 0)
+                baselines.append(self._baseline(field, [row.part(name) for row in rows], auroc))
         return baselines
 
-    def _baseline(self, field: LabelField, rows: list[Row], metrics: Mapping[str, float]) -> Baseline:
-        majority, best = class_metrics.majority(_values(field, rows, "label"), _values(field, rows, "unknown"))
-        # A good multi-label model may get few rows wholly right, so its F1 counts too.
-        is_beaten = any(metrics.get(name, 0) > value for name, value in best.items())
-        if not is_beaten and self.settings.threshold != class_metrics.EVEN_ODDS:  # It may trade accuracy for recall.
-            at_even_odds = _head_metrics(field, rows, class_metrics.EVEN_ODDS)
-            is_beaten = any(at_even_odds[name] > value for name, value in best.items())
-        predictions = (self._said(field, probabilities) for probabilities in _values(field, rows, "probabilities"))
-        first = next(predictions)
-        only = _named(field, first) if all(said == first for said in predictions) else None
+    def _baseline(self, field: LabelField, rows: Rows, auroc: float) -> Baseline:
+        answer, best = majority(rows)
+        tally = Tally(rows)
+        is_beaten = _beats(tally, best)
+        if not is_beaten and self.settings.threshold != _EVEN_ODDS:  # It may trade accuracy for recall.
+            at_even_odds = (replace(row, prediction=_decide(field, row.output, _EVEN_ODDS)) for row in rows)
+            is_beaten = _beats(Tally(at_even_odds), best)
+        first = _classes(rows[0].prediction)
+        only = _named(field, first) if all(_classes(row.prediction) == first for row in rows) else None
         fix = ""
-        if _has_threshold(field) and metrics.get("auroc", 0) >= _RANKS_WELL:
-            fix = (
-                f"it ranks the rows well (auroc {metrics['auroc']:.3f}), so adjust task.threshold, or train for longer."
-            )
+        if _has_threshold(field) and auroc >= _RANKS_WELL:
+            fix = f"it ranks the rows well (auroc {auroc:.3f}), so adjust task.threshold, or train for longer."
         return Baseline(
-            field.name, "accuracy", metrics["accuracy"], best["accuracy"], _named(field, majority), only, is_beaten, fix
+            field.name, "accuracy", tally.accuracy(), best["accuracy"], _named(field, answer), only, is_beaten, fix
         )
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         results: list[dict[str, Any]] = [{} for _ in batch.samples]
-        for field, probabilities in self._probabilities(model(batch)):
-            lead = f"{field.name}_" if len(self.labels) > 1 else ""
+        for field, all_probabilities in self._probabilities(model(batch)):
+            prefix = self._prefix(field)
             are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", name) for name in field.names)
-            for result, own in zip(results, probabilities, strict=True):
-                said = [int(field.names[n]) if are_numbers else field.names[n] for n in self._said(field, own)]
-                if len(own) == 2 and not field.settings.multi:
-                    result[f"{lead}proba"] = float(own[1])
-                result[lead[:-1] or "label"] = said if field.settings.multi else said[0]
-                listed = np.sort(np.argsort(-own)[:_MOST_PROBABILITIES_LISTED])
-                result[f"{lead}probabilities"] = {field.names[n]: float(own[n]) for n in listed}
+            for result, probabilities in zip(results, all_probabilities, strict=True):
+                classes = _classes(_decide(field, probabilities, self.settings.threshold))
+                labels = [int(field.names[n]) if are_numbers else field.names[n] for n in classes]
+                if len(probabilities) == 2 and not field.settings.multi:
+                    result[f"{prefix}proba"] = float(probabilities[1])
+                result[prefix[:-1] or "label"] = labels if field.settings.multi else labels[0]
+                listed = np.sort(np.argsort(-probabilities)[:_MOST_PROBABILITIES_LISTED])
+                result[f"{prefix}probabilities"] = {field.names[n]: float(probabilities[n]) for n in listed}
         return results
 
 
-def _values(field: LabelField, rows: list[Row], key: str) -> Iterator[Any]:
-    """One at a time, since they may come from the spool."""
-    return (row["heads"][field.name][key] for row in rows)
+def _loss_for(field: LabelField, settings: Classify.Settings) -> Loss:
+    loss = build_loss(settings.loss or ("bce" if field.settings.multi else "softmax"))
+    if field.settings.multi and loss.activation != "sigmoid":
+        message = f'the loss {loss.settings.type} chooses one class, and a row of "{field.name}" may have many labels.'
+        raise ConfigError("loss-unfit", message, 'remove task.loss, or name a loss whose activation is "sigmoid".')
+    return loss
 
 
-def _head_metrics(field: LabelField, rows: list[Row], threshold: float) -> dict[str, float]:
-    probabilities, labels = _values(field, rows, "probabilities"), _values(field, rows, "label")
+def _usual_metrics(field: LabelField) -> dict[str, Metric]:
     if field.settings.multi:
-        return class_metrics.multi_label(probabilities, labels, _values(field, rows, "unknown"), threshold)
-    return class_metrics.single_label(probabilities, labels, threshold)
+        return {"accuracy": Accuracy(), "f1": F1(), "macro_f1": MacroF1(), "auroc": Auroc()}
+    if len(field.names) == 2:
+        return {"accuracy": Accuracy(), "macro_f1": MacroF1(), "f1": F1(), "auroc": Auroc()}
+    return {"accuracy": Accuracy(), "macro_f1": MacroF1(), "auroc": Auroc()}
+
+
+def _decide(field: LabelField, probabilities: np.ndarray, threshold: float) -> int | np.ndarray:
+    """Returns a class, or a boolean for each label. Of two classes, a tie at even odds goes to the first."""
+    if field.settings.multi:
+        return probabilities >= threshold
+    if len(probabilities) == 2 and threshold != _EVEN_ODDS:
+        return int(probabilities[1] >= threshold)
+    return int(probabilities.argmax())
+
+
+def _classes(prediction: int | np.ndarray) -> list[int]:
+    return [prediction] if isinstance(prediction, int) else np.flatnonzero(prediction).tolist()
+
+
+def _beats(tally: Tally, best: Mapping[str, float]) -> bool:
+    """A good multi-label model may get few rows wholly right, so its F1 counts too."""
+    return tally.accuracy() > best["accuracy"] or ("f1" in best and tally.f1() > best["f1"])
 
 
 def _has_threshold(field: LabelField) -> bool:
@@ -178,7 +245,7 @@ def _has_threshold(field: LabelField) -> bool:
 
 def _ignores_threshold(settings: Classify.Settings, fields: Mapping[str, Field]) -> bool:
     labels = [field for field in fields.values() if isinstance(field, LabelField)]
-    return settings.threshold != class_metrics.EVEN_ODDS and not any(map(_has_threshold, labels))
+    return settings.threshold != _EVEN_ODDS and not any(map(_has_threshold, labels))
 
 
 def _threshold_problem(settings: Classify.Settings) -> tuple[str, str]:
@@ -187,7 +254,7 @@ def _threshold_problem(settings: Classify.Settings) -> tuple[str, str]:
 
 
 def _shown(labels: Sequence[str]) -> str:
-    """Cut short, since an untrained multi-label head says yes to half of all labels in every row."""
+    """Joins the first labels only, since an untrained multi-label head says yes to half of all in every row."""
     rest = len(labels) - _MOST_LABELS_SHOWN
     return ", ".join(labels[:_MOST_LABELS_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 

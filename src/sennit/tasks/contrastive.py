@@ -4,23 +4,27 @@ With several micro-batches, a first pass without gradients gives every embedding
 respect to those, and a second pass, with the same dropout, carries that gradient into the model.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from sennit.batch import Batch, Head
-from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError
 from sennit.hashing import number
-from sennit.tasks import retrieval
-from sennit.tasks.base import Row, Task, TrainStep
+from sennit.metrics import retrieval
+from sennit.metrics.base import MeanLoss, Measurement, Rows
+from sennit.metrics.rows import EvaluationRow
+from sennit.tasks.base import Task, TrainStep
+from sennit.tasks.losses import LossChoice, build_loss
 
 _ROWS_AT_ONCE = 2048
 _EVALUATED_TOGETHER = 1024
+
+Carrier = Callable[[Any], torch.Tensor]
+"""Turns a micro-batch's output into a number whose gradient is that of the whole step's loss."""
 
 
 class Pairs(NamedTuple):
@@ -30,22 +34,33 @@ class Pairs(NamedTuple):
     """[rows, 2]: equal where two rows share that field's content."""
 
 
+class _Context(NamedTuple):
+    """What the loss needs of an evaluated row, beside its embeddings."""
+
+    keys: list[int]
+    scale: float
+    bias: float
+
+
 class Contrastive(Task):
     """Rows that share an image or a caption are positives for each other."""
 
-    class Settings(ComponentSettings):
-        loss: Literal["softmax", "sigmoid"] = "softmax"
-        """CLIP's or SigLIP's."""
+    class Settings(Task.Settings):
+        loss: LossChoice = "softmax"
+        """A registered Loss. `softmax` is CLIP's, and `sigmoid` is SigLIP's."""
 
-    def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
+    settings: Settings
+    scores_rows_alone = False
+
+    def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
-        self.sides = sorted(
-            (each for each in fields.values() if not each.is_target), key=lambda f: f.modality == "text"
-        )
+        inputs = [field for field in fields.values() if not field.is_target]
+        self.sides = sorted(inputs, key=lambda field: field.modality == "text")
         if len(self.sides) != 2:
             message = f"the task contrastive needs two input fields, and has {len(self.sides)}."
             raise ConfigError("task-fields", message, "give data.fields an `image` and a `text`.")
-        self.head = Head("embeddings", multi_label=settings.loss == "sigmoid")
+        self.loss = build_loss(settings.loss)
+        self.head = Head("embeddings", multi_label=self.loss.activation == "sigmoid")
         kinds = [side.modality for side in self.sides]
         self.words = kinds if kinds[0] != kinds[1] else [side.name for side in self.sides]
         self.monitor = f"{self.words[1]}_to_{self.words[0]}_r1"
@@ -59,18 +74,18 @@ class Contrastive(Task):
         return Pairs(first, second, torch.tensor(keys))
 
     def _loss_parts(self, pairs: Pairs, scale: torch.Tensor, bias: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Terms that add up to the loss, each for a block of rows, so that no square of all rows is ever held."""
+        """Yields terms that add up to the loss, each for a block of rows, so that no square of all rows is held."""
         keys, count = pairs.keys.to(pairs.first.device), len(pairs.keys)
         for start in range(0, count, _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             positive = (keys[rows, None] == keys).any(2).float()
-            if self.settings.loss == "sigmoid":
+            if self.loss.activation == "sigmoid":
                 logits = scale * (pairs.first[rows] @ pairs.second.T) + bias
-                yield F.binary_cross_entropy_with_logits(logits, positive, reduction="sum") / count
+                yield self.loss(logits, positive).sum() / count
                 continue
             for queries, candidates in ((pairs.first, pairs.second), (pairs.second, pairs.first)):
                 logits = scale * (queries[rows] @ candidates.T)
-                yield F.cross_entropy(logits, positive / positive.sum(1, keepdim=True), reduction="sum") / (2 * count)
+                yield self.loss(logits, positive / positive.sum(1, keepdim=True)).sum() / (2 * count)
 
     def step(self, step: TrainStep) -> dict[str, torch.Tensor]:
         if len(step.batches) == 1:
@@ -91,33 +106,32 @@ class Contrastive(Task):
             step.backward(carriers[at](step.model(batch)))
         return {"loss": loss}
 
-    def _gradients(self, step: TrainStep, outputs: list[Any]) -> tuple[torch.Tensor, list[Any]]:
-        """This rank's share of the loss, and for each micro-batch a function of its output with the right gradient."""
+    def _gradients(self, step: TrainStep, outputs: list[Any]) -> tuple[torch.Tensor, list[Carrier]]:
+        """Returns this rank's share of the loss, and a carrier for each micro-batch."""
         ranks, device = step.ranks, outputs[0]["scale"].device
         sizes = [len(batch.samples) * int(weight) for batch, weight in zip(step.batches, step.weights, strict=True)]
-        own = [self._pairs(output, batch) for output, batch in zip(outputs, step.batches, strict=True)]
-        joined = [
-            torch.cat([t[:size].detach() for t, size in zip(part, sizes, strict=True)])
-            for part in zip(*own, strict=True)
-        ]
-        gathered = ranks.gather([each.cpu() for each in joined]) if ranks.size > 1 else [joined]
+        batch_pairs = [self._pairs(output, batch) for output, batch in zip(outputs, step.batches, strict=True)]
+        joined = []
+        for tensors in zip(*batch_pairs, strict=True):
+            joined.append(torch.cat([tensor[:size].detach() for tensor, size in zip(tensors, sizes, strict=True)]))
+        gathered = ranks.gather([tensor.cpu() for tensor in joined]) if ranks.size > 1 else [joined]
         first, second, keys = (torch.cat(parts).to(device) for parts in zip(*gathered, strict=True))
-        leaves = [
-            each.detach().float().requires_grad_() for each in (first, second, outputs[0]["scale"], outputs[0]["bias"])
-        ]
+        differentiated = (first, second, outputs[0]["scale"], outputs[0]["bias"])
+        leaves = [tensor.detach().float().requires_grad_() for tensor in differentiated]
         loss = torch.zeros((), device=device)
         for part in self._loss_parts(Pairs(leaves[0], leaves[1], keys), leaves[2], leaves[3]):
             part.backward()
             loss += part.detach()
         gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
-        edges = np.cumsum([sum(len(each[0]) for each in gathered[: ranks.rank]), *sizes]).tolist()
+        rows_before = sum(len(tensors[0]) for tensors in gathered[: ranks.rank])
+        edges = np.cumsum([rows_before, *sizes]).tolist()
         # Every rank has the whole gradient of scale and bias, so each micro-batch carries an equal part of it.
         share = 1 / (ranks.size * len(outputs))
 
-        def carrier(start: int, end: int) -> Any:
+        def carrier(start: int, end: int) -> Carrier:
             def carry(output: Any) -> torch.Tensor:
                 sides = (output["embeddings"][side.name][: end - start] for side in self.sides)
-                rows = sum((each * gradient[start:end]).sum() for each, gradient in zip(sides, gradients, strict=False))
+                rows = sum((side * gradient[start:end]).sum() for side, gradient in zip(sides, gradients, strict=False))
                 return rows + share * (output["scale"] * gradients[2] + output["bias"] * gradients[3])
 
             return carry
@@ -130,35 +144,56 @@ class Contrastive(Task):
     def losses(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
         return {}
 
-    def judge(self, output: Any, batch: Batch) -> list[Row]:
-        first, second, keys = (each.cpu().numpy() for each in self._pairs(output, batch))
-        logit = float(output["scale"]), float(output["bias"])
-        return [
-            {"first": a, "second": b, "keys": k, "logit": logit}
-            for a, b, k in zip(first, second, keys.tolist(), strict=True)
-        ]
+    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+        """A row's `output` is its two embeddings. Its `rank` and `score` wait for the rest of the split."""
+        pairs = self._pairs(output, batch)
+        embeddings = torch.stack([pairs.first, pairs.second], 1).cpu().numpy()
+        scale, bias = float(output["scale"]), float(output["bias"])
+        rows = []
+        for both, keys in zip(embeddings, pairs.keys.tolist(), strict=True):
+            rows.append(EvaluationRow(output=both, extra=_Context(keys, scale, bias)))
+        return rows
 
-    def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
-        """The loss is over blocks of 1,024 rows. Each row queries for a picture, and each picture for a text."""
-        first, second = (torch.from_numpy(np.stack([row[side] for row in rows])) for side in ("first", "second"))
-        keys, (scale, bias) = torch.tensor([row["keys"] for row in rows]), torch.tensor(rows[0]["logit"])
-        blocks = map(Pairs, *(each.split(_EVALUATED_TOGETHER) for each in (first, second, keys)))
-        loss = sum(float(part) * len(block.keys) for block in blocks for part in self._loss_parts(block, scale, bias))
-        (pictures, picture_of), (texts, text_of) = (retrieval.distinct(keys[:, side].tolist()) for side in (0, 1))
-        pairs = np.stack([text_of, picture_of], 1)
-        by_text, tops = retrieval.rank_matches(second[texts], first[pictures], pairs)
-        by_picture, _ = retrieval.rank_matches(first[pictures], second[texts], pairs[:, ::-1].copy())
-        for row, text in zip(rows, text_of, strict=True):
-            row |= {"score": float(by_text[text] == 0), "rank": int(by_text[text]) + 1}
-            row["retrieved"] = rows[pictures[tops[text]]]["id"]
-        metrics = {"loss": loss / len(rows)}
-        for name, ranks in (("{1}_to_{0}", by_text[text_of]), ("{0}_to_{1}", by_picture)):
-            metrics |= {f"{name.format(*self.words)}_r{k}": float((ranks < k).mean()) for k in (1, 5, 10)}
-        return metrics
+    def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
+        """Each row queries for a picture, and each distinct picture for a text."""
+        embeddings = torch.from_numpy(np.stack([row.output for row in rows]))
+        pairs = Pairs(embeddings[:, 0], embeddings[:, 1], torch.tensor([row.extra.keys for row in rows]))
+        measured = {"loss": Measurement(MeanLoss(), rows, self._split_loss(pairs, rows[0].extra))}
+        picture_rows = _rank(rows, pairs)
+        picture, text = self.words
+        for direction, queries in ((f"{text}_to_{picture}", rows), (f"{picture}_to_{text}", picture_rows)):
+            for k in (1, 5, 10):
+                name, recall = f"{direction}_r{k}", retrieval.RecallAtK(retrieval.RecallAtK.Settings(k=k))
+                measured[name] = Measurement.of(name, recall, queries)
+        return measured | super().measurements(rows, losses)
+
+    def _split_loss(self, pairs: Pairs, context: _Context) -> float:
+        """Returns the mean loss over blocks of 1,024 rows."""
+        scale, bias = torch.tensor(context.scale), torch.tensor(context.bias)
+        total = 0.0
+        for start in range(0, len(pairs.keys), _EVALUATED_TOGETHER):
+            block = Pairs(*(tensor[start : start + _EVALUATED_TOGETHER] for tensor in pairs))
+            for part in self._loss_parts(block, scale, bias):
+                total += float(part) * len(block.keys)
+        return total / len(pairs.keys)
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         embeddings = model(batch)["embeddings"]
-        columns = {f"{name}_embedding": each.tolist() for name, each in embeddings.items()}
+        columns = {f"{name}_embedding": vectors.tolist() for name, vectors in embeddings.items()}
         if len(embeddings) == 2:
             columns = {"similarity": torch.mul(*embeddings.values()).sum(1).tolist()} | columns
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _rank(rows: Rows, pairs: Pairs) -> list[EvaluationRow]:
+    """Fills in how each row's text found its picture, and returns a row for each distinct picture as a query."""
+    pictures, picture_of = retrieval.distinct(pairs.keys[:, 0].tolist())
+    texts, text_of = retrieval.distinct(pairs.keys[:, 1].tolist())
+    matches = np.stack([text_of, picture_of], 1)
+    by_text, tops = retrieval.rank_matches(pairs.second[texts], pairs.first[pictures], matches)
+    by_picture, _ = retrieval.rank_matches(pairs.first[pictures], pairs.second[texts], matches[:, ::-1].copy())
+    for row, text in zip(rows, text_of, strict=True):
+        row.rank = int(by_text[text]) + 1
+        row.score = float(row.rank == 1)
+        row.retrieved = rows[pictures[tops[text]]].id
+    return [EvaluationRow(rank=wrong + 1) for wrong in by_picture.tolist()]

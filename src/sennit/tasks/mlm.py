@@ -10,16 +10,21 @@ import torch.nn.functional as F
 from sennit.batch import IGNORE, Batch, Head
 from sennit.data.fields.base import Field
 from sennit.data.fields.text.sentence_pairs import SentencePairsField
-from sennit.tasks.base import Row, Task, mean
-from sennit.tasks.token_loss import hits_by_row, perplexity, report_targets, token_loss
+from sennit.metrics.base import Measurement, Rows
+from sennit.metrics.classes import Accuracy
+from sennit.metrics.rows import EvaluationRow
+from sennit.metrics.tokens import Perplexity, TokenAccuracy
+from sennit.tasks.base import Task
+from sennit.tasks.token_loss import report_targets, token_loss, token_rows
 
 _GUESSES = 5
 
 
 class Mlm(Task):
     default_fields = {"text": {"type": "sentence_pairs"}}
+    default_metrics = {"mlm_accuracy": TokenAccuracy(), "perplexity": Perplexity()}
 
-    def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
+    def __init__(self, settings: Task.Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         (self.text,) = self.fields_of(SentencePairsField, "text: {type: sentence_pairs}").values()
         report_targets(settings.type, fields)
@@ -40,21 +45,23 @@ class Mlm(Task):
     def untrained_loss(self) -> float:
         return math.log(self.text.tokenizer.vocab_size) + self.has_pairs * math.log(2)
 
-    def judge(self, output: Any, batch: Batch) -> list[Row]:
-        rows = hits_by_row(output["logits"], batch.host(self.text.key("labels")))
+    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+        rows = token_rows(output["logits"], batch.host(self.text.key("labels")))
         if self.has_pairs:
-            right = output["next_sentence"].argmax(1) == batch[self.text.key("next_sentence_label")]
-            rows = [row | {"nsp": is_right} for row, is_right in zip(rows, right.tolist(), strict=True)]
+            predictions = output["next_sentence"].argmax(1).tolist()
+            targets = batch.host(self.text.key("next_sentence_label")).tolist()
+            for row, prediction, target in zip(rows, predictions, targets, strict=True):
+                row.parts = {"nsp": EvaluationRow(prediction=prediction, target=target)}
         return rows
 
-    def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
-        metrics = {"nsp_accuracy": mean(rows, "nsp")} if self.has_pairs else {}
-        if tokens := mean(rows, "tokens"):
-            metrics |= {"mlm_accuracy": mean(rows, "hits") / tokens, "perplexity": perplexity(losses["mlm"])}
-        return metrics
+    def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
+        measured = {}
+        if self.has_pairs:
+            measured["nsp_accuracy"] = Measurement.of("nsp_accuracy", Accuracy(), [row.part("nsp") for row in rows])
+        return measured | super().measurements(rows, losses)
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
-        """The likeliest tokens for each mask token in a text."""
+        """Returns the likeliest tokens for each mask token in a text."""
         tokenizer, ids = self.text.tokenizer, batch.host(self.text.key("input_ids"))
         is_mask = ids == tokenizer.ids["mask"]
         batch[self.text.key("labels")] = ids.masked_fill(~is_mask, IGNORE)

@@ -8,16 +8,17 @@ import pydantic
 import torch
 
 from sennit.batch import IGNORE, Batch, Head
-from sennit.config.settings import ComponentSettings
 from sennit.data.fields.base import Field
 from sennit.data.fields.chat.field import ChatField
 from sennit.errors import warn
-from sennit.tasks.base import Row, Task, mean
-from sennit.tasks.token_loss import hits_by_row, perplexity, report_targets, token_loss
+from sennit.metrics.rows import EvaluationRow
+from sennit.metrics.tokens import Perplexity, TokenAccuracy
+from sennit.tasks.base import Task
+from sennit.tasks.token_loss import report_targets, token_loss, token_rows
 
 
 class Sft(Task):
-    class Settings(ComponentSettings):
+    class Settings(Task.Settings):
         max_new_tokens: Annotated[int, pydantic.Field(ge=1)] = 256
         """This and the keys below steer `predict`, as in transformers."""
         temperature: Annotated[float, pydantic.Field(ge=0)] = 0.0
@@ -31,10 +32,12 @@ class Sft(Task):
         num_beams: Annotated[int, pydantic.Field(ge=1)] = 1
         """1 is no beam search."""
 
+    settings: Settings
     default_fields = {"chat": {"type": "chat"}}
+    default_metrics = {"perplexity": Perplexity(), "token_accuracy": TokenAccuracy()}
     head = Head("next_tokens")
 
-    def __init__(self, settings: Any, fields: Mapping[str, Field]) -> None:
+    def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         (self.chat,) = self.fields_of(ChatField, "chat: {column: messages}").values()
         report_targets(settings.type, fields)
@@ -42,8 +45,8 @@ class Sft(Task):
         self.generation_options()
 
     def generation_options(self, **options: Any) -> dict[str, Any]:
-        """Its settings with these changes, as transformers' `generate` takes them."""
-        chosen = self.settings.model_dump(exclude={"type"}) | options
+        """Returns its settings with these changes, as transformers' `generate` takes them."""
+        chosen = self.settings.model_dump(exclude={"type", "metrics"}) | options
         if chosen["temperature"]:
             return {"do_sample": True} | chosen
         for key in ("top_p", "top_k"):
@@ -65,11 +68,8 @@ class Sft(Task):
     def untrained_loss(self) -> float:
         return math.log(self.chat.tokenizer.vocab_size)
 
-    def judge(self, output: Any, batch: Batch) -> list[Row]:
-        return hits_by_row(output["logits"], self._next_tokens(batch))
-
-    def metrics(self, rows: list[Row], losses: Mapping[str, float]) -> dict[str, float]:
-        return {"perplexity": perplexity(losses["loss"]), "token_accuracy": mean(rows, "hits") / mean(rows, "tokens")}
+    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+        return token_rows(output["logits"], self._next_tokens(batch))
 
     def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """`stopped` is false where `max_new_tokens` ended the answer."""

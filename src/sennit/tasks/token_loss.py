@@ -1,6 +1,5 @@
 """Loss and accuracy for models that give logits at the labelled positions only."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -9,11 +8,11 @@ import torch.nn.functional as F
 from sennit.batch import IGNORE
 from sennit.data.fields.base import Field
 from sennit.errors import warn
-from sennit.tasks.base import Row
+from sennit.metrics.rows import EvaluationRow
 
 
 def report_targets(task: str, fields: Mapping[str, Field]) -> None:
-    """The text is its own target, so a label field takes no part in the loss."""
+    """Warns of each target field: the text is its own target, so a label takes no part in the loss."""
     for name, field in fields.items():
         if field.is_target:
             message = f'the task {task} learns from the text alone, and not from the field "{name}".'
@@ -29,10 +28,12 @@ def token_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.float(), _targets(logits, labels), reduction="sum")
 
 
-def hits_by_row(logits: torch.Tensor, labels: torch.Tensor) -> list[Row]:
-    right = (logits.argmax(1) == _targets(logits, labels)).cpu()
-    return [{"hits": int(own.sum()), "tokens": len(own)} for own in right.split((labels != IGNORE).sum(1).tolist())]
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 80))
+def token_rows(logits: torch.Tensor, labels: torch.Tensor) -> list[EvaluationRow]:
+    """Returns each sample's number of labelled tokens, with their hits and their loss."""
+    targets, lengths = _targets(logits, labels), (labels != IGNORE).sum(1).tolist()
+    hits = (logits.argmax(1) == targets).cpu().split(lengths)
+    losses = F.cross_entropy(logits.float(), targets, reduction="none").cpu().double().split(lengths)
+    rows = []
+    for row_hits, row_losses in zip(hits, losses, strict=True):
+        rows.append(EvaluationRow(tokens=len(row_hits), hits=int(row_hits.sum()), token_loss=float(row_losses.sum())))
+    return rows

@@ -1,18 +1,25 @@
 """Metrics over a whole split. Each row counts once, on any number of ranks."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any
+from functools import cached_property
+from itertools import chain, islice
 
+import torch
+
+from sennit.batch import Batch
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Ledger, Skipped
 from sennit.data.loading.prefetcher import Position, Prefetcher, Step
-from sennit.errors import SennitError, announce
+from sennit.errors import SennitError, announce, plural
+from sennit.metrics.base import MeanLoss, Measurement
+from sennit.metrics.rows import EvaluationRow
+from sennit.metrics.spool import Spool
 from sennit.progress import Progress
 from sennit.ranks import Ranks
-from sennit.tasks.base import Row, Task
-from sennit.tasks.spool import Spool
+from sennit.tasks.base import Task
 from sennit.training.devices import is_out_of_memory
 from sennit.training.engine import Engine
 
@@ -21,10 +28,22 @@ _BYTES_GATHERED_AT_ONCE = 1 << 23
 
 @dataclass
 class Evaluation:
-    metrics: dict[str, float]
-    rows: list[Row]
-    """In the split's order, each with its sample's `id`."""
+    """What a model made of one split."""
+
+    measurements: dict[str, Measurement]
+    rows: list[EvaluationRow]
+    """They are in the split's order."""
     skipped: list[Skipped]
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """The value of each metric that the split defines."""
+        return {name: found.value for name, found in self.measurements.items() if found.value is not None}
+
+    @cached_property
+    def intervals(self) -> dict[str, list[float]]:
+        """The 95% interval of each metric that has one. A bootstrap is slow, so they are made when first asked for."""
+        return {name: interval for name, found in self.measurements.items() if (interval := found.interval())}
 
 
 @dataclass
@@ -36,19 +55,62 @@ class _Totals:
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def with_fillers(step: Step, feed: Prefetcher) -> tuple[list[Any], list[float]]:
-    """As many micro-batches as any other rank has, and their weights."""
+def with_fillers(step: Step, feed: Prefetcher) -> tuple[list[Batch], list[float]]:
+    """Returns as many micro-batches as any other rank has, and their weights."""
     missing = step.slots - len(step.batches)
     return step.batches + [feed.filler for _ in range(missing)], [1.0] * len(step.batches) + [0.0] * missing
 
 
 def evaluate(engine: Engine, task: Task, feed: Prefetcher, ledger: Ledger, micro_batch_size: int | None) -> Evaluation:
+    """Measures the model on a whole split. All ranks must call it."""
     for finding in task.review_columns(feed.samples.sources):
         announce(finding)
+    rows, parts = _run_model(engine, task, feed, micro_batch_size)
+    skipped = sorted((bad for part in parts for bad in part.skipped), key=lambda bad: bad.id)
+    ledger.add(skipped)
+    ledger.enforce()
+    if not rows:
+        raise SennitError.of(grouped_by_cause(bad.finding for bad in skipped))
+    return Evaluation(_measure(task, rows, _mean_losses(parts)), rows, skipped)
+
+
+def require_fitting_metrics(engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None) -> None:
+    """Tries the metrics on a split's first step, which refuses one that does not fit. All ranks must call it."""
+    rows, parts = _run_model(engine, task, feed, micro_batch_size, most_steps=1)
+    if rows:
+        with suppress(ValueError):  # Libraries raise it for too few rows or classes, which the whole split may have.
+            _measure(task, rows, _mean_losses(parts))
+
+
+def metric_names(engine: Engine, task: Task, batch: Batch) -> list[str]:
+    """Returns the names of what is measured on one batch, including the metrics that so few rows do not define."""
+    with torch.no_grad():
+        rows, sums = _evaluate_batch(engine, task, batch)
+    return [*(f"{term}_loss" for term in sums), *_measure(task, rows, dict.fromkeys(sums, 0.0))]
+
+
+def _measure(task: Task, rows: list[EvaluationRow], losses: Mapping[str, float]) -> dict[str, Measurement]:
+    measured = {"loss": Measurement(MeanLoss(), rows, task.total(losses))}
+    if len(losses) > 1:
+        measured |= {f"{term}_loss": Measurement(MeanLoss(), rows, value) for term, value in losses.items()}
+    return measured | task.measurements(rows, losses)
+
+
+def _mean_losses(parts: list[_Totals]) -> dict[str, float]:
+    losses = {}
+    for term in dict.fromkeys(term for part in parts for term in part.sums):
+        losses[term] = sum(part.sums[term] for part in parts) / (sum(part.counts[term] for part in parts) or 1)
+    return losses
+
+
+def _run_model(
+    engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None, most_steps: int | None = None
+) -> tuple[list[EvaluationRow], list[_Totals]]:
+    """Returns the rows of all ranks in order, and each rank's totals. Micro-batches shrink if memory runs out."""
     while True:
         try:
             spool = Spool()
-            rows, totals = _own_part(engine, task, feed, micro_batch_size, spool)
+            rows, totals = _rank_part(engine, task, feed, micro_batch_size, most_steps, spool)
             break
         except (RuntimeError, MemoryError) as error:
             size = micro_batch_size or feed.batching.batch_size or 64
@@ -57,46 +119,53 @@ def evaluate(engine: Engine, task: Task, feed: Prefetcher, ledger: Ledger, micro
         engine.compute.release_memory()
         micro_batch_size = size // 2
     parts = engine.ranks.gather(totals)
-    skipped = sorted((bad for part in parts for bad in part.skipped), key=lambda bad: bad.id)
-    ledger.add(skipped)
-    ledger.enforce()
-    rows += _rows_of_other_ranks(engine.ranks, task, rows, spool)
-    if not rows:
-        raise SennitError.of(grouped_by_cause(bad.finding for bad in skipped))
-    rows.sort(key=lambda row: row["id"])
-    losses = {}
-    for term in dict.fromkeys(term for part in parts for term in part.sums):
-        losses[term] = sum(part.sums[term] for part in parts) / (sum(part.counts[term] for part in parts) or 1)
-    terms = {f"{term}_loss": value for term, value in losses.items()} if len(losses) > 1 else {}
-    return Evaluation({"loss": task.total(losses), **terms, **task.metrics(rows, losses)}, rows, skipped)
+    rows += _rows_of_other_ranks(engine.ranks, rows, spool)
+    rows.sort(key=lambda row: row.id)
+    return rows, parts
 
 
-def _own_part(
-    engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None, spool: Spool
-) -> tuple[list[Row], _Totals]:
-    rows: list[Row] = []
+def _rank_part(
+    engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None, most_steps: int | None, spool: Spool
+) -> tuple[list[EvaluationRow], _Totals]:
+    rows: list[EvaluationRow] = []
     totals = _Totals()
-    total = None if feed.samples.stream else len(feed.samples)
-    with engine.evaluating(), Progress("Evaluating", total) as progress:
-        for step in feed.steps(Position(), 1, micro_batch_size):
+    with (
+        engine.evaluating(),
+        Progress("Evaluating", feed.samples.count) as progress,
+        closing(feed.steps(Position(), 1, micro_batch_size)) as steps,
+    ):
+        for step in islice(steps, most_steps):
             totals.skipped += step.skipped
             batches = with_fillers(step, feed) if engine.is_sharded else (step.batches, [1.0] * len(step.batches))
             for batch, weight in zip(*batches, strict=True):
-                output = engine(batch)
+                batch_rows, sums = _evaluate_batch(engine, task, batch)
                 if not weight:
                     continue
-                for row, sample in zip(task.judge(output, batch), batch.ids, strict=True):
-                    task.spool_row(row, spool)
-                    rows.append(row | {"id": sample})
+                for row in batch_rows:
+                    row.move_to(spool)
+                rows += batch_rows
                 counts = task.counts(batch)
-                for term, value in task.losses(output, batch).items():
+                for term, value in sums.items():
                     totals.sums[term] += float(value.sum())
                     totals.counts[term] += counts[term]
             progress.advance(step.size)
     return rows, totals
 
 
-def _rows_of_other_ranks(ranks: Ranks, task: Task, rows: list[Row], spool: Spool) -> list[Row]:
+def _evaluate_batch(engine: Engine, task: Task, batch: Batch) -> tuple[list[EvaluationRow], dict[str, torch.Tensor]]:
+    rows, sums = task.evaluation_step(engine, batch)
+    fix = "return one sennit.EvaluationRow for each sample of the batch, or from `judge` one dict."
+    if len(rows) != len(batch.samples):
+        message = f"the task's evaluation gave {plural(len(rows), 'row')} for {plural(len(batch.samples), 'sample')}."
+        raise SennitError("model-failed", message, fix)
+    for row, sample_id in zip(rows, batch.ids, strict=True):
+        if not isinstance(row, EvaluationRow):
+            raise SennitError("model-failed", f"the task's evaluation gave a {type(row).__name__} as a row.", fix)
+        row.id = sample_id
+    return rows, sums
+
+
+def _rows_of_other_ranks(ranks: Ranks, rows: list[EvaluationRow], spool: Spool) -> list[EvaluationRow]:
     """Spooled arrays travel with their rows, so the rows go in rounds, and each round into this rank's spool."""
     if ranks.size == 1:
         return []
@@ -107,6 +176,6 @@ def _rows_of_other_ranks(ranks: Ranks, task: Task, rows: list[Row], spool: Spool
         parts = ranks.gather(rows[first::rounds])
         del parts[ranks.rank]
         for row in chain.from_iterable(parts):
-            task.spool_row(row, spool)
+            row.move_to(spool)
             received.append(row)
     return received

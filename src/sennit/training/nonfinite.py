@@ -1,7 +1,6 @@
 """Finds where a NaN or an infinity came from, by running the step's samples one at a time."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -15,17 +14,17 @@ from sennit.training.engine import Engine, local
 _MOST_NAMED = 5
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(inner)
 
 
 def explain(engine: Engine, task: Task, feed: Prefetcher, batches: list[Batch], step: int, loss: float) -> SennitError:
-    """Called by all ranks together."""
-    gradients = ((name, each.grad) for name, each in engine.model.named_parameters() if each.grad is not None)
+    """Returns the error that names the samples and the layer. All ranks must call it."""
+    gradients = ((name, weight.grad) for name, weight in engine.model.named_parameters() if weight.grad is not None)
     in_backward = [name for name, gradient in gradients if not local(gradient).isfinite().all()][-1:]
     samples = [sample for batch in batches for sample in batch.samples]
     # Under FSDP one rank cannot run the model alone, so all of its samples stay suspects.
@@ -33,7 +32,7 @@ def explain(engine: Engine, task: Task, feed: Prefetcher, batches: list[Batch], 
         [] if engine.is_sharded else [(s.place, m) for s in samples if (m := first_bad(engine, task, feed.batch([s])))]
     )
     parts = engine.ranks.gather((found, [sample.place for sample in samples], in_backward), patient=True)
-    culprits = [each for part in parts for each in part[0]]
+    culprits = [culprit for part in parts for culprit in part[0]]
     places = [place for place, _ in culprits] or [place for part in parts for place in part[1]]
     where = (
         culprits[0][1]
@@ -61,9 +60,9 @@ def first_bad(engine: Engine, task: Task, batch: Batch | None) -> str | None:
         return None
     bad = [f'the input "{key}"' for key, value in batch.items() if not value.isfinite().all()]
 
-    def watch(name: str) -> Any:
-        def look(module: torch.nn.Module, args: Any, output: Any) -> None:
-            if not bad and not all(each.isfinite().all() for each in tensors_in(output)):
+    def watch(name: str) -> Callable[..., None]:
+        def look(module: torch.nn.Module, args: object, output: object) -> None:
+            if not bad and not all(tensor.isfinite().all() for tensor in tensors_in(output)):
                 bad.append(f"the output of {name or 'the model'} ({type(module).__name__})")
 
         return look
@@ -76,4 +75,6 @@ def first_bad(engine: Engine, task: Task, batch: Batch | None) -> str | None:
     finally:
         for hook in hooks:
             hook.remove()
-    return next(iter(bad), None) or next(("the loss" for each in losses.values() if not each.isfinite().all()), None)
+    if not all(term.isfinite().all() for term in losses.values()):
+        bad.append("the loss")
+    return bad[0] if bad else None

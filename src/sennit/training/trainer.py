@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ from sennit.training.callbacks import Callback
 from sennit.training.checkpoints import Checkpoints
 from sennit.training.devices import failing_softly, is_out_of_memory
 from sennit.training.engine import Engine
-from sennit.training.evaluation import Evaluation, evaluate, with_fillers
+from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, with_fillers
 from sennit.training.meter import Meter, metrics_line, speed_text
 from sennit.training.optimizer import ScheduleSettings
 from sennit.training.run_folder import RunFolder
@@ -77,6 +76,7 @@ class Trainer:
     def fit(self) -> None:
         state, settings = self.state, self.settings
         self.ranks.on_first(lambda: self.folder.rewind(state.step, self.ledgers))
+        self._try_added_metrics()
         self.engine.model.train()
         with (
             stop_requests() as stop_requested,
@@ -89,8 +89,8 @@ class Trainer:
                 state.unlogged.append(row)
                 self._notify("on_step", state.step)
                 is_overdue = not settings.save_every and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-                own = [stop_requested.is_set(), is_overdue, len(step.skipped)]
-                must_stop, must_save, bad_rows = self.ranks.add(own)
+                signals = [stop_requested.is_set(), is_overdue, len(step.skipped)]
+                must_stop, must_save, bad_rows = self.ranks.add(signals)
                 if bad_rows:
                     self._account_for(step)
                 is_last = state.step == self.total_steps
@@ -108,13 +108,19 @@ class Trainer:
                         "interrupted", f"stopped and saved after step {state.step}.", "the same command resumes it."
                     )
 
+    def _try_added_metrics(self) -> None:
+        """Refuses a metric that does not fit the task before the first step, and not at the first evaluation."""
+        feed = self.feeds.get("val", self.feeds.get("test"))
+        if self.task.added_metrics and feed is not None:
+            require_fitting_metrics(self.engine, self.task, feed, self.micro_batch_size)
+
     @property
     def is_done(self) -> bool:
         patience = self.settings.patience
         return self.state.step >= self.total_steps or bool(patience and self.state.evaluations_since_best >= patience)
 
     def _steps(self) -> Generator[tuple[Step, dict[str, float]]]:
-        """Make each update, with smaller micro-batches if memory runs out."""
+        """Makes each update, with smaller micro-batches if memory runs out."""
         while not self.is_done:
             step = None
             with closing(self.feeds["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:
@@ -189,7 +195,7 @@ class Trainer:
 
     def _account_for(self, step: Step) -> None:
         ledger = self.ledgers["train"]
-        if new := ledger.add(each for part in self.ranks.gather(step.skipped) for each in part):
+        if new := ledger.add(bad for part in self.ranks.gather(step.skipped) for bad in part):
             self.ranks.on_first(lambda: self.folder.add_skipped("train", ledger.entries(new)))
         ledger.enforce()
 
@@ -225,7 +231,7 @@ class Trainer:
         if "val" in self.feeds:
             result = self.evaluate("val")
             self._record("val", result.metrics)
-            is_best = not state.best_metrics or self._merit(result.metrics) > self._merit(state.best_metrics)
+            is_best = not state.best_metrics or self._is_better(result, state.best_metrics)
             log.info("step %d  val: %s%s", state.step, metrics_line(result.metrics), "  (best)" * is_best)
             state.evaluations_since_best = 0 if is_best else state.evaluations_since_best + 1
             if not is_best:
@@ -234,12 +240,21 @@ class Trainer:
         state.best_step = state.step
         self.save_model(state.step)
 
-    def _merit(self, metrics: Mapping[str, float]) -> tuple[float, float]:
+    def _is_better(self, result: Evaluation, best: Mapping[str, float]) -> bool:
+        return self._merit(result.metrics, result) > self._merit(best, result)
+
+    def _merit(self, metrics: Mapping[str, float], result: Evaluation) -> tuple[float, float]:
+        """Returns a pair that is greater for a better model. The loss breaks ties, and `result` knows the direction."""
         name = self.settings.monitor or (self.task.monitor if self.task.monitor in metrics else "loss")
+        if name in self.task.added_metrics and name not in metrics:  # This model leaves it undefined.
+            return -math.inf, -metrics["loss"]
         if name not in metrics:
             message = f'trainer.monitor is "{name}", which this task does not measure.'
-            raise ConfigError("config-value", message, f"choose one of {listing(metrics, 20)}.")
-        merit = (-metrics[name] if name.endswith(("loss", "perplexity")) else metrics[name], -metrics["loss"])
+            raise ConfigError("config-value", message, f"choose one of {listing(metrics, 20)}, or add to task.metrics.")
+        if name not in result.measurements:  # Only the earlier model had it, so that one stays the best.
+            return math.inf, 0
+        sign = 1 if result.measurements[name].metric.higher_is_better else -1
+        merit = (sign * metrics[name], -metrics["loss"])
         return merit if all(map(math.isfinite, merit)) else (-math.inf, -math.inf)
 
     def _save(self) -> None:
@@ -249,6 +264,6 @@ class Trainer:
         self._saved_at = time.monotonic()
         self._notify("on_checkpoint", self.state.step, path)
 
-    def _notify(self, event: str, *arguments: Any) -> None:
+    def _notify(self, event: str, *arguments: object) -> None:
         for callback in self.callbacks:
             getattr(callback, event)(*arguments)

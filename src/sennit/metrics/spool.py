@@ -5,8 +5,7 @@ The file is read and not mapped, since mapped pages count as the process's memor
 
 import tempfile
 import weakref
-from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,32 +49,25 @@ class Spool:
         self._file.readinto(array.data)
         return array
 
-    def stored(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The same mapping, with its large arrays moved here."""
-        large = {key: self.write(value) for key, value in values.items() if _is_large(value)}
-        if not large:
-            return values
-        return _Spooled({key: _Stored(self, large[key]) if key in large else values[key] for key in values})
+    def kept(self, value: Any) -> Any:
+        """Returns a handle for a large array, which is moved here, and any other value as it is."""
+        is_large = isinstance(value, np.ndarray) and value.nbytes >= _SMALLEST_ARRAY_SPOOLED
+        return Spooled(self, self.write(value)) if is_large and not value.dtype.hasobject else value
 
 
-def _is_large(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.nbytes >= _SMALLEST_ARRAY_SPOOLED and not value.dtype.hasobject
+class Spooled:
+    """An array in a spool. It is copied or pickled as the array itself."""
 
+    __slots__ = ("_address", "_spool")
 
-class _Stored(NamedTuple):
-    spool: Spool
-    address: Address
+    def __init__(self, spool: Spool, address: Address) -> None:
+        self._spool, self._address = spool, address
 
-
-class _Spooled(UserDict[str, Any]):
-    """Reads an array back each time that it is asked for, and is copied or pickled as a plain dict."""
-
-    def __getitem__(self, key: str) -> Any:
-        value = self.data[key]
-        return value.spool.read(value.address) if isinstance(value, _Stored) else value
+    def read(self) -> np.ndarray:
+        return self._spool.read(self._address)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return np.asarray, (self.read(),)
 
 
 class Columns:

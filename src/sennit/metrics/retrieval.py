@@ -1,19 +1,40 @@
 """Recall over a whole split, a block of queries at a time."""
 
+from typing import Annotated
+
 import numpy as np
+import pydantic
 import torch
+
+from sennit.metrics.base import Metric, Rows
 
 _SCORES_AT_ONCE = 1 << 24
 
 
+class RecallAtK(Metric):
+    """The share of queries that have a match among their first k candidates."""
+
+    class Settings(Metric.Settings):
+        k: Annotated[int, pydantic.Field(ge=1)] = 1
+        """How many candidates count."""
+
+    settings: Settings
+    bounds = (0, 1)
+    interval = "wilson"
+    needs = ("rank",)
+
+    def compute(self, rows: Rows) -> float:
+        return sum(row.rank is not None and row.rank <= self.settings.k for row in rows) / len(rows)
+
+
 def distinct(keys: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each distinct key, and for each row which of those it is."""
+    """Returns the first row of each distinct key, and for each row which of those it is."""
     _, firsts, which = np.unique(np.array(keys, np.int64), return_index=True, return_inverse=True)
     return firsts, which
 
 
 def rank_matches(queries: torch.Tensor, candidates: torch.Tensor, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each query, how many wrong candidates come before its first match, and which candidate comes first.
+    """Returns for each query how many wrong candidates precede its first match, and which candidate comes first.
 
     `pairs` lists the matches as (query, candidate). A tie counts against the model, so a collapsed one scores nothing.
     """

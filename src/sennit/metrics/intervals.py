@@ -1,0 +1,56 @@
+"""95% intervals, which say how far a metric could be from its value on much more data of the same kind."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Interval = tuple[float, float]
+
+_Z = 1.96
+_RESAMPLES = 1000
+_MOST_ROWS_DRAWN, _FEWEST_RESAMPLES = 2_000_000, 100
+
+
+def wilson(share: float, count: int) -> Interval | None:
+    """Returns Wilson's interval for a share of `count` trials."""
+    if not count or not 0 <= share <= 1:
+        return None
+    centre = share + _Z**2 / (2 * count)
+    spread = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
+    divisor = 1 + _Z**2 / count
+    return (centre - spread) / divisor, (centre + spread) / divisor
+
+
+def hanley_mcneil(area: float, positives: int, negatives: int) -> Interval | None:
+    """Returns the interval of an area under the ROC curve, after Hanley and McNeil, 1982."""
+    if not positives or not negatives:
+        return None
+    among_positives = (positives - 1) * (area / (2 - area) - area**2)
+    among_negatives = (negatives - 1) * (2 * area**2 / (1 + area) - area**2)
+    variance = max(0, area * (1 - area) + (among_positives + among_negatives)) / (positives * negatives)
+    spread = _Z * math.sqrt(variance)
+    return area - spread, area + spread
+
+
+def bootstrap(statistic: Callable[[Sequence[T]], float | None], rows: Sequence[T]) -> Interval | None:
+    """Returns the percentile interval of a seeded bootstrap, or None if most resamples do not define the statistic.
+
+    There are 1,000 resamples. Past 2,000 rows there are fewer, down to 100.
+    """
+    if len(rows) < 2:
+        return None
+    resamples = min(_RESAMPLES, max(_FEWEST_RESAMPLES, _MOST_ROWS_DRAWN // len(rows)))
+    generator = np.random.default_rng(0)
+    values = []
+    for _ in range(resamples):
+        drawn = generator.integers(len(rows), size=len(rows)).tolist()
+        value = statistic([rows[index] for index in drawn])
+        if value is not None and math.isfinite(value):
+            values.append(value)
+    if 2 * len(values) < resamples:
+        return None
+    low, high = np.percentile(values, [2.5, 97.5])
+    return float(low), float(high)

@@ -1,0 +1,82 @@
+"""Losses that `task.loss` can name. Each gives a value for every row, so that accumulation stays exact."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import PlainValidator
+
+from sennit import registry
+from sennit.config.settings import ComponentSettings, component
+from sennit.errors import ConfigError, SennitError, quote
+
+
+class Loss:
+    """Turns logits and targets into a loss for each row. A subclass gives `compute`."""
+
+    kind: ClassVar[str] = "loss"
+    Settings: ClassVar[type[ComponentSettings]] = ComponentSettings
+    activation: ClassVar[Literal["softmax", "sigmoid"]] = "softmax"
+    """How logits become probabilities. Under `softmax` a row's targets share 1; under `sigmoid` each is from 0 to 1."""
+
+    def __init__(self, settings: ComponentSettings) -> None:
+        self.settings = settings
+
+    def compute(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Returns [rows] from two float tensors of [rows, classes]. A row's value must not depend on other rows."""
+        raise NotImplementedError
+
+    def untrained(self, classes: int) -> float | None:
+        """Returns the loss of a row for a model that guesses, if that is known."""
+        return None
+
+    def __call__(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        values = self.compute(logits, targets)
+        if not isinstance(values, torch.Tensor) or values.shape != (len(logits),):
+            given = f"the shape {list(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
+            message = f"the loss {self.settings.type} gave {given} for logits of the shape {list(logits.shape)}."
+            fix = 'return a tensor with one value for each row: use reduction="none", and sum over the classes.'
+            raise SennitError("loss-shape", message, fix)
+        return values
+
+
+class SoftmaxLoss(Loss):
+    """The cross-entropy of one choice among the classes."""
+
+    def compute(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    def untrained(self, classes: int) -> float:
+        return math.log(classes)
+
+
+class SigmoidLoss(Loss):
+    """The sum of the binary cross-entropies of a decision for each class."""
+
+    activation = "sigmoid"
+
+    def compute(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+
+    def untrained(self, classes: int) -> float:
+        return classes * math.log(2)
+
+
+def _name_or_settings(value: object) -> str | ComponentSettings:
+    settings: ComponentSettings = component("loss", value)
+    return str(settings.type) if settings.model_fields_set == {"type"} else settings
+
+
+LossChoice = Annotated[Any, PlainValidator(_name_or_settings)]
+"""A loss's name as a plain string, or its settings where the config states some."""
+
+
+def build_loss(choice: str | ComponentSettings) -> Loss:
+    """Returns the registered loss that `task.loss` names."""
+    settings = component("loss", choice)
+    loss: Loss = registry.lookup("loss", settings.type)(settings)
+    if loss.activation not in ("softmax", "sigmoid"):
+        message = f"the loss {settings.type} has the activation {quote(loss.activation)}."
+        raise ConfigError("config-value", message, 'set it to "softmax" or "sigmoid".')
+    return loss
