@@ -8,7 +8,7 @@ import psutil
 import sennit
 from benchmarks.common import MINILM, in_a_new_process, medians, report
 from sennit.data import TextField
-from tests.helpers import classify_config, experiment, write_memes
+from tests.helpers import classify_config, opened, write_memes
 
 PROBE = """
 import itertools, sys, threading, time, psutil
@@ -84,7 +84,7 @@ def doctor():
         return run
 
     small, large = config(2000), config(2_000_000)
-    experiment(large).samples("train")
+    opened(large)
     sennit.check(small)
     contenders = {
         "load the model and train 20 steps": lambda: sennit.train(small, "data.val=null", overwrite=True),

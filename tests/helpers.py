@@ -20,7 +20,9 @@ from safetensors.torch import load_file
 import sennit
 from sennit import SennitError
 from sennit.errors import Interrupted
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.assembly import build_experiment, build_task
+from sennit.experiment.config import configure
+from sennit.experiment.data import load_data
 from sennit.experiment.schema import read_config
 from sennit.training.engine import Engine
 from tests.tiny import WORDS
@@ -169,8 +171,18 @@ def as_file(config, name="config.yaml"):
     return name
 
 
+def configured(config, *overrides):
+    return configure(*read_config(config, overrides))
+
+
+def opened(config, *overrides):
+    """The config's data, with no task or model."""
+    return load_data(configured(config, *overrides))
+
+
 def experiment(config, *overrides):
-    return Experiment(*read_config(config, overrides))
+    data = opened(config, *overrides)
+    return build_experiment(data, build_task(data))
 
 
 def first_batch(built, count=6):

@@ -17,6 +17,7 @@ from tests.helpers import (
     experiment,
     first_batch,
     gradients,
+    opened,
     refused,
     weights,
     write_clip,
@@ -139,7 +140,7 @@ def test_image_encoders_train_and_reload(memes, models, timm_folder, encoder, ki
 
 def test_preprocessing_comes_from_the_encoders(memes, models, timm_folder):
     made = config(memes, "concat", models.siglip, image=timm_folder, data__fields__image={"column": "img", "mean": 0})
-    fields = experiment(made).settings.data.fields
+    fields = opened(made).settings.data.fields
     assert (fields["image"].size, fields["image"].mean, fields["image"].std) == ((64, 64), (0, 0, 0), (0.25,) * 3)
     assert (fields["text"].padding, fields["text"].max_length) == ("max_length", 16)
 

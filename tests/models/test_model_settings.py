@@ -6,7 +6,8 @@ import pytest
 
 import sennit
 from sennit.doctor.report import Report, listening
-from tests.helpers import classify_config, experiment, language_config, merged, refused, write_chats
+from sennit.experiment.config import fill_in
+from tests.helpers import classify_config, configured, experiment, language_config, merged, refused, write_chats
 
 
 def warned(config):
@@ -36,7 +37,7 @@ def configs(memes, models):
 
 def test_stated_defaults_are_quiet(configs):
     for config in configs.values():
-        assert warned(experiment(config).settings.as_tree()) == []
+        assert warned(fill_in(configured(config)).as_tree()) == []
 
 
 @pytest.mark.parametrize(
@@ -79,8 +80,8 @@ def test_a_harmless_setting_without_effect_is_named(configs, base, key, value):
     ],
 )
 def test_a_setting_that_would_give_another_model_is_refused(configs, base, key, value, cause):
-    built = experiment(merged(configs[base], **{key.replace(".", "__"): value}))
-    assert cause in refused("config-value", lambda: built.model).message
+    config = merged(configs[base], **{key.replace(".", "__"): value})
+    assert cause in refused("config-value", experiment, config).message
 
 
 def test_settings_that_act_are_quiet(configs, models):

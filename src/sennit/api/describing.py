@@ -11,9 +11,10 @@ from sennit import registry
 from sennit.config.loading import ConfigLike
 from sennit.config.tree import dotted, leaves, origin_of
 from sennit.errors import SennitError
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.config import configure, fill_in
 from sennit.experiment.schema import SPLITS, ExperimentSettings
 from sennit.experiment.stored_config import read_config_or_run
+from sennit.training.run_folder import FORMAT
 
 
 def resolved(config: ConfigLike, overrides: Sequence[str]) -> tuple[dict[str, Any], list[tuple[str, Any, str]]]:
@@ -21,7 +22,7 @@ def resolved(config: ConfigLike, overrides: Sequence[str]) -> tuple[dict[str, An
     stated, tree = read_config_or_run(config, overrides)
     settings = stated
     with suppress(SennitError):  # Without the model at hand, the fields show their own defaults.
-        settings = Experiment(stated, tree).settings
+        settings = fill_in(configure(stated, tree, run_format=FORMAT))
     before, rows = dict(leaves(stated.as_tree())), []
     for key, value in leaves(whole := settings.as_tree()):
         origin, is_stated = origin_of(tree, key)

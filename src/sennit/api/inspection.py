@@ -1,11 +1,13 @@
 """Looking at an experiment without training it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from sennit.api.outputs import Output
-from sennit.api.training import fill_caches
+from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.config.loading import ConfigLike
 from sennit.data import cache
 from sennit.data.fields.text.sentence_pairs import SentencePairsField
@@ -15,11 +17,14 @@ from sennit.doctor import Report, examine
 from sennit.doctor.reliance import reliance as measure_reliance
 from sennit.doctor.report import accepted, listening
 from sennit.errors import ConfigError, log, plural
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.assembly import Experiment, build_experiment, build_task
+from sennit.experiment.config import Config, configure
+from sennit.experiment.data import ExperimentData, count_steps, load_data, require_split
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.trained import open_run
 from sennit.experiment.unused import unused_settings
 from sennit.files import write_lines
+from sennit.ranks import ALONE, Ranks
 from sennit.reporting.html import write_report
 from sennit.reporting.intervals import intervals
 from sennit.reporting.steps import see_step
@@ -28,19 +33,29 @@ from sennit.training.engine import Engine
 from sennit.training.run_folder import RunFolder
 
 
-def open_experiment(target: ConfigLike, overrides: Sequence[str] = (), trust_code: bool = False) -> Experiment:
-    """A config's, or a run folder's with its best model."""
-    if isinstance(target, dict) or not Path(target).is_dir():  # type: ignore[arg-type]
-        return Experiment(*read_config_or_run(target, overrides))
-    return open_run(Path(target), overrides, trust_code)  # type: ignore[arg-type]
+def _read(config: ConfigLike, overrides: Sequence[str]) -> Config:
+    return configure(*read_config_or_run(config, overrides))
+
+
+def _read_with_model(target: ConfigLike, overrides: Sequence[str], trust_code: bool) -> Config:
+    """Reads a config, or a run folder with its best model."""
+    if isinstance(target, str | PathLike) and Path(target).is_dir():
+        return open_run(Path(target), overrides, trust_code)
+    return _read(target, overrides)
+
+
+def _build(config: Config, splits: Sequence[str], ranks: Ranks = ALONE) -> Experiment:
+    data = load_data(config, splits)
+    return build_experiment(data, build_task(data), ranks)
 
 
 def check(config: ConfigLike, *overrides: str, full: bool = False) -> Report:
-    """The doctor. With `full`, every row is loaded, and those that passed before are remembered."""
-    report, experiment = Report(), Experiment(*read_config_or_run(config, overrides))
-    with listening(report, experiment.stated.accept, show=False):
-        examine(experiment, report, full)
-    report.add(accepted(finding, experiment.stated.accept) for finding in unused_settings(experiment, None))
+    """Runs the doctor. With `full`, every row is loaded, and those that passed before are remembered."""
+    report, configured = Report(), _read(config, overrides)
+    accept = configured.stated.accept
+    with listening(report, accept, show=False):
+        examine(configured, report, full)
+    report.add(accepted(finding, accept) for finding in unused_settings(configured, None))
     return report
 
 
@@ -48,10 +63,10 @@ def show(
     config: ConfigLike, *overrides: str, split: str = "train", step: int = 1, sheet: str | Path | None = None
 ) -> dict[str, Any]:
     """What the model sees at a step, counted from 1. `sheet` names a PNG file for its pictures."""
-    settings, tree = read_config_or_run(config, overrides)
+    configured = _read(config, overrides)
     if sheet and not Path(sheet).is_relative_to(cache.sheets()):
-        Output(sheet).apart_from_config(settings, tree)
-    seen = see_step(Experiment(settings, tree), split, step)
+        Output(sheet).apart_from_config(configured.stated, configured.tree)
+    seen = see_step(load_data(configured, [split]), split, step)
     return seen.as_json() | ({"sheet": str(sheet)} if sheet and seen.write_sheet(Path(sheet)) else {})
 
 
@@ -59,20 +74,25 @@ def evaluate(
     target: ConfigLike, *overrides: str, split: str | None = None, reliance: bool = False, trust_code: bool = False
 ) -> dict[str, Any]:
     """Metrics of a run's best model, or of a config's model as it loads: on val, or on test where there is no val."""
-    experiment = open_experiment(target, overrides, trust_code)
-    unsharded = experiment.stated.trainer.model_copy(update={"strategy": "ddp"})
-    experiment.stated = experiment.stated.model_copy(update={"trainer": unsharded})
-    split = split or next((each for each in ("val", "test") if each in experiment.splits), "val")
-    with distributed.joined(experiment.compute.device, experiment.stated.trainer.timeout) as experiment.ranks:
-        with listening(Report(), experiment.stated.accept):
+    config = _unsharded(_read_with_model(target, overrides, trust_code))
+    if not split:
+        split = "test" if "test" in config.splits and "val" not in config.splits else "val"
+    with distributed.joined(config.compute.device, config.stated.trainer.timeout) as ranks:
+        with listening(Report(), config.stated.accept):
+            experiment = on_every_rank(ranks, lambda: _build(config, [split], ranks))
             engine, result = _evaluated(experiment, split)
         outcome = {"split": split, "rows": len(result.rows), "skipped": len(result.skipped), "metrics": result.metrics}
         outcome["intervals"] = intervals(result.metrics, result.rows)
         return outcome | ({"reliance": measure_reliance(experiment, engine, split, result)} if reliance else {})
 
 
+def _unsharded(config: Config) -> Config:
+    """Every rank that scores holds the whole model."""
+    trainer = config.stated.trainer.model_copy(update={"strategy": "ddp"})
+    return replace(config, stated=config.stated.model_copy(update={"trainer": trainer}))
+
+
 def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.Evaluation]:
-    experiment.ranks.together(lambda: bool(experiment.samples(split) and experiment.model))
     engine = Engine(experiment.model.to(experiment.compute.device), experiment.compute, experiment.ranks)
     fill_caches(experiment, [split])
     size = experiment.settings.trainer.micro_batch_size
@@ -85,40 +105,43 @@ def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.E
 def report(run: str | Path, *overrides: str, output: Path | None = None, trust_code: bool = False) -> Path:
     """Write a run's report.html again, as for a run that is not finished."""
     folder = RunFolder(run).require()
-    experiment = open_experiment(run, overrides, trust_code)
+    config = _read_with_model(run, overrides, trust_code)
     if output:
         guard = Output(output, is_report_of=folder.path)
-        guard.apart_from_config(experiment.stated, experiment.tree)
+        guard.apart_from_config(config.stated, config.tree)
         guard.apart_from_run(folder.path)
+    experiment = _build(config, ["val", "train"] if "val" in config.splits else ["train"])
     rows = _evaluated(experiment, "val")[1].rows if "val" in experiment.splits else []
     return write_report(folder, experiment, rows, output)
 
 
 def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> None:
     """Fill every cache that training would. `pairs` names a file for the first epoch's sentence pairs."""
-    experiment = Experiment(*read_config_or_run(config, overrides))
+    configured = _read(config, overrides)
     if pairs:
-        Output(pairs).apart_from_config(experiment.stated, experiment.tree)
-    for split in experiment.scored_splits:
-        samples = experiment.samples(split)
-        fill_pixels(samples, worker_count(experiment.settings.data.workers))
-        log.info("%s: %s.", split, "a stream" if samples.stream else plural(len(samples), "sample"))
-    if "train" in experiment.splits:
-        log.info("Training will take %s.", plural(experiment.total_steps, "step"))
-    if any(each and each.frozen for each in experiment.settings.model.encoders.values()):
-        fill_caches(experiment, experiment.scored_splits)
+        Output(pairs).apart_from_config(configured.stated, configured.tree)
+    data = load_data(configured)
+    for split, samples in data.samples_by_split.items():
+        fill_pixels(samples, worker_count(data.settings.data.workers))
+        log.info("%s: %s.", split, "a stream" if samples.count is None else plural(samples.count, "sample"))
+    if "train" in data.splits:
+        log.info("Training will take %s.", plural(count_steps(data), "step"))
+    has_frozen_encoder = any(encoder and encoder.frozen for encoder in data.settings.model.encoders.values())
+    if has_frozen_encoder and data.samples_by_split:
+        fill_caches(build_experiment(data, build_task(data)), list(data.samples_by_split))
     if pairs:
-        _write_pairs(experiment, pairs)
+        _write_pairs(data, pairs)
 
 
-def _write_pairs(experiment: Experiment, path: Path) -> None:
-    samples = experiment.samples("train")
+def _write_pairs(data: ExperimentData, path: Path) -> None:
+    require_split(data.config, "train")
+    samples = data.samples("train")
     name = next((name for name, field in samples.fields.items() if isinstance(field, SentencePairsField)), None)
-    if name is None or samples.stream or not samples.fields[name].settings.next_sentence:
+    if name is None or samples.count is None or not samples.fields[name].settings.next_sentence:
         raise ConfigError("config-value", "--pairs needs a `sentence_pairs` field on indexed data.", "leave it out.")
-    ledger = experiment.ledger("train")
+    ledger = data.ledger("train")
 
-    def rows() -> Any:
+    def rows() -> Iterator[dict[str, Any]]:
         for start in range(0, len(samples), 256):
             loaded = samples.load(samples.pick(range(start, min(start + 256, len(samples)))))
             ledger.add(loaded.skipped)

@@ -10,6 +10,7 @@ from sennit.api.outputs import config_files
 from sennit.experiment import starting
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.code import code_of, trained_code
+from sennit.experiment.data import fingerprints
 from sennit.experiment.saved import save_model
 from sennit.training import replacing
 from sennit.training.engine import Engine
@@ -17,10 +18,10 @@ from sennit.training.run_files import MODEL_ABOUT
 from sennit.training.run_folder import RunFolder
 
 
-def record_start(experiment: Experiment, folder: RunFolder, launchers: list[str]) -> None:
+def record_start(experiment: Experiment, folder: RunFolder, total_steps: int, launchers: list[str]) -> None:
     config = experiment.settings.as_yaml()
     libraries = {"sennit": __version__} | {name: version(name) for name in ("torch", "transformers", "timm", "peft")}
-    if not experiment.resumes:
+    if not experiment.config.resumes:
         replacing.begin(folder, config)
         folder.update(has_frozen_copy=bool(experiment.settings.model.init_from))
         starting.record(experiment.model, folder)
@@ -29,14 +30,14 @@ def record_start(experiment: Experiment, folder: RunFolder, launchers: list[str]
     summary = folder.summary()
     folder.update(
         status="running",
-        total_steps=experiment.total_steps,
-        data=experiment.fingerprints(),
+        total_steps=total_steps,
+        data=fingerprints(experiment.sources_by_split),
         code=code_of(experiment.settings),
         model_code=summary.get("model_code", trained_code(folder)),
         launchers=launchers,
         versions=libraries,
     )
-    record_configs(folder, experiment.tree)
+    record_configs(folder, experiment.config.tree)
 
 
 def record_configs(folder: RunFolder, tree: dict[str, Any]) -> None:

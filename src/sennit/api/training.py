@@ -1,6 +1,7 @@
 """Training, from a config to a finished run folder."""
 
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,20 +10,22 @@ from typing import Any
 from sennit import registry
 from sennit.api import recording
 from sennit.api.outputs import require_inputs_outside
+from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.config.loading import ConfigLike
-from sennit.data.loading.prefetcher import worker_count
-from sennit.data.loading.prefill import fill_features
 from sennit.doctor import Report, examine
 from sennit.doctor.learning import learning_findings
 from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
 from sennit.experiment import resuming, starting
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.assembly import Experiment, build_experiment, build_task
+from sennit.experiment.config import Config, configure
+from sennit.experiment.data import Sources, count_steps, load_data, open_all_sources
 from sennit.experiment.schema import ExperimentSettings
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.unused import overruling_keys, unused_by_parts, unused_settings
 from sennit.experiment.weight_files import read_weights
 from sennit.files import display, write_text
+from sennit.ranks import Ranks
 from sennit.reporting.html import write_report
 from sennit.reporting.intervals import intervals
 from sennit.training import distributed, replacing
@@ -60,6 +63,22 @@ class Run:
         return RunFolder(self.path).history()
 
 
+@dataclass(frozen=True)
+class _Claim:
+    """What the first rank found in the run folder, which every rank goes by."""
+
+    was_there: bool
+    resumes: bool
+    run_format: int
+    launchers: list[str]
+
+
+@dataclass(frozen=True)
+class _Job:
+    experiment: Experiment
+    total_steps: int
+
+
 def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
     """Train, or resume if `output` holds this experiment. `config` is a file, a recipe's name or a dict."""
     settings, tree = read_config_or_run(config, overrides)
@@ -74,13 +93,16 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         listening(report, settings.accept),
         ExitStack() as held,
     ):
-        experiment = Experiment(settings, tree, ranks=ranks)
         launchers = sorted(set(filter(None, ranks.gather(distributed.launcher(), patient=True))))
-        if ranks.on_first(lambda: _prepare(experiment, folder, report, overwrite, launchers, held)):
-            decided = ranks.on_first(lambda: (experiment.resumes, experiment.run_format))
-            experiment.resumes, experiment.run_format = decided
-            ranks.together(lambda: _assemble(experiment))
-            _run(experiment, folder, report)
+        claim = ranks.on_first(lambda: _claim(folder, settings, overwrite, launchers, held))
+        configured = configure(settings, tree, run_format=claim.run_format, resumes=claim.resumes)
+        # The first rank builds alone and the others after it, so that they find its caches and its record of the run.
+        first_job = on_every_rank(
+            ranks, lambda: _start(configured, folder, claim, ranks, held) if ranks.is_first else None
+        )
+        if ranks.on_first(lambda: first_job is not None):
+            job = on_every_rank(ranks, lambda: first_job or _job(_build(configured, ranks)))
+            _run(job, folder, report)
     return Run(folder.path)
 
 
@@ -101,89 +123,98 @@ def _launch(settings: ExperimentSettings, tree: dict[str, Any], overwrite: bool)
     recording.record_configs(folder, tree)
 
 
-def _prepare(
-    experiment: Experiment, folder: RunFolder, report: Report, overwrite: bool, launchers: list[str], held: ExitStack
-) -> bool:
-    """On the first rank: refuse, check, and only then write. False if there is nothing left to do."""
-    if not experiment.stated.data.train:
+def _claim(
+    folder: RunFolder, settings: ExperimentSettings, overwrite: bool, launchers: list[str], held: ExitStack
+) -> _Claim:
+    """Locks the run folder if there is one, and decides whether its run goes on."""
+    if not settings.data.train:
         raise ConfigError("config-required", "data.train is missing.", "add it, or give data.train=FILE.")
     resuming.require_own(folder)
-    if was_there := folder.exists():
-        held.enter_context(folder.locked())
-        replacing.recover(folder)
-        # torchrun restarts with the same flags, and must not wipe out the run that it is recovering.
-        is_restart = bool(set(launchers) & set(folder.summary().get("launchers", ())))
-        experiment.resumes = folder.has_results() and (is_restart or not overwrite)
-    experiment.run_format = folder.summary()["format"] if experiment.resumes else FORMAT
-    for finding in unused_settings(experiment, experiment.ranks.size):
+    if not folder.exists():
+        return _Claim(was_there=False, resumes=False, run_format=FORMAT, launchers=launchers)
+    held.enter_context(folder.locked())
+    replacing.recover(folder)
+    # torchrun restarts with the same flags, and must not wipe out the run that it is recovering.
+    is_restart = bool(set(launchers) & set(folder.summary().get("launchers", ())))
+    if folder.has_results() and (is_restart or not overwrite):
+        return _Claim(was_there=True, resumes=True, run_format=folder.summary()["format"], launchers=launchers)
+    require_inputs_outside(folder, settings)
+    return _Claim(was_there=True, resumes=False, run_format=FORMAT, launchers=launchers)
+
+
+def _start(config: Config, folder: RunFolder, claim: _Claim, ranks: Ranks, held: ExitStack) -> _Job | None:
+    """On the first rank, checks and builds, and only then writes. Returns None if there is nothing left to train."""
+    for finding in unused_settings(config, ranks.size):
         announce(finding)
-    if experiment.resumes:
-        resuming.require_same(folder, experiment)
-        if resuming.is_trained(folder, experiment):
+    sources: dict[str, Sources] = {}
+    if config.resumes:
+        sources = open_all_sources(config)
+        resuming.require_same(folder, config, sources)
+        total_steps = config.stated.trainer.steps or count_steps(load_data(config, ["train"], sources))
+        resuming.require_no_fewer_steps(folder, total_steps)
+        if resuming.is_trained(folder, sources, total_steps):
             log.info("%s is already trained. To go on, raise trainer.epochs or trainer.steps.", display(folder.path))
-            return False
+            return None
         resuming.require_checkpoint(folder)
-    elif was_there:
-        require_inputs_outside(folder, experiment.stated)
-    if experiment.stated.trainer.check:
-        _check(experiment, report)
-    _assemble(experiment)
-    for finding in unused_by_parts(experiment):
+    checked = _check(config, ranks, sources) if config.stated.trainer.check else None
+    job = _job(checked or _build(config, ranks, sources))
+    for finding in unused_by_parts(job.experiment):
         announce(finding)
-    if not was_there:
-        held.enter_context(folder.locked())
-        if folder.exists():
-            raise SennitError(
-                "run-locked", f"another process has just trained in {display(folder.path)}.", "run it again."
-            )
-    held.enter_context(replacing.keeping_earlier(folder))
-    recording.record_start(experiment, folder, launchers)
-    return True
+    _record_start(job, folder, claim, held)
+    return job
 
 
-def _check(experiment: Experiment, report: Report) -> None:
-    found = Report()
-    examine(experiment, found)
-    for finding in found.findings:
+def _check(config: Config, ranks: Ranks, sources: Mapping[str, Sources]) -> Experiment | None:
+    """Runs the doctor, and returns the experiment that it built on the way."""
+    report = Report()
+    experiment = examine(config, report, ranks=ranks, opened=sources)
+    for finding in report.findings:
         if finding.severity != "error":
             announce(finding)
-    if errors := found.of("error"):
-        raise (ConfigError if all(each.code.startswith("config-") for each in errors) else SennitError).of(errors)
+    if errors := report.of("error"):
+        is_config_error = all(error.code.startswith("config-") for error in errors)
+        raise (ConfigError if is_config_error else SennitError).of(errors)
     log.info("Checked the data and the model. %s", report.verdict())
+    return experiment
 
 
-def _assemble(experiment: Experiment) -> None:
-    for split in experiment.scored_splits:
-        experiment.samples(split)
-    experiment.model, experiment.total_steps  # noqa: B018
+def _build(config: Config, ranks: Ranks, sources: Mapping[str, Sources] | None = None) -> Experiment:
+    data = load_data(config, opened=sources)
+    return build_experiment(data, build_task(data), ranks)
 
 
-def fill_caches(experiment: Experiment, splits: list[str]) -> None:
-    """Ranks that see one cache folder share the work. What is missing from another machine's is made as it is met."""
-    ranks, workers = experiment.ranks, worker_count(experiment.settings.data.workers)
-    for split in splits if experiment.model.cacheable() else ():
-        samples = experiment.samples(split).wrapped(experiment.through_frozen)
-        ranks.together(lambda: fill_features(samples, workers, ranks.rank, ranks.size))  # noqa: B023 - called at once
+def _job(experiment: Experiment) -> _Job:
+    return _Job(experiment, count_steps(experiment))
 
 
-def _run(experiment: Experiment, folder: RunFolder, report: Report) -> None:
+def _record_start(job: _Job, folder: RunFolder, claim: _Claim, held: ExitStack) -> None:
+    if not claim.was_there:
+        held.enter_context(folder.locked())
+        if folder.exists():
+            message = f"another process has just trained in {display(folder.path)}."
+            raise SennitError("run-locked", message, "run it again.")
+    held.enter_context(replacing.keeping_earlier(folder))
+    recording.record_start(job.experiment, folder, job.total_steps, claim.launchers)
+
+
+def _run(job: _Job, folder: RunFolder, report: Report) -> None:
+    experiment = job.experiment
     settings, ranks, model = experiment.settings, experiment.ranks, experiment.model
-    splits, own = experiment.scored_splits, settings.trainer
-    sees_all = experiment.total_steps * own.batch_size >= len(experiment.samples("train"))
+    splits, trainer_settings = list(experiment.samples_by_split), settings.trainer
+    sees_all = job.total_steps * trainer_settings.batch_size >= len(experiment.samples("train"))
     fill_caches(experiment, [split for split in splits if split != "train" or sees_all])
     feeds = {split: experiment.feed(split) for split in splits}
     engine = Engine(model, experiment.compute, ranks)
-    engine.prepare(own.strategy, own.activation_checkpointing, own.compile)
-    callbacks = [
-        registry.lookup("callback", each.type)(each) for each in own.callbacks + own.trackers if ranks.is_first
-    ]
+    engine.prepare(trainer_settings.strategy, trainer_settings.activation_checkpointing, trainer_settings.compile)
+    named = trainer_settings.callbacks + trainer_settings.trackers if ranks.is_first else []
+    callbacks = [registry.lookup("callback", callback.type)(callback) for callback in named]
     started, status = [], "failed"
     try:
         trainer = Trainer(
-            own,
+            trainer_settings,
             settings.schedule,
             settings.seed,
-            experiment.total_steps,
+            job.total_steps,
             engine,
             build_optimizer(settings.optimizer, model),
             experiment.task,
@@ -217,9 +248,9 @@ def _introduce(experiment: Experiment, trainer: Trainer) -> None:
     log.info(
         "%s %s of %s weights on %s for %s, at lr %s, in %s on %s.",
         f"Resuming after step {trainer.state.step}:" if trainer.state.step else "Training",
-        f"{sum(each.numel() for each in parameters if each.requires_grad):,}",
-        f"{sum(each.numel() for each in parameters):,}",
-        "a stream" if samples.stream else plural(len(samples), "sample"),
+        f"{sum(weight.numel() for weight in parameters if weight.requires_grad):,}",
+        f"{sum(weight.numel() for weight in parameters):,}",
+        "a stream" if samples.count is None else plural(samples.count, "sample"),
         plural(trainer.total_steps, "step"),
         " and, where pretrained, ".join(f"{rate:g}" for rate in rates),
         compute.precision,

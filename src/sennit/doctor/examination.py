@@ -1,66 +1,110 @@
 """The order of the checks. A fault in one part, of whatever kind, hides only the checks that need that part."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from typing import TypeVar
 
 import torch
 
 from sennit.config.user_code import raised_at
+from sennit.data.fields.base import Field
 from sennit.data.loading.causes import grouped_by_cause
+from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import worker_count
+from sennit.data.loading.samples import Samples
 from sennit.doctor import behaviour, content, leakage, rows, setup
 from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted
 from sennit.errors import Finding, Place, SennitError, plural
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.assembly import Experiment, build_experiment, build_task
+from sennit.experiment.config import Config, fill_in
+from sennit.experiment.data import (
+    ExperimentData,
+    Sources,
+    build_fields,
+    is_labelled,
+    needs_training_split,
+    open_samples,
+    open_sources,
+)
+from sennit.ranks import ALONE, Ranks
 from sennit.training.devices import failing_softly
+
+T = TypeVar("T")
 
 _MOST_BYTES_RELOADED = 2_000_000_000
 _MEDIA = ("image", "video", "audio", "regions")
 
 
-def examine(experiment: Experiment, report: Report, full: bool = False) -> None:
-    """Add to `report`, and raise nothing. The experiment is left as it was, ready to train."""
-    _Examination(experiment, report, full).run()
+def examine(
+    config: Config,
+    report: Report,
+    full: bool = False,
+    ranks: Ranks = ALONE,
+    opened: Mapping[str, Sources] | None = None,
+) -> Experiment | None:
+    """Builds the experiment a step at a time, and adds each problem to `report` in place of raising it.
+
+    If the report has no error, the experiment that it returns is ready to train. Sources that are already `opened` are
+    not read again.
+    """
+    return _Examination(config, report, full, opened or {}).run(ranks)
 
 
 class _Examination:
-    def __init__(self, experiment: Experiment, report: Report, full: bool) -> None:
-        self.experiment, self.report, self.full = experiment, report, full
-        self.workers = worker_count(experiment.stated.data.workers)
-        self.opened: list[str] = []
+    def __init__(self, config: Config, report: Report, full: bool, opened: Mapping[str, Sources]) -> None:
+        self.config, self.report, self.full = config, report, full
+        self.workers = worker_count(config.stated.data.workers)
+        self.sources = dict(opened)
+        self.samples: dict[str, Samples] = {}
         self.readings: dict[str, rows.Reading] = {}
         self.contents: dict[str, leakage.Contents] = {}
         self._exceptions: set[tuple[str, Place | None]] = set()
 
-    def run(self) -> None:
-        experiment, splits = self.experiment, self.experiment.splits or ["train"]
-        has_fields = self._succeeds("building the fields", lambda: experiment.fields)
-        for split in splits:
+    def run(self, ranks: Ranks) -> Experiment | None:
+        data = self._check_data()
+        self.report.coverage["experiments"] = {"all": "skipped: there is no model, or no row to try it on"}
+        if data is None or not self.samples:
+            return None
+        task = self._attempt("building the task", lambda: build_task(data))
+        if task is None:
+            return None
+        with self._stage("checking the task's settings"):
+            self._add(setup.task_columns(data, task))
+        first = next(iter(self.samples))
+        if first not in self.readings or not self.readings[first].examples:
+            return None
+        experiment = self._attempt("building the model", lambda: build_experiment(data, task, ranks))
+        if experiment is None:
+            return None
+        if "train" in self.samples:
+            with self._stage("checking the training settings"):
+                self._add(setup.training(experiment))
+        with self._stage("preparing rows for the model"):
+            self._try_model(experiment, first)
+        return experiment
+
+    def _check_data(self) -> ExperimentData | None:
+        """Checks every split that opens. Without fields, only the rows that cannot be parsed are listed."""
+        settings = self._attempt("building the fields", lambda: fill_in(self.config))
+        fields = self._attempt("building the fields", lambda: build_fields(self.config, settings)) if settings else None
+        for split in self.config.splits or ["train"]:
             with self._stage(f"opening data.{split}"):
-                experiment.sources(split)
-                if has_fields:
-                    self._succeeds(f"opening data.{split}", partial(self._check_split, split))
+                if split not in self.sources:
+                    self.sources |= open_sources(self.config, split)
+                if fields is not None:
+                    with self._stage(f"opening data.{split}"):
+                        self._check_split(split, fields)
                 if split not in self.readings:
                     self._list_unparsed(split)
-        if has_fields:
-            with self._stage("comparing the tokenizers"):
-                self._add(setup.tokenizers(experiment))
-        self.report.coverage["experiments"] = {"all": "skipped: there is no model, or no row to try it on"}
-        if not self.opened or not self._succeeds("building the task", lambda: experiment.task):
-            return
-        with self._stage("checking the task's settings"):
-            self._add(setup.task_columns(experiment, self.opened))
-        usable = [split for split, reading in self.readings.items() if reading.examples]
-        if self.opened[0] in usable and self._succeeds("building the model", lambda: experiment.model):
-            if "train" in self.opened:
-                with self._stage("checking the training settings"):
-                    self._add(setup.training(experiment))
-            with self._stage("preparing rows for the model"):
-                self._try_model(usable[0])
+        if settings is None or fields is None:
+            return None
+        data = ExperimentData(self.config, settings, fields, self.sources, self.samples)
+        with self._stage("comparing the tokenizers"):
+            self._add(setup.tokenizers(data))
+        return data
 
     @contextmanager
     def _stage(self, activity: str) -> Iterator[None]:
@@ -70,11 +114,10 @@ class _Examination:
             if isinstance(error, SennitError) or self._is_new(error):
                 self._add_errors(explained(error, activity))
 
-    def _succeeds(self, activity: str, build: Callable[[], object]) -> bool:
+    def _attempt(self, activity: str, build: Callable[[], T]) -> T | None:
         with self._stage(activity):
-            build()
-            return True
-        return False
+            return build()
+        return None
 
     def _is_new(self, error: BaseException) -> bool:
         """Several stages may need the part that fails, and one of them is enough to say so."""
@@ -86,31 +129,32 @@ class _Examination:
 
     def _add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self.report.add([accepted(finding, self.experiment.stated.accept)])
+            self.report.add([accepted(finding, self.config.stated.accept)])
 
     def _add_errors(self, findings: Iterable[Finding]) -> None:
         """These ended a check, so `accept` cannot pass them."""
         known = [replace(finding, count=1) for finding in self.report.findings]
         self.report.add(finding for finding in findings if replace(finding, count=1) not in known)
 
-    def _check_split(self, split: str) -> None:
-        experiment = self.experiment
-        if split == "test" and not experiment.is_labelled(split):
+    def _check_split(self, split: str, fields: Mapping[str, Field]) -> None:
+        config = self.config
+        if split == "test" and not is_labelled(self.sources[split], fields):
             self.report.coverage[split] = {"rows": 0, "note": "It has no labels, so it is only for `predict`."}
-            if experiment.splits != ["test"]:
+            if config.splits != ["test"]:
                 return
-        samples = experiment.samples(split)
-        self.opened.append(split)
+        if split != "train" and "train" not in self.samples and needs_training_split(config, fields):
+            return
+        samples = self.samples[split] = open_samples(config, fields, split, self.sources[split])
         with self._stage(f"loading rows of data.{split}"):
             reading = self.readings[split] = rows.read(samples, self.full, self.workers)
             self.report.add_bad_rows(split, reading.unusable())
             self._add_errors(rows.failures(reading))
-            self._add(rows.judge(reading, experiment.ledger(split)))
-            self._add(reading.tallies.findings(experiment.fields, split))
+            self._add(rows.judge(reading, Ledger(config.stated.data.max_bad_rows, samples.count)))
+            self._add(reading.tallies.findings(fields, split))
         if split == "train":
             with self._stage("counting the labels"):
-                self._add(content.label_findings(experiment.fields, len(samples), samples.sources[0].name))
-        if len(experiment.splits) > 1 and (split == "train" or "train" in self.contents):
+                self._add(content.label_findings(fields, len(samples), samples.sources[0].name))
+        if len(config.splits) > 1 and (split == "train" or "train" in self.contents):
             with self._stage("comparing the splits"):
                 self._compare_with_train(split)
         if split in self.readings:
@@ -118,20 +162,20 @@ class _Examination:
 
     def _list_unparsed(self, split: str) -> None:
         """These need no fields, and may be why the split could not be opened."""
-        found = list(rows.unparsed(self.experiment.sources(split)))
+        found = list(rows.unparsed(self.sources[split]))
         self.report.add_bad_rows(split, found)
         self._add(replace(finding, severity="warning") for finding in grouped_by_cause(found))
 
     def _compare_with_train(self, split: str) -> None:
-        self.contents[split] = leakage.contents(self.experiment.samples(split), self.full, self.workers)
+        self.contents[split] = leakage.contents(self.samples[split], self.full, self.workers)
         if split != "train":
-            media = [name for name, field in self.experiment.fields.items() if field.modality in _MEDIA]
+            media = [name for name, field in self.samples[split].fields.items() if field.modality in _MEDIA]
             self._add(leakage.compare(self.contents["train"], self.contents[split], split, media))
 
     def _record_coverage(self, split: str) -> None:
         reading, compared = self.readings[split], self.contents.get(split)
         self.report.coverage[split] = {
-            "rows": None if self.experiment.samples(split).stream else reading.total,
+            "rows": None if self.samples[split].count is None else reading.total,
             "parsed": reading.total,
             "files_looked_for": reading.looked_at,
             "loaded": reading.loaded,
@@ -140,8 +184,8 @@ class _Examination:
             "pictures_compared": len(compared.thumbnails) if compared else 0,
         }
 
-    def _try_model(self, split: str) -> None:
-        experiment, model, device = self.experiment, self.experiment.model, self.experiment.compute.device
+    def _try_model(self, experiment: Experiment, split: str) -> None:
+        model, device = experiment.model, experiment.compute.device
         if experiment.settings.trainer.strategy == "fsdp" and device.type != "cpu":
             self.report.coverage["experiments"] = {"all": "skipped: a sharded model need not fit on one device"}
             return
@@ -162,7 +206,7 @@ class _Examination:
         outcome = "passed"
         try:
             for finding in trial():
-                self._add([self.experiment.placed(finding, ("model",))])
+                self._add([self.config.placed(finding, ("model",))])
                 if finding.severity != "info":
                     outcome = "failed"
         except SennitError as error:
@@ -170,7 +214,7 @@ class _Examination:
             return "failed"
         except FAILURES as error:
             if self._is_new(error):
-                self._add_errors([self.experiment.placed(behaviour.crashed(name, error, shapes), ("model",))])
+                self._add_errors([self.config.placed(behaviour.crashed(name, error, shapes), ("model",))])
             return "failed"
         return outcome
 

@@ -9,35 +9,41 @@ from sennit.data.fields.text.tokenizer import Tokenizer
 from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import Finding, Place, listing
 from sennit.experiment.assembly import Experiment
+from sennit.experiment.data import ExperimentData, count_steps
 from sennit.files import display
+from sennit.tasks import Task
 from sennit.training.optimizer import build_optimizer
 
 _WRECKING_RATE = 5e-4
 
 
-def tokenizers(experiment: Experiment) -> Iterator[Finding]:
-    for name, field in experiment.fields.items():
-        own = experiment.model_class.field_defaults(experiment.settings.model, name, field.modality).get("tokenizer")
-        if isinstance(field, TokenField) and own and own != field.settings.tokenizer:
-            theirs, ours = Tokenizer.load(own).whole.get_vocab(), field.tokenizer.whole.get_vocab()
-            if (share := sum(ours.get(token) == at for token, at in theirs.items()) / len(theirs)) < 0.99:
-                message = (
-                    f'the tokenizer of "{name}" gives only {share:.0%} of tokens the ids that {own} was trained with.'
-                )
-                finding = Finding("tokenizer-mismatch", "error", message, f"remove data.fields.{name}.tokenizer.")
-                if getattr(experiment.settings.model, "pretrained", True):
-                    yield experiment.placed(finding, ("data", "fields", name, "tokenizer"))
+def tokenizers(data: ExperimentData) -> Iterator[Finding]:
+    """Finds the fields whose tokenizer is not the one that their pretrained model learned with."""
+    config, model_settings = data.config, data.settings.model
+    for name, field in data.fields.items():
+        expected = config.model_class.field_defaults(model_settings, name, field.modality).get("tokenizer")
+        if not isinstance(field, TokenField) or not expected or expected == field.settings.tokenizer:
+            continue
+        expected_ids, ids = Tokenizer.load(expected).whole.get_vocab(), field.tokenizer.whole.get_vocab()
+        share = sum(ids.get(token) == number for token, number in expected_ids.items()) / len(expected_ids)
+        if share < 0.99 and getattr(model_settings, "pretrained", True):
+            message = (
+                f'the tokenizer of "{name}" gives only {share:.0%} of tokens the ids that {expected} was trained with.'
+            )
+            finding = Finding("tokenizer-mismatch", "error", message, f"remove data.fields.{name}.tokenizer.")
+            yield config.placed(finding, ("data", "fields", name, "tokenizer"))
 
 
-def task_columns(experiment: Experiment, splits: list[str]) -> Iterator[Finding]:
-    for split in splits:
+def task_columns(data: ExperimentData, task: Task) -> Iterator[Finding]:
+    for split, samples in data.samples_by_split.items():
         if split != "train":
-            yield from experiment.task.review_columns(experiment.samples(split).sources)
+            yield from task.review_columns(samples.sources)
 
 
 def training(experiment: Experiment) -> Iterator[Finding]:
-    settings, model, steps = experiment.settings, experiment.model, experiment.total_steps
-    with experiment.at("optimizer"):
+    config = experiment.config
+    settings, model, steps = experiment.settings, experiment.model, count_steps(experiment)
+    with config.at("optimizer"):
         build_optimizer(settings.optimizer, model)
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     rate = settings.optimizer.rate_for_pretrained(model)
@@ -48,10 +54,10 @@ def training(experiment: Experiment) -> Iterator[Finding]:
         finding = Finding(
             "lr-high", "warning", message, "set optimizer.pretrained_lr=5e-5, or freeze them, or use LoRA."
         )
-        yield experiment.placed(finding, ("optimizer", "lr"))
+        yield config.placed(finding, ("optimizer", "lr"))
     if (warmup := share_of(settings.schedule.warmup, steps)) >= steps > 1:
         message = f"the warm-up takes {warmup:,} steps, and the run has {steps:,}, so the rate never reaches its peak."
-        yield experiment.placed(
+        yield config.placed(
             Finding("warmup-long", "warning", message, "set schedule.warmup=10%."), ("schedule", "warmup")
         )
     if (
@@ -60,13 +66,13 @@ def training(experiment: Experiment) -> Iterator[Finding]:
         and not settings.trainer.batch_tokens
     ):
         message = "a step of one sample has no negatives, so nothing would be learned."
-        yield experiment.placed(
+        yield config.placed(
             Finding("negatives-none", "error", message, "raise trainer.batch_size."), ("trainer", "batch_size")
         )
     if "val" not in experiment.splits:
         severity = "warning" if settings.trainer.patience or settings.trainer.monitor else "info"
         message = "there is no validation split, so the last model is kept, and overfitting will not show."
-        yield experiment.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data", "train"))  # type: ignore[arg-type]
+        yield config.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data", "train"))  # type: ignore[arg-type]
     total, changing = (sum(each.nbytes for each in group) for group in (model.parameters(), trained.values()))
     yield from _disk(Path(settings.output), total + changing * (1 + 3 * (settings.trainer.keep + 1)))
 
@@ -92,4 +98,4 @@ def monitor(experiment: Experiment, measured: list[str]) -> Iterator[Finding]:
     ):
         message = f'trainer.monitor is "{name}", which this task does not measure.'
         finding = Finding("config-value", "error", message, f"choose one of {listing(dict.fromkeys(known), 20)}.")
-        yield experiment.placed(finding, ("trainer", "monitor"))
+        yield experiment.config.placed(finding, ("trainer", "monitor"))

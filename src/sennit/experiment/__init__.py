@@ -1,1 +1,1 @@
-"""The whole config, and the one place where its parts are put together."""
+"""Reads the whole config, and builds its parts in order: settings, data, task and model."""

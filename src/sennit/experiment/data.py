@@ -116,12 +116,17 @@ def needs_training_split(config: Config, fields: Mapping[str, Field]) -> bool:
     return "train" in config.splits and not all(field.is_fitted for field in fields.values())
 
 
+def require_split(config: Config, split: str) -> None:
+    if split not in config.splits:
+        with config.at("data", split):
+            raise ConfigError("config-required", f"data.{split} is not set.", f"add it, or give data.{split}=FILE.")
+
+
 def open_sources(config: Config, split: str) -> dict[str, Sources]:
     """Opens the sources of a split. `train` and its shares are cut from one another, so they come together."""
     data = config.stated.data
+    require_split(config, split)
     with config.at("data", split):
-        if split not in config.splits:
-            raise ConfigError("config-required", f"data.{split} is not set.", f"add it, or give data.{split}=FILE.")
         if split == "train" or is_share(getattr(data, split)):
             return dict(shares(data, config.run_format))
         return {split: [read(source) for source in as_list(getattr(data, split))]}

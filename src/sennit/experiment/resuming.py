@@ -2,14 +2,16 @@
 
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
 
 import yaml
 
 from sennit.config.tree import differences
 from sennit.errors import Finding, Place, SennitError, listing, note, quote
-from sennit.experiment.assembly import Experiment
 from sennit.experiment.code import code_of, edited, trained_code
+from sennit.experiment.config import Config, fill_in
+from sennit.experiment.data import Sources, fingerprints
+from sennit.experiment.schema import ExperimentSettings
 from sennit.experiment.stored_config import Move
 from sennit.files import display
 from sennit.training.run_files import CONFIG, RUN_FILES, SUMMARY
@@ -46,14 +48,14 @@ def require_own(folder: RunFolder) -> None:
         raise SennitError("output-occupied", message, "choose another `output`.", Place(display(folder.path)))
 
 
-def is_trained(folder: RunFolder, experiment: Experiment) -> bool:
-    """Whether the run has finished, and this config asks nothing more of it."""
+def is_trained(folder: RunFolder, sources: Mapping[str, Sources], total_steps: int) -> bool:
+    """Tells whether the run has finished, and these sources and steps ask nothing more of it."""
     summary = folder.summary()
-    if summary["status"] != "finished" or experiment.fingerprints().get("test") != summary["data"].get("test"):
+    if summary["status"] != "finished" or fingerprints(sources).get("test") != summary["data"].get("test"):
         return False
     if not folder.has_checkpoints():
-        return bool(summary["total_steps"] == experiment.total_steps)
-    return summary["step"] >= experiment.total_steps and (folder.path / "report.html").exists()
+        return bool(summary["total_steps"] == total_steps)
+    return summary["step"] >= total_steps and (folder.path / "report.html").exists()
 
 
 def require_checkpoint(folder: RunFolder) -> None:
@@ -67,57 +69,64 @@ def require_checkpoint(folder: RunFolder) -> None:
         raise SennitError("checkpoint-missing", message, fix, Place(display(folder.path)))
 
 
-def require_same(folder: RunFolder, experiment: Experiment) -> None:
-    summary, place = folder.summary(), display(folder.path)
-    problems = _changed_settings(folder, experiment)
-    for split, prints in experiment.fingerprints().items():
+def require_same(folder: RunFolder, config: Config, sources: Mapping[str, Sources]) -> None:
+    """Refuses a run that was trained with other settings, rows or code."""
+    summary, settings = folder.summary(), fill_in(config)
+    problems = _changed_settings(folder, config, settings, sources)
+    for split, prints in fingerprints(sources).items():
         if split != "test" and summary.get("data", {}).get(split, prints) != prints:
-            problems.append(f"the rows of data.{split} ({experiment.sources(split)[0].name}) have changed")
-    if not problems and experiment.total_steps < summary["total_steps"]:
-        problems.append(f"it was planned for {summary['total_steps']} steps, and now has only {experiment.total_steps}")
+            problems.append(f"the rows of data.{split} ({sources[split][0].name}) have changed")
     fix = _FIX
-    if names := edited(trained_code(folder), code_of(experiment.settings)):
+    if names := edited(trained_code(folder), code_of(settings)):
         change = f"the code in {listing(names)} has changed"
-        if "code-changed" in experiment.stated.accept:
-            note("code-changed", f"{change}, and the run goes on with it.", place=Place(place))
+        if "code-changed" in settings.accept:
+            note("code-changed", f"{change}, and the run goes on with it.", place=Place(display(folder.path)))
         else:
             problems.append(change)
             fix += " To go on with the new code, add accept=code-changed."
     if problems:
-        message = "holds another experiment:\n" + "".join(f"  {problem}\n" for problem in problems[:20])
-        raise SennitError.of([Finding("resume-differs", "error", message.rstrip("\n"), fix, place)])
+        raise _another_experiment(folder, problems, fix)
 
 
-def _changed_settings(folder: RunFolder, experiment: Experiment) -> list[str]:
+def require_no_fewer_steps(folder: RunFolder, total_steps: int) -> None:
+    planned = folder.summary()["total_steps"]
+    if total_steps < planned:
+        raise _another_experiment(folder, [f"it was planned for {planned} steps, and now has only {total_steps}"], _FIX)
+
+
+def _another_experiment(folder: RunFolder, problems: list[str], fix: str) -> SennitError:
+    message = "holds another experiment:" + "".join(f"\n  {problem}" for problem in problems[:20])
+    return SennitError.of([Finding("resume-differs", "error", message, fix, display(folder.path))])
+
+
+def _changed_settings(
+    folder: RunFolder, config: Config, settings: ExperimentSettings, sources: Mapping[str, Sources]
+) -> list[str]:
     move = Move.of(folder.path)
     before = yaml.safe_load((folder.path / CONFIG).read_text(encoding="utf-8"))
-    now = _as_known_to(before, yaml.safe_load(experiment.settings.as_yaml()), experiment)
-    fingerprints, problems = experiment.fingerprints(), []
+    now = _as_known_to(before, yaml.safe_load(settings.as_yaml()), config.stated.as_tree(only_stated=True))
+    prints, problems = fingerprints(sources), []
     for key, (old, new) in differences(before, now).items():
         if EXECUTION_KEYS.fullmatch(key) or _COMPARED_OTHERWISE.fullmatch(key) or _has_moved(old, new, move):
             continue
         how_to_read = _HOW_TO_READ.fullmatch(key)
-        if not how_to_read or "stream" in fingerprints.get(how_to_read["split"], ()):
+        if not how_to_read or "stream" in prints.get(how_to_read["split"], ()):
             problems.append(f"{key} was {quote(old)}, and is {quote(new)}")
     return problems
 
 
-def _has_moved(old: Any, new: Any, move: Move) -> bool:
+def _has_moved(old: object, new: object, move: Move) -> bool:
     """Whether they are the same path in a project folder that was moved or copied."""
     return isinstance(old, str) and new in move.counterparts(old)
 
 
-def _as_known_to(before: Any, now: Any, experiment: Experiment) -> Any:
-    """Leave out the keys that a later release added, unless the config states them."""
-
-    def pruned(old: Any, new: Any, stated: Any) -> Any:
-        if not (isinstance(old, dict) and isinstance(new, dict)):
-            return new
-        stated = stated if isinstance(stated, dict) else {}
-        return {
-            key: pruned(old.get(key), value, stated.get(key))
-            for key, value in new.items()
-            if key in old or key in stated
-        }
-
-    return pruned(before, now, experiment.stated.as_tree(only_stated=True))
+def _as_known_to(before: object, now: object, stated: object) -> object:
+    """Leaves out the keys that a later release added, unless the config states them."""
+    if not (isinstance(before, dict) and isinstance(now, dict)):
+        return now
+    stated_keys = stated if isinstance(stated, dict) else {}
+    known = {}
+    for key, value in now.items():
+        if key in before or key in stated_keys:
+            known[key] = _as_known_to(before.get(key), value, stated_keys.get(key))
+    return known

@@ -9,7 +9,7 @@ from sennit.config.plugins import plugin_names
 from sennit.config.tree import differences
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError, SennitError, closest, listing, quote, warn
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.config import Config, configure
 from sennit.experiment.saved import SavedModel, require_trust
 from sennit.experiment.schema import ExperimentSettings, from_tree
 from sennit.experiment.stored_config import run_tree
@@ -38,8 +38,8 @@ class _ChangedModel(SavedModel):
         return super().fields(merged)
 
 
-def open_run(run: Path, overrides: Sequence[str] = (), trust_code: bool = False) -> Experiment:
-    """From a run folder, or the model folder in one."""
+def open_run(run: Path, overrides: Sequence[str] = (), trust_code: bool = False) -> Config:
+    """Reads the config of a run folder, or of the run that a model folder is in."""
     trained = _ChangedModel(run, trust_code)
     folder = run if (run / "config.yaml").exists() else trained.folder.parent
     if not (folder / "config.yaml").is_file():
@@ -53,7 +53,7 @@ def open_run(run: Path, overrides: Sequence[str] = (), trust_code: bool = False)
         _review(stored, settings)
         trained.overrides = _field_changes(stored, settings, list(trained.about["fields"]))
         settings = settings.model_copy(update={"output": stored.output})
-    return Experiment(settings, tree, trained)
+    return configure(settings, tree, trained=trained)
 
 
 def require_field(name: str, known: list[str]) -> None:

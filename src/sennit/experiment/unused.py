@@ -8,6 +8,7 @@ from sennit.config.tree import Key, dotted, origin_of
 from sennit.data.sources.base import SourceSettings
 from sennit.errors import Finding
 from sennit.experiment.assembly import Experiment
+from sennit.experiment.config import Config
 from sennit.experiment.schema import ExperimentSettings, is_share
 from sennit.files import is_run_folder
 from sennit.training.settings import TrainerSettings
@@ -16,32 +17,32 @@ _OVERRULED_BY = {"epochs": "steps", "batch_size": "batch_tokens"}
 _FIELD_OVERRULED_BY = (("column", "path"), ("max_answers", "names"), ("min_count", "names"))
 
 
-def unused_settings(experiment: Experiment, processes: int | None) -> Iterator[Finding]:
+def unused_settings(config: Config, processes: int | None) -> Iterator[Finding]:
     """What shows in the config alone. `processes` is None where it is not known how many will train."""
-    trainer = experiment.stated.trainer
-    meant = overruling_keys(experiment.stated, experiment.tree)
+    trainer = config.stated.trainer
+    meant = overruling_keys(config.stated, config.tree)
     for key, stronger in _OVERRULED_BY.items():
         if getattr(trainer, stronger) and stronger not in meant:
             fix = f"remove it, or set trainer.{stronger}=null."
-            yield from _unused(experiment, key, f"trainer.{stronger} is stated too, and decides", fix)
+            yield from _unused(config, key, f"trainer.{stronger} is stated too, and decides", fix)
     if processes == 1:
         for key in ("strategy", "timeout"):
-            yield from _unused(experiment, key, "there is only one process", "remove it, or raise trainer.nproc.")
-    if "val" not in experiment.splits:
+            yield from _unused(config, key, "there is only one process", "remove it, or raise trainer.nproc.")
+    if "val" not in config.splits:
         for key in ("monitor", "patience"):
-            yield from _unused(experiment, key, "there is no validation split", "remove it, or set data.val=10%.")
-    yield from _unused_by_data(experiment)
+            yield from _unused(config, key, "there is no validation split", "remove it, or set data.val=10%.")
+    yield from _unused_by_data(config)
 
 
-def _unused_by_data(experiment: Experiment) -> Iterator[Finding]:
-    data, causes = experiment.stated.data, dict[Key, str]()
-    for split in experiment.splits:
+def _unused_by_data(config: Config) -> Iterator[Finding]:
+    data, causes = config.stated.data, dict[Key, str]()
+    for split in config.splits:
         sources = [] if is_share(getattr(data, split)) else as_list(getattr(data, split))
         for position, source in enumerate(sources):
             key = (split, position) if isinstance(getattr(data, split), list) else (split,)
             if source.weight and (split != "train" or len(sources) == 1):
                 causes[*key, "weight"] = "weights share out the steps among several training sources"
-    if data.group_by and not any(is_share(getattr(data, split)) for split in experiment.splits):
+    if data.group_by and not any(is_share(getattr(data, split)) for split in config.splits):
         causes["group_by",] = "no split is a share of train"
     for name, field in data.fields.items():
         stated = {key for key, value in field if value != type(field).model_fields[key].default}
@@ -50,27 +51,28 @@ def _unused_by_data(experiment: Experiment) -> Iterator[Finding]:
                 causes["fields", name, weaker] = f"`{stronger}` is stated too, and decides"
     for key, cause in causes.items():
         finding = Finding("setting-unused", "warning", f"data.{dotted(key)} has no effect: {cause}.", "remove it.")
-        yield experiment.placed(finding, ("data", *key))
+        yield config.placed(finding, ("data", *key))
 
 
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
     """What shows once the data is open and the model is built."""
-    if experiment.samples("train").stream:
+    config = experiment.config
+    if experiment.samples("train").count is None:
         fix = "remove it, or read the source without `stream`."
-        yield from _unused(experiment, "group_by_length", "a stream cannot be sorted", fix)
+        yield from _unused(config, "group_by_length", "a stream cannot be sorted", fix)
     else:
         buffers = {source.shuffle_buffer for source in experiment.samples("train").settings}
         if buffers != {SourceSettings().shuffle_buffer}:
             message = "`shuffle_buffer` has no effect: the source is no stream, and is shuffled as a whole."
-            yield experiment.placed(Finding("setting-unused", "warning", message, "remove it."), ("data", "train"))
+            yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("data", "train"))
     trained = {name for name, weight in experiment.model.named_parameters() if weight.requires_grad}
-    if experiment.stated.optimizer.pretrained_lr is not None and not trained & experiment.model.pretrained_names:
+    if config.stated.optimizer.pretrained_lr is not None and not trained & experiment.model.pretrained_names:
         message = "optimizer.pretrained_lr has no effect: no pretrained weight trains."
         finding = Finding("setting-unused", "warning", message, "remove it, or unfreeze an encoder.")
-        yield experiment.placed(finding, ("optimizer", "pretrained_lr"))
+        yield config.placed(finding, ("optimizer", "pretrained_lr"))
     if not experiment.model.blocks():
         for key in ("activation_checkpointing", "compile"):
-            yield from _unused(experiment, key, "the model has no repeated layers", "remove it.")
+            yield from _unused(config, key, "the model has no repeated layers", "remove it.")
 
 
 def overruling_keys(settings: ExperimentSettings, tree: dict[str, object]) -> list[str]:
@@ -96,7 +98,7 @@ def _file_of(tree: dict[str, object], key: str) -> str:
     return (origin and origin.place.file) or ""
 
 
-def _unused(experiment: Experiment, key: str, cause: str, fix: str) -> Iterator[Finding]:
-    if getattr(experiment.stated.trainer, key) != TrainerSettings.model_fields[key].default:
+def _unused(config: Config, key: str, cause: str, fix: str) -> Iterator[Finding]:
+    if getattr(config.stated.trainer, key) != TrainerSettings.model_fields[key].default:
         finding = Finding("setting-unused", "warning", f"trainer.{key} has no effect: {cause}.", fix)
-        yield experiment.placed(finding, ("trainer", key))
+        yield config.placed(finding, ("trainer", key))

@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader
 
 import sennit
 from sennit.data import ImageField, LabelField, Loader, VideoField, read
-from tests.helpers import classify_config, experiment, picture, refused, write_clip, write_rows
+from sennit.experiment.data import open_all_sources
+from tests.helpers import classify_config, configured, experiment, opened, picture, refused, write_clip, write_rows
 
 
 def pictures(name, count, **settings):
@@ -62,8 +63,8 @@ def test_a_source_cannot_have_label_names_of_its_own():
 
 
 def sides(config, column, *overrides):
-    built = experiment(config, *overrides)
-    return [[row[column] for row in built.sources(split)[0]] for split in ("train", "val")]
+    sources = open_all_sources(configured(config, *overrides))
+    return [[row[column] for row in sources[split][0]] for split in ("train", "val")]
 
 
 def config_of(rows, fields):
@@ -113,7 +114,7 @@ def test_dropping_a_field_keeps_the_validation_rows(memes):
 @pytest.mark.parametrize(("label", "scored"), [("", False), (None, False), ("yes", True)])
 def test_a_test_split_with_an_empty_label_column_is_not_scored(memes, label, scored):
     test = write_rows("test.jsonl", [{"img": "a.png", "text": "a", "label": label}])
-    assert ("test" in experiment(classify_config(memes, data__test=test)).scored_splits) == scored
+    assert ("test" in opened(classify_config(memes, data__test=test)).samples_by_split) == scored
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ import torch
 
 from sennit.data import ArrayField, ImageField, LabelField, Loader, read
 from sennit.data.sources.shares import split_off
-from tests.helpers import experiment, picture, refused, write_rows
+from sennit.experiment.data import open_all_sources
+from tests.helpers import configured, picture, refused, write_rows
 
 
 def pixels(data, **options):
@@ -218,8 +219,8 @@ def test_a_share_keeps_each_image_on_one_side(tmp_path):
             "val": "20%",
             "fields": {"text": {}, "image": {}, "label": {}},
         }
-        built = experiment({"task": "classify", "seed": seed, "data": data})
-        return [[row["image"] for row in built.sources(split)[0]] for split in ("train", "val")]
+        sources = open_all_sources(configured({"task": "classify", "seed": seed, "data": data}))
+        return [[row["image"] for row in sources[split][0]] for split in ("train", "val")]
 
     train, val = sides("here")
     assert (len(train), len(val)) == (160, 40)
