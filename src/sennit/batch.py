@@ -11,6 +11,14 @@ IGNORE = -100
 """The label that torch's and transformers' losses pass over."""
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Moves a tensor from the host, and on CUDA does not wait for the work that is queued there.
+
+    Only CUDA has read the source when such a copy returns. MPS reads it later, when a temporary may be gone.
+    """
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 class Batch(dict[str, Any]):
     """Padded tensors by name, ready for `model(**batch)`. `samples` holds the Sample behind each row."""
 

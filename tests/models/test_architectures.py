@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import sennit
 from sennit.batch import Batch
 from sennit.models.dropout import dropout
-from sennit.models.unpadded.packing import Packing, attend
+from sennit.models.unpadded.attention import attend
+from sennit.models.unpadded.packing import Packing
 from tests.helpers import (
     assert_same,
     classify_config,

@@ -30,7 +30,6 @@ from sennit.experiment.data import (
     open_sources,
 )
 from sennit.ranks import ALONE, Ranks
-from sennit.training.devices import failing_softly
 
 T = TypeVar("T")
 
@@ -190,7 +189,7 @@ class _Examination:
             self.report.coverage["experiments"] = {"all": "skipped: a sharded model need not fit on one device"}
             return
         is_large = sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES_RELOADED
-        with behaviour.leaving_no_trace(model.to(device)), failing_softly(device):
+        with behaviour.leaving_no_trace(model.to(device)):
             bench = behaviour.Bench(experiment, split, self.readings[split].examples)
             shapes = bench.shapes()
             trials = bench.experiments() | {"an evaluation": lambda: setup.monitor(experiment, _measured(bench))}

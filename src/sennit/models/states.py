@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sennit.batch import to_device
+
 
 class Tokens(NamedTuple):
     """A row of vectors for each sample, padded to the longest."""
@@ -20,7 +22,7 @@ class Tokens(NamedTuple):
     """[batch, tokens]: which image of a pair, or which frame."""
 
     def mean(self) -> torch.Tensor:
-        weights = self.mask.to(self.values.device, non_blocking=True)[..., None]
+        weights = to_device(self.mask, self.values.device)[..., None]
         return self.values.float().masked_fill(~weights, 0).sum(1) / weights.sum(1)
 
 

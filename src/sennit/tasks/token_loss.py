@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 
-from sennit.batch import IGNORE
+from sennit.batch import IGNORE, to_device
 from sennit.data.fields.base import Field
 from sennit.errors import warn
 from sennit.metrics.rows import EvaluationRow
@@ -20,7 +20,7 @@ def report_targets(task: str, fields: Mapping[str, Field]) -> None:
 
 
 def _targets(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return labels[labels != IGNORE].to(logits.device, non_blocking=True)
+    return to_device(labels[labels != IGNORE], logits.device)
 
 
 def token_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

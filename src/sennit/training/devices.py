@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,8 +67,3 @@ def _best_precision(device: torch.device) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     is_torch = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
     return is_torch or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def failing_softly(device: torch.device) -> AbstractContextManager[None]:
-    """Does nothing: the limit on memory is the command's, in cli/process.py."""
-    return nullcontext()

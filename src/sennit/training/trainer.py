@@ -17,7 +17,7 @@ from sennit.tasks import Task
 from sennit.training import nonfinite
 from sennit.training.callbacks import Callback
 from sennit.training.checkpoints import Checkpoints
-from sennit.training.devices import failing_softly, is_out_of_memory
+from sennit.training.devices import is_out_of_memory
 from sennit.training.engine import Engine
 from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, with_fillers
 from sennit.training.meter import Meter, metrics_line, speed_text
@@ -80,7 +80,6 @@ class Trainer:
         self.engine.model.train()
         with (
             stop_requests() as stop_requested,
-            failing_softly(self.engine.compute.device),
             Progress("Training", self.total_steps, state.step, lines=False) as progress,
             closing(self._steps()) as steps,
         ):

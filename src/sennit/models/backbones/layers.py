@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from sennit.models.unpadded.packing import Layout, attend
+from sennit.models.unpadded.attention import attend
+from sennit.models.unpadded.packing import Layout
 
 _DROPOUT = 0.1
 

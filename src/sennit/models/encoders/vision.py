@@ -1,7 +1,6 @@
 """Images, pairs of images and video frames, through a transformers or timm model or a small CNN."""
 
 import inspect
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -94,7 +93,7 @@ class VisionEncoder(Encoder):
             pooled = self.projection(pooled) if self.projection else pooled
             by_sample = pooled.reshape(pixels.shape[0], -1, pooled.shape[-1])
             return by_sample.flatten(1) if self._joins_pictures else by_sample.mean(1)
-        cells = F.adaptive_avg_pool2d(features.float(), self.grid).flatten(2).transpose(1, 2)
+        cells = _pooled_to_grid(features.float(), self.grid).flatten(2).transpose(1, 2)
         values = cells.reshape(pixels.shape[0], -1, cells.shape[-1])
         return Tokens(values, torch.ones(values.shape[:2], dtype=torch.bool))
 
@@ -102,9 +101,10 @@ class VisionEncoder(Encoder):
         """In evaluation, the rows of one image's captions or questions follow each other, and it is run once."""
         if self.training or torch.is_grad_enabled() or torch.compiler.is_exporting():
             return self._run(pixels)
-        is_new = torch.tensor([True, *(not torch.equal(a, b) for a, b in pairwise(pixels))], device=pixels.device)
-        pooled, features = self._run(pixels[is_new])
-        return pooled[is_new.cumsum(0) - 1], features[is_new.cumsum(0) - 1]
+        is_new = F.pad((pixels[1:] != pixels[:-1]).flatten(1).any(1), (1, 0), value=True)
+        pooled, features = self._run(pixels[is_new])  # The one wait for the device, however many pictures there are.
+        sources = is_new.cumsum(0) - 1
+        return pooled[sources], features[sources]
 
     def _hidden(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The last layer's tokens or map, and the model's own pooling of them if it has one."""
@@ -149,3 +149,12 @@ class VisionEncoder(Encoder):
         left, top = at % self.grid, at // self.grid % self.grid
         boxes = torch.stack([left, top, left + 1, top + 1], 1) / self.grid
         return tokens._replace(boxes=boxes.expand(rows, -1, -1), pictures=(at // self.grid**2).expand(rows, -1))
+
+
+def _pooled_to_grid(features: torch.Tensor, grid: int) -> torch.Tensor:
+    """Equals `adaptive_avg_pool2d`, which MPS refuses where the grid does not divide the map."""
+    for axis in (2, 3):
+        size = features.shape[axis]
+        spans = [(cell * size // grid, -(-(cell + 1) * size // grid)) for cell in range(grid)]
+        features = torch.stack([features.narrow(axis, start, end - start).mean(axis) for start, end in spans], axis)
+    return features

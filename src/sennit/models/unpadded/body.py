@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from sennit.errors import first_line, note
-from sennit.models.unpadded.packing import Layout, Packing, attend, layout
+from sennit.models.unpadded.attention import attend
+from sennit.models.unpadded.packing import Layout, Packing, layout
 from sennit.models.unpadded.shortcuts import SharedPrefixes, narrow_last_layer, widened
 
 ATTENTION = "sennit"

@@ -4,14 +4,13 @@ Linear layers see one flat row of tokens. Attention alone needs to know where sa
 elsewhere samples of like length are padded together for that one operation. A block-diagonal mask was slower.
 """
 
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
-from sennit.models.dropout import dropout
+from sennit.batch import to_device
 
 _SHORTEST_SHARE = 0.75
 """Of a group's longest sample. Finer groups save padding, and cost calls."""
@@ -23,7 +22,7 @@ class Padding:
 
     def __init__(self, mask: torch.Tensor, device: torch.device) -> None:
         """`mask` is [batch, length], and may have gaps."""
-        self.is_real, self.device = mask.to(device, torch.bool, non_blocking=True), device
+        self.is_real, self.device = to_device(mask, device).bool(), device
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
         return padded
@@ -33,7 +32,7 @@ class Padding:
 
     def select(self, values: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
         """Takes the tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
-        rows = torch.from_numpy(np.flatnonzero(chosen)).to(self.device, non_blocking=True)
+        rows = to_device(torch.from_numpy(np.flatnonzero(chosen)), self.device)
         return _Rows.apply(values.flatten(0, 1), rows)
 
     def first(self, values: torch.Tensor) -> torch.Tensor:
@@ -62,7 +61,7 @@ class Packing:
         self._groups: dict[int, tuple[Packing | None, _Groups]] = {}
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return to_device(torch.from_numpy(array), self.device)
 
     @cached_property
     def _real(self) -> torch.Tensor:
@@ -170,100 +169,3 @@ class _Groups:
         self.queries = _Side.of(queries, groups)
         self.keys = self.queries if keys is queries else _Side.of(keys, groups)
         self.masks = [None if mask.all() else keys.tensor(mask)[:, None, None] for mask in self.keys.masks]
-
-
-def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    packing: Layout,
-    keys: Layout | None = None,
-    scale: float | None = None,
-    causal: bool = False,
-    rate: float = 0.0,
-) -> torch.Tensor:
-    """[rows, heads, tokens, width] in, [rows, tokens, heads, width] out. `keys` is the other stream's packing."""
-    keys, scale = keys or packing, scale or query.shape[-1] ** -0.5
-    if torch.is_autocast_enabled(query.device.type):
-        query, key, value = (heads.to(torch.get_autocast_dtype(query.device.type)) for heads in (query, key, value))
-    if isinstance(keys, Padding):
-        assert not causal
-        return _padded(query, key, value, keys.is_real[:, None, None], scale, False, rate).transpose(1, 2)
-    assert isinstance(packing, Packing)
-    if query.is_cuda and (result := _varlen(query, key, value, packing, keys, scale, causal, rate)) is not None:
-        return result
-    groups = packing.groups(keys)
-    parts = zip(
-        groups.queries.spread(query), groups.keys.spread(key), groups.keys.spread(value), groups.masks, strict=True
-    )
-    # Padding comes last, so under a causal mask no real token sees it.
-    outputs = [_padded(q, k, v, None if causal else mask, scale, causal, rate) for q, k, v, mask in parts]
-    return _Rows.apply(torch.cat([part.transpose(1, 2).flatten(0, 1) for part in outputs]), groups.queries.slots)[None]
-
-
-def _padded(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    scale: float,
-    causal: bool,
-    rate: float,
-) -> torch.Tensor:
-    shared = query.shape[1] // key.shape[1]
-    if not (rate and query.is_cpu):
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, rate, causal, scale=scale, enable_gqa=bool(shared > 1)
-        )
-    # With dropout, torch's CPU kernel falls back to a slow path in fp32.
-    if shared > 1:
-        key, value = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1)
-    if causal:
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
-    scores = (query * scale) @ key.transpose(2, 3)
-    if mask is not None:
-        scores = scores + torch.zeros(mask.shape, dtype=scores.dtype).masked_fill_(~mask, -torch.inf)
-    return dropout(scores.softmax(-1), rate) @ value
-
-
-def _varlen(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    packing: Packing,
-    keys: Packing,
-    scale: float,
-    causal: bool,
-    rate: float,
-) -> torch.Tensor | None:
-    """Flash attention on the flat tokens, or None where it does not apply."""
-    width = query.shape[-1]
-    if rate or query.dtype == torch.float32 or width % 8 or width > 256 or not _varlen_works(query.device):
-        return None
-    from torch.nn.attention.varlen import varlen_attn
-
-    shared = query.shape[1] // key.shape[1]
-    query, key, value = (
-        heads[0].transpose(0, 1).repeat_interleave(times, 1) if times > 1 else heads[0].transpose(0, 1).contiguous()
-        for heads, times in ((query, 1), (key, shared), (value, shared))
-    )
-    longest = int(packing.lengths.max()), int(keys.lengths.max())
-    window = (-1, 0) if causal else (-1, -1)
-    output: Any = varlen_attn(query, key, value, packing.edges, keys.edges, *longest, scale=scale, window_size=window)
-    return output[None]
-
-
-@cache
-def _varlen_works(device: torch.device) -> bool:
-    """Try the kernel against plain attention, since it depends on the GPU and on torch's version."""
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-
-        x = torch.arange(5 * 2 * 16, device=device).sin().view(5, 2, 16).half()
-        edges = torch.tensor([0, 2, 5], dtype=torch.int32, device=device)
-        output: Any = varlen_attn(x, x, x, edges, edges, 3, 3, scale=0.5, window_size=(-1, 0))
-        last = x[2:].transpose(0, 1).float()
-        expected = F.scaled_dot_product_attention(last, last, last, is_causal=True, scale=0.5)
-        return torch.allclose(output[2:].transpose(0, 1).float(), expected.float(), atol=0.03)
-    except (ImportError, RuntimeError, TypeError, NotImplementedError):
-        return False

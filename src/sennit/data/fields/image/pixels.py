@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import BeforeValidator, Field, field_validator
 
+from sennit.batch import to_device
 from sennit.config.settings import Settings, as_list, invalid
 from sennit.config.tree import typed
 from sennit.data.fields.image.buffers import empty_floats
@@ -165,7 +166,7 @@ def normalise(pictures: torch.Tensor, settings: PixelSettings) -> torch.Tensor:
     scale = (1 / (255 * np.array(settings.std))).astype(np.float32).reshape(3, 1, 1)
     shift = (-np.array(settings.mean) / settings.std).astype(np.float32).reshape(3, 1, 1)
     if not pictures.is_cpu:
-        on_device = (torch.from_numpy(values).to(pictures.device, non_blocking=True) for values in (shift, scale))
+        on_device = (to_device(torch.from_numpy(values), pictures.device) for values in (shift, scale))
         return torch.addcmul(next(on_device), pictures.float(), next(on_device))
     # A few at a time stay in the processor's cache, and seldom wait for the GIL. NumPy starts no threads of its own.
     result = empty_floats(pictures.shape)
