@@ -220,7 +220,7 @@ def visual_bert():
         key: getattr(work.built.model.config, key)
         for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
     }
-    config = hf.VisualBertConfig(**sizes, visual_embedding_dim=2048, num_labels=work.built.task.head.size)
+    config = hf.VisualBertConfig(**sizes, visual_embedding_dim=2048, num_labels=len(work.built.task.answers.names))
 
     def loss_of(model, batch):
         text = {key: batch[key] for key in ("input_ids", "attention_mask", "token_type_ids")}

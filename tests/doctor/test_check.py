@@ -49,7 +49,7 @@ class Planted(Concat):
 @sennit.register("averaging")
 class Averaging(Classify):
     def losses(self, output, batch):
-        return {name: value / len(output) for name, value in super().losses(output, batch).items()}
+        return {name: value / len(batch.samples) for name, value in super().losses(output, batch).items()}
 
 
 def codes(config, *overrides, **options):

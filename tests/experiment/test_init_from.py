@@ -44,7 +44,7 @@ def assert_starts_as(run, config):
     loaded = samples.load(samples.pick(range(4)))
     batch = samples.finish(samples.collate(loaded.samples, loaded.items))
     with torch.no_grad():
-        assert_same(list(tensors_in(built.model.eval()(batch))), list(tensors_in(sennit.load(run).model(batch))), 1e-4)
+        assert_same(list(tensors_in(built.model.eval()(batch))), list(tensors_in(sennit.load(run).network(batch))), 1e-4)
 
 
 def warnings_in(caplog):
@@ -93,7 +93,7 @@ def test_a_head_follows_its_labels(models):
     run = sennit.train(merged(config, model__lora={"r": 2}))
     built = experiment(merged(config, model__init_from="run", data__fields__label__names=["b", "a"]))
     batch = first_batch(built)
-    assert_same(built.model.eval()(batch), sennit.load(run).model(batch).flip(1))
+    assert_same(built.model.eval()(batch)["label"], sennit.load(run).model(batch).flip(1))
 
 
 def test_layers_without_a_place_are_named(models, caplog):

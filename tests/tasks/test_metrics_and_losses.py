@@ -48,7 +48,7 @@ def test_classify_smooths_as_torch_does_and_passes_over_an_unknown_label():
     batch = first_batch(built, 3)
     batch["labels"][1] = -100
     expected = F.cross_entropy(logits, batch["labels"], reduction="sum", label_smoothing=0.2)
-    assert_same(built.task.losses(logits, batch)["label"], expected)
+    assert_same(built.task.losses({"label": logits}, batch)["label"], expected)
 
 
 @pytest.mark.parametrize("loss", ["bce", "{type: bce}"])

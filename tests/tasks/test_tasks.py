@@ -83,7 +83,7 @@ def test_vqa_smooths_labels_as_torch_does_and_ignores_an_unknown_answer(memes):
     config["data"] = {"train": write_rows("t.jsonl", rows), "fields": {"text": {}, "answers": {"names": list("abc")}}}
     built, logits = experiment(config), torch.arange(9.0).view(3, 3).sin()
     expected = torch.nn.functional.cross_entropy(logits[:2], torch.tensor([0, 2]), reduction="sum", label_smoothing=0.2)
-    torch.testing.assert_close(built.task.losses(logits, first_batch(built, 3))["loss"], expected)
+    torch.testing.assert_close(built.task.losses({"answers": logits}, first_batch(built, 3))["loss"], expected)
 
 
 @pytest.mark.parametrize("loss", ["softmax", "bce"])
@@ -122,7 +122,7 @@ def test_the_contrastive_gradient_is_that_of_the_whole_step(memes, loss):
 def test_the_second_pass_replays_dropout(memes):
     built, seen = experiment(retrieval_config(memes, model__dropout=0.5)), []
     built.model.register_forward_hook(
-        lambda model, arguments, output: seen.append(output["embeddings"]["text"].detach())
+        lambda model, arguments, output: seen.append(output["embeddings"]["embeddings"]["text"].detach())
     )
     gradients(built, micro=2, count=4, training=True)
     assert torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
@@ -150,7 +150,7 @@ def test_rows_that_share_an_image_are_positives(memes):
     points = torch.eye(2).repeat_interleave(2, 0)
     perfect = {"embeddings": {"image": points, "text": points}, "scale": torch.tensor(100.0), "bias": torch.tensor(0.0)}
     batch = first_batch(experiment(retrieval_config(memes, data__train="t.jsonl")), 4)
-    measurements = task.measurements(task.evaluation_rows(perfect, batch), {})
+    measurements = task.measurements(task.evaluation_rows({"embeddings": perfect}, batch), {})
     assert [len(measurements[name].rows) for name in ("text_to_image_r1", "image_to_text_r1")] == [4, 2]
     found = {name: measurement.value for name, measurement in measurements.items()}
     assert (found["text_to_image_r1"], found["image_to_text_r1"], found["loss"]) == (1, 1, pytest.approx(np.log(2)))

@@ -81,7 +81,7 @@ def test_the_loop_equals_a_plain_one(memes):
     optimizer = torch.optim.AdamW(built.model.parameters(), 3e-3, weight_decay=0)
     for ids in list(built.feed("train").planned(0))[:6]:
         batch = built.feed("train").batch(built.samples("train").pick(ids))
-        loss = torch.nn.functional.cross_entropy(built.model(batch), batch["labels"])
+        loss = torch.nn.functional.cross_entropy(built.model(batch)["label"], batch["labels"])
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(built.model.parameters(), 0.2)

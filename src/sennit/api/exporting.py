@@ -72,8 +72,8 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
             whole.save_pretrained(folder)
             reference.weights = weight_digests(whole)
         else:
-            _write_adapter(whole, model.settings.name, adapters[0], folder)
-            reference.base = model.settings.name
+            reference.base = model.settings.model_dump()["name"]
+            _write_adapter(whole, reference.base, adapters[0], folder)
     return reference
 
 

@@ -1,15 +1,20 @@
 """A trained model, applied to new rows."""
 
+import heapq
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from sennit import registry
 from sennit.api.identifying import Identities
 from sennit.batch import Batch
+from sennit.compat.model import FlatNetwork
 from sennit.config.loading import load_tree
 from sennit.config.tree import dotted, leaves
 from sennit.config.validation import validated
@@ -21,20 +26,24 @@ from sennit.data.io.media import Media
 from sennit.data.loading.prefetcher import Batching, Position, Prefetcher, worker_count
 from sennit.data.loading.prefill import fill_features
 from sennit.data.loading.samples import Samples
+from sennit.data.sources.base import Source
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.errors import ConfigError, Finding, log
+from sennit.errors import ConfigError, Finding, SennitError, log
 from sennit.experiment import frozen
 from sennit.experiment.saved import SavedModel
 from sennit.experiment.stored_config import Move
 from sennit.experiment.trained import require_field
 from sennit.files import is_run_folder
+from sennit.models import Network
+from sennit.models.heads import Embeddings
 from sennit.models.pretrained.detector import Detector
 from sennit.progress import Progress
 from sennit.ranks import ALONE, Ranks
 from sennit.training.devices import Compute
 
-_SCORED_AT_ONCE = 4096
+Result = dict[str, Any]
+"""What is said of one row, as JSON."""
 
 
 def load(
@@ -44,7 +53,7 @@ def load(
     precision: str = "auto",
     trust_code: bool = False,
 ) -> "Predictor":
-    """From a run folder or a model folder. Nothing is downloaded, and no plugin is run unless `trust_code` says so.
+    """Opens a run folder or a model folder. Nothing is downloaded, and no plugin is run unless `trust_code` says so.
 
     `overrides` may set `task.*` and `data.fields.*`.
     """
@@ -52,7 +61,14 @@ def load(
 
 
 class Predictor:
-    """Made by `sennit.load`. `model` is the torch module, and `fields` are what prepares its input."""
+    """Applies a trained model to rows. It is made by `sennit.load`, and several threads may call it at once."""
+
+    network: Network
+    """The torch module, which gives each head's output by its name."""
+    model: Network
+    """The same module with one output, such as the logits of all labels."""
+    fields: dict[str, Field]
+    """What prepares the model's input."""
 
     def __init__(self, saved: SavedModel, changes: dict[str, Any], device: str, precision: str) -> None:
         trained_in_full = precision == "auto" and saved.about["precision"] == "fp32"
@@ -67,132 +83,141 @@ class Predictor:
         stored = registry.lookup("task", saved.task_settings.type).stored_settings(saved.task_settings, fields)
         settings = validated(lambda keys: stored.changed(**keys), changed_task, ("task",))
         self._task = registry.lookup("task", settings.type)(settings, fields)
-        self.fields = {name: own for name, field in fields.items() if (own := field.for_prediction())}
-        self.model = saved.model(self._task, True, self._compute).to(self._compute.device)
+        self.fields = {name: kept for name, field in fields.items() if (kept := field.for_prediction())}
+        self.network = saved.model(self._task, True, self._compute).to(self._compute.device)
+        self.model = FlatNetwork.of(self.network)
         self.ranks: Ranks = ALONE
+        heads = self.network.blueprint.heads
+        self._embeddings_head = next((name for name, spec in heads.items() if isinstance(spec, Embeddings)), None)
+        # A model keeps state while it runs, and already uses every core, so it takes one batch at a time.
+        self._running = threading.RLock()
+        self._detectors: dict[str, Detector] = {}
         for field in self.fields.values():
             if isinstance(field, RegionsField) and field.settings.detector:
-                field.detect = lambda pixels, field=field: self._detect(field, pixels)
-        self._detectors: dict[str, Detector] = {}
+                field.detect = partial(self._detect, field)
 
-    def _detect(self, field: RegionsField, pixels: Any) -> Regions:
-        if field.name not in self._detectors:
-            self._detectors[field.name] = Detector(**field.settings.detector, device=self._compute.device)
-        return Regions(*self._detectors[field.name](pixels))
+    def _detect(self, field: RegionsField, pixels: np.ndarray) -> Regions:
+        with self._running:
+            if field.name not in self._detectors:
+                self._detectors[field.name] = Detector(**field.settings.detector, device=self._compute.device)
+            return Regions(*self._detectors[field.name](pixels))
 
-    def predict(self, rows: Any, *, batch_size: int = 32, **options: Any) -> list[dict[str, Any]]:
-        """A result for every row, in order. One that fails has an `error`. `options` steer generation.
+    def predict(self, rows: Any, *, batch_size: int = 32, **options: Any) -> list[Result]:
+        """Returns a result for every row, in order. One that fails has an `error`. `options` steer generation.
 
         `rows` is a list of dicts, or anything that `sennit.data.read` takes. A row may give a field by its own name.
         """
         return list(self.stream(rows, batch_size=batch_size, **options))
 
-    def stream(self, rows: Any, *, batch_size: int = 32, **options: Any) -> Iterator[dict[str, Any]]:
-        """As `predict`, a result at a time."""
+    def stream(self, rows: Any, *, batch_size: int = 32, **options: Any) -> Iterator[Result]:
+        """Yields the results of `predict` one at a time."""
+        yield from self._stream(rows, batch_size, lambda batch: self._task.predict(self.network, batch, **options))
+
+    def _stream(self, rows: Any, batch_size: int, predict: Callable[[Batch], list[Result]]) -> Iterator[Result]:
         if isinstance(rows, list) and not rows:
             return
         source = read([rows] if isinstance(rows, Mapping) and "path" not in rows else rows)
         samples = Samples([source], self._fields_for(source), training=False)
-        identities = Identities(source, samples.variants[0], self._targets)
+        identities, ranks = Identities(source, samples.variants[0], self._targets), self.ranks
         workers = 0 if not samples.stream and len(samples) <= batch_size else worker_count("auto")
         if getattr(source, "fingerprint", None):  # A file's features are worth keeping. A single request's are not.
             samples = samples.wrapped(self._through_frozen)
-            fill_features(samples, workers, self.ranks.rank, self.ranks.size)
-        ranks = self.ranks
-        feed = Prefetcher(
-            samples, Batching(batch_size * ranks.size), workers, None, self._compute.device, ranks.rank, ranks.size
-        )
+            fill_features(samples, workers, ranks.rank, ranks.size)
+        batching = Batching(batch_size * ranks.size)
+        prefetcher = Prefetcher(samples, batching, workers, None, self._compute.device, ranks.rank, ranks.size)
         with Progress("Predicting", None if samples.stream else len(samples)) as progress:
-            for step in feed.steps(Position()):
-                own = [(at, self._failure(samples, identities, at, finding)) for at, finding in step.skipped]
-                own += [each for batch in step.batches for each in self._results(batch, identities, options)]
-                yield from (
-                    result
-                    for _, result in sorted(
-                        (each for part in ranks.gather(own, patient=True) for each in part), key=lambda each: each[0]
-                    )
-                )
+            for step in prefetcher.steps(Position()):
+                results = {number: _failure(samples, identities, number, finding) for number, finding in step.skipped}
+                for batch in step.batches:
+                    with self._running, torch.no_grad(), self._compute.autocast():
+                        predictions = predict(batch)
+                    for sample, prediction in zip(batch.samples, predictions, strict=True):
+                        results[sample.id] = identities.of(sample) | prediction
+                for rank_results in ranks.gather(results, patient=True):
+                    results |= rank_results
+                yield from (results[number] for number in sorted(results))
                 progress.advance(step.size)
 
     @cached_property
-    def _through_frozen(self) -> Any:
-        return frozen.through_frozen(self.model, self._compute)
+    def _through_frozen(self) -> Callable[[Field], Field]:
+        return frozen.through_frozen(self.network, self._compute, lock=self._running)
 
-    def _fields_for(self, source: Any) -> dict[str, Field]:
+    def _fields_for(self, source: Source | Stream) -> dict[str, Field]:
+        """A field may come under its own name in place of its column. Embeddings do without one of their two."""
         columns, fields = (source.head(20) if isinstance(source, Stream) else source).columns(), {}
         for name, field in self.fields.items():
-            has_own = all(has_column(column, columns) for column in field.columns())
+            has_columns = all(has_column(column, columns) for column in field.columns())
             stand_ins = [name, "image"] if field.modality == "regions" else [name]
-            if not has_own and (found := next((each for each in stand_ins if has_column(each, columns)), None)):
-                fields[name] = field.variant(
-                    column=found, **({"prompt": None} if hasattr(field.settings, "prompt") else {})
-                )
-            elif has_own or self._task.head.kind != "embeddings":
+            stand_in = next((column for column in stand_ins if has_column(column, columns)), None)
+            if stand_in and not has_columns:
+                without_prompt = {"prompt": None} if hasattr(field.settings, "prompt") else {}
+                fields[name] = field.variant(column=stand_in, **without_prompt)
+            elif has_columns or not self._embeddings_head:
                 fields[name] = field
         return fields or self.fields
 
-    def _results(
-        self, batch: Batch, identities: Identities, options: Mapping[str, Any]
-    ) -> list[tuple[int, dict[str, Any]]]:
-        with torch.no_grad(), self._compute.autocast():
-            results = self._task.predict(self.model, batch, **options)
-        pairs = zip(batch.samples, results, strict=True)
-        return [(sample.id, identities.of(sample) | result) for sample, result in pairs]
+    def _sides(self) -> list[str]:
+        """Names the field that is searched, and then the field that it is searched by."""
+        if not self._embeddings_head:
+            message = "this needs a model that was trained with `contrastive`."
+            raise ConfigError("model-unfit", message, "use `predict`.")
+        return sorted(self.fields, key=lambda name: self.fields[name].modality == "text")
 
-    def _failure(self, samples: Samples, identities: Identities, at: int, finding: Finding) -> dict[str, Any]:
-        ids = identities.of_streamed(at) if samples.stream else identities.of(samples.pick([at])[0])
-        return ids | {"error": str(finding).replace("\n", " ")}
+    def _embed(self, field: str, rows: Any, batch_size: int = 32) -> Iterator[Result]:
+        """Yields each row's `embedding` of one field, with the `scale` that makes a similarity a logit."""
 
-    def _embeddings(self, side: int, rows: Any) -> Iterator[torch.Tensor | None]:
-        if self._task.head.kind != "embeddings":
-            raise ConfigError(
-                "model-unfit", "this needs a model that was trained with `contrastive`.", "use `predict`."
-            )
-        name = self._task.sides[side].name
-        for result in self.stream([{name: value} for value in rows]):
-            yield None if "error" in result else torch.tensor(result[f"{name}_embedding"])
+        def predict(batch: Batch) -> list[Result]:
+            output = Network.forward(self.network, batch)[self._embeddings_head]
+            if field not in output["embeddings"]:
+                message = f'the rows have no column for the field "{field}".'
+                raise SennitError("column-missing", message, f"give each row its `{field}`.")
+            scale = float(output["scale"])
+            return [{"embedding": vector, "scale": scale} for vector in output["embeddings"][field].cpu()]
 
-    def search(self, folder: Any, text: str, top: int = 10) -> list[dict[str, Any]]:
-        """The images of a folder that fit a text best, each as `image` and `similarity`."""
-        (query,) = self._embeddings(1, [text])
-        if query is None:
+        return self._stream(rows, batch_size, predict)
+
+    def search(self, folder: Any, text: str, top: int = 10) -> list[Result]:
+        """Returns the images of a folder that fit a text best, each as `image` and `similarity`."""
+        image_field, text_field = self._sides()
+        (query,) = self._embed(text_field, [{text_field: text}])
+        if "error" in query:
             raise ConfigError("config-value", "the text to search for is empty.", "give some words.")
-        source, name = read(folder), self._task.sides[0].name
-        best: list[dict[str, Any]] = []
-        for row, result in enumerate(self.stream(source)):
-            if "error" in result:
-                log.warning("%s", result["error"])
-                continue
-            similarity = float(query @ torch.tensor(result[f"{name}_embedding"]))
-            best.append(
-                {"image": str(Media.of(source[row].get("image"), source.folder(row))), "similarity": similarity}
-            )
-            best = sorted(best, key=lambda each: -each["similarity"])[:top] if len(best) > _SCORED_AT_ONCE else best
-        return sorted(best, key=lambda each: -each["similarity"])[:top]
+        source = read(folder)
 
-    def zero_shot(self, rows: Any, labels: Sequence[str], template: str = "a photo of {}") -> list[dict[str, Any]]:
-        """For each row's image, the label whose text fits it best."""
+        def similarities() -> Iterator[Result]:
+            for row, result in enumerate(self._embed(image_field, source)):
+                if "error" in result:
+                    log.warning("%s", result["error"])
+                    continue
+                image = Media.of(source[row].get("image"), source.folder(row))
+                yield {"image": str(image), "similarity": float(query["embedding"] @ result["embedding"])}
+
+        return heapq.nlargest(top, similarities(), key=itemgetter("similarity"))
+
+    def zero_shot(self, rows: Any, labels: Sequence[str], template: str = "a photo of {}") -> list[Result]:
+        """Returns, for each row's image, the label whose text fits it best."""
         return list(self.stream_zero_shot(rows, labels, template))
 
     def stream_zero_shot(
         self, rows: Any, labels: Sequence[str], template: str = "a photo of {}", batch_size: int = 32
-    ) -> Iterator[dict[str, Any]]:
-        """As `zero_shot`, a result at a time."""
-        texts = list(self._embeddings(1, [template.replace("{}", label) for label in labels]))
-        if not texts or any(text is None for text in texts):
+    ) -> Iterator[Result]:
+        """Yields the results of `zero_shot` one at a time."""
+        image_field, text_field = self._sides()
+        texts = list(self._embed(text_field, [{text_field: template.replace("{}", label)} for label in labels]))
+        if not texts or any("error" in text for text in texts):
             raise ConfigError("config-value", "a label is empty.", "give a word for each.")
-        table, name = torch.stack(texts), self._task.sides[0].name  # type: ignore[arg-type]
-        scale = float(self.model.logit_scale.detach().exp())  # type: ignore[operator]
-        outputs = {"similarity", *(f"{side.name}_embedding" for side in self._task.sides)}
-        for result in self.stream(rows, batch_size=batch_size):
-            if embedding := result.get(f"{name}_embedding"):
-                chances = (scale * table @ torch.tensor(embedding)).softmax(0)
-                result = {key: value for key, value in result.items() if key not in outputs}
-                result |= {
-                    "label": labels[int(chances.argmax())],
-                    "probabilities": dict(zip(labels, chances.tolist(), strict=True)),
-                }
+        table = torch.stack([text["embedding"] for text in texts])
+        for result in self._embed(image_field, rows, batch_size):
+            if "embedding" in result:
+                probabilities = (result.pop("scale") * table @ result.pop("embedding")).softmax(0)
+                result["label"] = labels[int(probabilities.argmax())]
+                result["probabilities"] = dict(zip(labels, probabilities.tolist(), strict=True))
             yield result
+
+
+def _failure(samples: Samples, identities: Identities, number: int, finding: Finding) -> Result:
+    ids = identities.of_streamed(number) if samples.stream else identities.of(samples.pick([number])[0])
+    return ids | {"error": str(finding).replace("\n", " ")}
 
 
 def _with_moved_files(saved: SavedModel, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from sennit import registry
 from sennit.api import recording
 from sennit.api.outputs import require_inputs_outside
 from sennit.api.preparing import fill_caches, on_every_rank
+from sennit.compat.model import FlatNetwork
 from sennit.config.loading import ConfigLike
 from sennit.doctor import Report, examine
 from sennit.doctor.learning import learning_findings
@@ -225,7 +226,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
             callbacks,
         )
         for callback in callbacks:
-            callback.on_start(folder.path, settings.as_tree(), model, trainer.state.step)
+            callback.on_start(folder.path, settings.as_tree(), FlatNetwork.of(model), trainer.state.step)
             started.append(callback)
         _introduce(experiment, trainer)
         trainer.fit()

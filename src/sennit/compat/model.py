@@ -102,8 +102,11 @@ class FlatNetwork(Network):
     """Gives one output, and has its backbone's attributes as its own, as the one module of the first release did."""
 
     @classmethod
-    def of(cls, network: Network) -> "FlatNetwork":
-        """Makes a view that shares the network's weights."""
+    def of(cls, network: Network) -> Network:
+        """Makes a view that shares the network's weights, if one output can stand for all of its heads."""
+        kinds = [type(spec) for spec in network.blueprint.heads.values()]
+        if set(kinds) != {Logits} and kinds not in ([Embeddings], [TokenLogits], [TokenLogits, Logits]):
+            return network
         view = cls.__new__(cls)
         view.__dict__ = network.__dict__
         return view
@@ -132,9 +135,14 @@ class FlatNetwork(Network):
             return getattr(self.backbone, name)
 
 
+def has_named_heads(task: Any) -> bool:
+    """A task of the first release may have an attribute `heads` that means something else."""
+    heads = task.heads
+    return isinstance(heads, Mapping) and bool(heads) and all(isinstance(spec, HeadSpec) for spec in heads.values())
+
+
 def heads_and_network(task: Any, inputs: Mapping[str, Input]) -> tuple[Mapping[str, HeadSpec], type[Network]]:
     """Gives a task's named heads, and the class of network whose output it reads."""
-    heads = getattr(task, "heads", None)
-    if heads and isinstance(heads, Mapping) and all(isinstance(spec, HeadSpec) for spec in heads.values()):
-        return heads, Network
+    if has_named_heads(task):
+        return task.heads, Network
     return named_heads(task.head, inputs), FlatNetwork

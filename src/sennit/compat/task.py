@@ -1,4 +1,4 @@
-"""`sennit.Task`: the core Task, with the first release's `judge` and `metrics`, whose rows are dicts."""
+"""`sennit.Task`: the core Task, with the first release's one `head`, and its `judge` and `metrics` over dicts."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from sennit import registry
-from sennit.batch import Batch
+from sennit.batch import Batch, Head
+from sennit.compat.model import has_named_heads
 from sennit.metrics.base import Measurement, Metric, Rows
 from sennit.metrics.rows import EvaluationRow
+from sennit.models import Network
 from sennit.tasks import base
 
 _NUMBERS = {"score": float, "confidence": float, "rank": int, "retrieved": int, "tokens": int, "hits": int}
@@ -19,8 +21,21 @@ _NUMBERS = {"score": float, "confidence": float, "rank": int, "retrieved": int, 
 class Task(base.Task):
     """Turns a model's outputs into losses, evaluation rows and predictions.
 
-    A subclass gives `losses`. To be scored it gives `evaluation_rows` and `default_metrics`, or `judge` and `metrics`.
+    A subclass gives `heads` and `losses`, and to be scored `evaluation_rows` and `default_metrics`. It may give `head`,
+    `judge` and `metrics` in their place.
     """
+
+    head = Head()
+    """Stands for `heads` where a task has one output, which it is then handed without a name."""
+
+    @cached_property
+    def needs_negatives(self) -> bool:  # type: ignore[override]
+        return not has_named_heads(self) and self.head.kind == "embeddings"
+
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+        if has_named_heads(self):
+            return super().predict(model, batch, **options)
+        return [{"output": row} for row in model(batch).float().tolist()]
 
     def judge(self, output: Any, batch: Batch) -> list[dict[str, Any]]:
         """Returns a dict for each sample. A key that is named as a field of EvaluationRow also fills that field."""

@@ -35,7 +35,12 @@ class Destination(NamedTuple):
 
 def stored_head_sizes(about: Mapping[str, Any]) -> dict[str, int]:
     """Names the heads of the task in a model.json, each with its number of rows."""
-    return {"logits": 0}
+    task, sizes = about["task"]["type"], {}
+    for name, field in about["fields"].items():
+        reading_task = "classify" if "multi" in field else "vqa"  # A plugin's subclass of either has another type.
+        if field.get("names") and name not in about["inputs"] and task == reading_task:
+            sizes[name] = len(field["names"])
+    return sizes or {"logits": 0}  # A plugin task has one head, which takes all rows.
 
 
 def destinations(name: str, model_type: str, head_sizes: Mapping[str, int]) -> list[Destination]:

@@ -97,7 +97,7 @@ def _no_number(value: Any, column: str, stated: DecimalMark | None = None) -> Ba
 
 
 def parse_list(text: str) -> list[str] | None:
-    """Returns the items of a flat list as JSON, Python, NumPy or Spark print it, or None if the text is no such list."""
+    """Returns the items of a flat list as JSON, Python, NumPy or Spark print it, or None for any other text."""
     text = text.strip()
     if text == "set()":  # Python has no brackets for an empty set.
         return []

@@ -1,7 +1,7 @@
 """Rows that load, but lose much on the way or cannot teach what they should."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +58,7 @@ class Tallies:
                     ratio = width / height * own.shape[0] / own.shape[1]
                     yield "cropped", 1 - min(ratio, 1 / ratio)
 
-    def findings(self, fields: dict[str, Any], split: str) -> Iterator[Finding]:
+    def findings(self, fields: Mapping[str, Any], split: str) -> Iterator[Finding]:
         for (name, kind), tally in self._by_kind.items():
             key, place, share = f"data.fields.{name}", tally.first or Place(), tally.affected / max(tally.rows, 1)
             if kind == "cut" and tally.affected:
@@ -89,7 +89,7 @@ class Tallies:
                 yield Finding("crop-discards", "warning", message, fix, *place)
 
 
-def label_findings(fields: dict[str, Field], rows: int, file: str) -> Iterator[Finding]:
+def label_findings(fields: Mapping[str, Field], rows: int, file: str) -> Iterator[Finding]:
     for name, each in fields.items():
         if isinstance(each, LabelField) and rows >= 20 and len(each.names) > 0.8 * rows and not each.settings.multi:
             message = f'"{name}" has {len(each.names):,} labels for {rows:,} rows, as an id or a free text would.'

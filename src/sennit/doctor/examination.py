@@ -221,10 +221,10 @@ class _Examination:
 def _measured(bench: behaviour.Bench) -> list[str]:
     batch, task = bench.batch(bench.encoded_rows), bench.task
     with torch.no_grad():
-        output = bench.engine(batch)
-    judged = task.judge(output, batch)
-    if len(judged) != len(batch.samples):
-        message = f"the task's `judge` gave {plural(len(judged), 'row')} for {plural(len(batch.samples), 'sample')}."
+        scored, _ = task.evaluation_step(bench.engine, batch)
+    if len(scored) != len(batch.samples):
+        message = f"the task's evaluation gave {plural(len(scored), 'row')} for {plural(len(batch.samples), 'sample')}."
         raise SennitError("model-failed", message, "return one row for each sample of the batch.")
-    judged = [row | {"id": at} for at, row in enumerate(judged)]
-    return ["loss", *(f"{term}_loss" for term in task.counts(batch)), *task.metrics(judged, defaultdict(float))]
+    for number, row in enumerate(scored):
+        row.id = number
+    return ["loss", *(f"{term}_loss" for term in task.counts(batch)), *task.measurements(scored, defaultdict(float))]

@@ -60,11 +60,7 @@ def training(experiment: Experiment) -> Iterator[Finding]:
         yield config.placed(
             Finding("warmup-long", "warning", message, "set schedule.warmup=10%."), ("schedule", "warmup")
         )
-    if (
-        experiment.task.head.kind == "embeddings"
-        and settings.trainer.batch_size < 2
-        and not settings.trainer.batch_tokens
-    ):
+    if experiment.task.needs_negatives and settings.trainer.batch_size < 2 and not settings.trainer.batch_tokens:
         message = "a step of one sample has no negatives, so nothing would be learned."
         yield config.placed(
             Finding("negatives-none", "error", message, "raise trainer.batch_size."), ("trainer", "batch_size")

@@ -7,16 +7,13 @@ experiment = build_experiment(data, build_task(data))
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 from sennit import registry
 from sennit.batch import Input
 from sennit.data.fields.base import Field
 from sennit.data.loading.prefetcher import Prefetcher
 from sennit.experiment import frozen, model_checks
-from sennit.experiment.config import configure
-from sennit.experiment.data import ExperimentData, open_sources
+from sennit.experiment.data import ExperimentData
 from sennit.experiment.new_model import new_model
 from sennit.models import Network
 from sennit.ranks import ALONE, Ranks
@@ -33,13 +30,6 @@ class Experiment(ExperimentData):
     ranks: Ranks
     through_frozen: Callable[[Field], Field]
     """Wraps a field so that it gives its frozen encoder's output, from the cache."""
-
-    def __new__(cls, *stated: Any, **parts: Any) -> Any:
-        """`Experiment(settings, tree)` gives only a config's splits and sources, as `open_sources` does."""
-        if not stated:
-            return super().__new__(cls)
-        config = configure(*stated)
-        return SimpleNamespace(splits=config.splits, sources=lambda split: open_sources(config, split)[split])
 
     @property
     def compute(self) -> Compute:

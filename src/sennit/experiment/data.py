@@ -170,7 +170,7 @@ def count_steps(data: ExperimentData) -> int:
         if data.samples("train").count is None:
             raise ConfigError("config-required", "a stream has no length to count epochs by.", "set trainer.steps.")
         plan = Prefetcher(data.samples("train"), data.batching("train"), workers=0).plan
-        return sum(plan.count(epoch) for epoch in range(trainer.epochs))
+        return sum(plan.count(epoch) or 0 for epoch in range(trainer.epochs))
 
 
 def fingerprints(sources_by_split: Mapping[str, Sources]) -> dict[str, list[str | int]]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from typing import Any
 
@@ -18,10 +19,13 @@ from sennit.models.encoders import Encoder
 from sennit.training.devices import Compute
 
 
-def through_frozen(model: Network, compute: Compute, on_disk: bool = True) -> Callable[[Field], Field]:
+def through_frozen(
+    model: Network, compute: Compute, on_disk: bool = True, lock: AbstractContextManager[object] | None = None
+) -> Callable[[Field], Field]:
+    """Returns a function that wraps a field to give its frozen encoder's output. Encoders run under `lock`."""
     encoders = model.cacheable()
     prints = {name: _fingerprint(encoder, compute) for name, encoder in encoders.items() if on_disk}
-    lock = threading.Lock()  # One encoder at a time: each already uses every core, and keeps state while it runs.
+    running = lock or threading.Lock()  # Each encoder already uses every core, and keeps state while it runs.
 
     def wrap(field: Field) -> Field:
         if field.name not in encoders or not field.threadsafe or not code_digest(type(field)):
@@ -29,7 +33,7 @@ def through_frozen(model: Network, compute: Compute, on_disk: bool = True) -> Ca
         encoder = encoders[field.name]
 
         def encode(batch: Batch) -> list[np.ndarray]:
-            with lock, torch.no_grad(), compute.autocast():
+            with running, torch.no_grad(), compute.autocast():
                 batch = batch.to(compute.device)
                 field.finish(batch)
                 return encoder.to(compute.device).eval().rows(batch)

@@ -49,9 +49,9 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
         for weaker, stronger in _FIELD_OVERRULED_BY:
             if {weaker, stronger} <= stated:
                 causes["fields", name, weaker] = f"`{stronger}` is stated too, and decides"
-    for key, cause in causes.items():
-        finding = Finding("setting-unused", "warning", f"data.{dotted(key)} has no effect: {cause}.", "remove it.")
-        yield config.placed(finding, ("data", *key))
+    for unused, cause in causes.items():
+        finding = Finding("setting-unused", "warning", f"data.{dotted(unused)} has no effect: {cause}.", "remove it.")
+        yield config.placed(finding, ("data", *unused))
 
 
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:

@@ -18,7 +18,8 @@ from sennit.data.loading.samples import Samples
 from sennit.data.sources.opening import read
 from sennit.doctor.report import Report, listening
 from sennit.errors import SennitError, note
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.config import configure
+from sennit.experiment.data import open_sources
 from sennit.experiment.saved import model_folder, require_trust
 from sennit.experiment.schema import from_tree
 from sennit.experiment.stored_config import run_tree
@@ -66,10 +67,10 @@ def _real_rows(run: Path, fields: dict[str, Field], trust_code: bool) -> Rows:
         raise SennitError("run-missing", f"the model is in no run folder, so nothing in {display(run)} names its data.")
     tree = run_tree(run, _WITHOUT_CODE)
     require_trust(plugin_names(tree.get("plugins")), trust_code, run)
-    experiment, errors = Experiment(from_tree(tree), tree), []
-    for split in sorted(experiment.splits, key=("val", "train", "test").index):
+    config, errors = configure(from_tree(tree), tree), []
+    for split in sorted(config.splits, key=("val", "train", "test").index):
         try:
-            samples = Samples(experiment.sources(split), fields, training=False)
+            samples = Samples(open_sources(config, split)[split], fields, training=False)
             return Rows(_spread_over(samples), f"of data.{split}")
         except SennitError as error:
             errors += error.findings

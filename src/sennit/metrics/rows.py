@@ -1,7 +1,7 @@
 """The record that evaluation keeps of each sample."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from sennit.metrics.spool import Spool, Spooled
@@ -78,6 +78,3 @@ class EvaluationRow:
         self.prediction = spool.kept(self.prediction)
         for part in (self.parts or {}).values():
             part.move_to(spool)
-
-    def __or__(self, changes: Mapping[str, Any]) -> "EvaluationRow":
-        return replace(self, **changes)

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from sennit.data.loading.prefetcher import Prefetcher
 from sennit.data.loading.samples import Loaded, Samples
 from sennit.errors import ConfigError, redacted_tree
-from sennit.experiment.assembly import Experiment
+from sennit.experiment.data import ExperimentData
 from sennit.files import atomically
 
 _CELL, _CAPTION, _ACROSS, _MOST_PICTURES = 160, 14, 8, 256
@@ -68,11 +68,13 @@ class SeenStep:
         return True
 
 
-def see_step(experiment: Experiment, split: str, step: int, most: int | None = None) -> SeenStep:
+def see_step(experiment: ExperimentData, split: str, step: int, most: int | None = None) -> SeenStep:
     samples = experiment.samples(split)
     feed, left = Prefetcher(samples, experiment.batching(split), workers=0), step - 1
     for epoch in islice(count(), None if split == "train" else 1) if step > 0 else ():
-        steps = sum(1 for _ in islice(feed.planned(epoch), left + 1)) if samples.stream else feed.plan.count(epoch)
+        steps = feed.plan.count(epoch)
+        if steps is None:
+            steps = sum(1 for _ in islice(feed.planned(epoch), left + 1))
         if left < steps:
             chosen = next(feed.planned(epoch, left))[:most]
             return SeenStep(

@@ -8,24 +8,35 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar
 
 import torch
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
-from sennit.batch import Batch, Head
+from sennit.batch import Batch
 from sennit.config.settings import ComponentSettings, as_list, component, invalid
 from sennit.data.fields.base import Field
 from sennit.data.sources.base import Source
 from sennit.errors import ConfigError, Finding, quote
 from sennit.metrics.base import Measurement, Metric, Rows, build_metric
 from sennit.metrics.rows import EvaluationRow
+from sennit.models import Network
+from sennit.models.heads import HeadSpec
 from sennit.ranks import Ranks
 
 F = TypeVar("F", bound=Field)
-S = TypeVar("S", bound=ComponentSettings)
-Forward = Callable[[Batch], Any]
-"""Runs the model on a batch, on its device and in its precision."""
+Outputs = Mapping[str, Any]
+"""What each head gave, by its name."""
+
+
+class Forward(Protocol):
+    """Runs the model on a batch, on its device and in its precision."""
+
+    def __call__(self, batch: Batch) -> Any: ...
+
+    def without_adapters(self) -> AbstractContextManager[None]:
+        """Within this, LoRA adapters are off, so the pretrained model answers."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -90,8 +101,8 @@ MetricChoices = Annotated[
 class Task:
     """Turns a model's outputs into losses, evaluation rows and predictions.
 
-    A subclass gives `losses`, and to be scored `evaluation_rows` and `default_metrics`. It may replace `step` and
-    `evaluation_step` to run the model in its own way.
+    A subclass gives `heads` and `losses`, and to be scored `evaluation_rows` and `default_metrics`. It may
+    replace `step` and `evaluation_step` to run the model in its own way.
     """
 
     kind: ClassVar[str] = "task"
@@ -104,14 +115,16 @@ class Task:
     """The fields of a config that names none."""
     default_metrics: Sequence[str] | Mapping[str, Metric] = ()
     """What is always reported: the names of registered metrics, or metrics by name."""
-    head = Head()
-    """What the model must give."""
+    heads: Mapping[str, HeadSpec] = {}
+    """The outputs that the model must give, by name."""
     monitor = "loss"
     """The metric that picks the best model."""
     weights: Mapping[str, float] = {}
     """The weights of the loss terms. It is 1 for those not listed."""
     scores_rows_alone = True
     """Whether a row's `score` depends on no other row."""
+    needs_negatives = False
+    """Whether the other samples of a step are what each sample is told apart from."""
 
     def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         self.settings, self.fields = settings, fields
@@ -120,7 +133,7 @@ class Task:
         """Returns what each loss term is to be divided by."""
         return {"loss": len(batch.samples)}
 
-    def losses(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         """Returns each term's sum over the batch."""
         raise NotImplementedError
 
@@ -153,7 +166,7 @@ class Task:
         output = model(batch)
         return self.evaluation_rows(output, batch), self.losses(output, batch)
 
-    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+    def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         """Returns a row for each sample, which metrics and the report read."""
         return [EvaluationRow() for _ in batch.samples]
 
@@ -170,12 +183,6 @@ class Task:
             metrics = {name: build_metric(component("metric", name)) for name in self.default_metrics}
         return {name: Measurement.of(name, metric, rows) for name, metric in (metrics | self.added_metrics).items()}
 
-    def judge(self, output: Any, batch: Batch) -> list[Any]:
-        return self.evaluation_rows(output, batch)
-
-    def metrics(self, rows: list[Any], losses: Mapping[str, float]) -> dict[str, float]:
-        return {name: found.value or 0.0 for name, found in self.measurements(rows, losses).items()}
-
     def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
         """Returns a baseline for each target that has a majority to compare with, from a whole split."""
         return []
@@ -185,15 +192,17 @@ class Task:
         return []
 
     @classmethod
-    def stored_settings(cls, settings: S, fields: Mapping[str, Field]) -> S:
+    def stored_settings(cls, settings: Any, fields: Mapping[str, Field]) -> Settings:
         """Returns the settings of a run that is already trained, less those that never acted and would be refused."""
         return settings
 
-    def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
-        """Returns a JSON object for each row."""
-        return [{"output": row} for row in model(batch).float().tolist()]
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+        """Returns a JSON object for each row. Unless it is replaced, that holds each head's output."""
+        columns = {name: output.float().tolist() for name, output in model(batch).items()}
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def fields_of(self, kind: type[F], example: str, most: int | None = 1) -> dict[str, F]:
+        """Returns the fields of one class by name, and refuses a config with none or with too many."""
         found = {name: field for name, field in self.fields.items() if isinstance(field, kind)}
         if not found or len(found) > (most or len(found)):
             message = (

@@ -10,14 +10,16 @@ import pydantic
 import torch
 import torch.nn.functional as F
 
-from sennit.batch import IGNORE, Batch, Head
+from sennit.batch import IGNORE, Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.targets.label import LabelField
 from sennit.errors import ConfigError, SennitError, quote, warn
 from sennit.metrics.base import MeanOverTargets, Measurement, Metric, Rows
 from sennit.metrics.classes import F1, Accuracy, Auroc, MacroF1, Tally, majority
 from sennit.metrics.rows import EvaluationRow
-from sennit.tasks.base import Baseline, Task
+from sennit.models import Network
+from sennit.models.heads import Logits
+from sennit.tasks.base import Baseline, Outputs, Task
 from sennit.tasks.losses import Loss, LossChoice, build_loss
 
 _EVEN_ODDS = 0.5
@@ -50,32 +52,31 @@ class Classify(Task):
                 raise ConfigError("config-value", *_threshold_problem(settings))
             warn("setting-unused", *_threshold_problem(settings))  # A subclass may have a use of its own for it.
         self.loss_of = {name: _loss_for(field, settings) for name, field in self.labels.items()}
-        names = []
-        for name, field in self.labels.items():
-            names += [f"{name}: {label}" if len(self.labels) > 1 else label for label in field.names]
-        is_multi_label = all(field.settings.multi for field in self.labels.values())
-        self.head = Head("logits", len(names), tuple(names), is_multi_label)
+        self.heads = {
+            name: Logits(len(field.names), tuple(field.names), independent=field.settings.multi)
+            for name, field in self.labels.items()
+        }
         self.weights = {name: field.settings.weight for name, field in self.labels.items()}
-        is_binary = len(names) == 2 and not is_multi_label
+        is_multi_label = all(field.settings.multi for field in self.labels.values())
+        is_binary = sum(len(field.names) for field in self.labels.values()) == 2 and not is_multi_label
         self.monitor = "auroc" if is_binary else "macro_f1" if is_multi_label else "accuracy"
 
     @classmethod
-    def stored_settings(cls, settings: Any, fields: Mapping[str, Field]) -> Any:
+    def stored_settings(cls, settings: Settings, fields: Mapping[str, Field]) -> Settings:
         if cls is not Classify or not _ignores_threshold(settings, fields):
             return settings
         warn("setting-unused", *_threshold_problem(settings))
         return settings.changed(threshold=_EVEN_ODDS)
 
-    def _heads(self, logits: torch.Tensor) -> Iterator[tuple[LabelField, torch.Tensor]]:
-        fields = self.labels.values()
-        return zip(fields, logits.float().split([len(field.names) for field in fields], 1), strict=True)
+    def _logits(self, output: Outputs) -> list[tuple[LabelField, torch.Tensor]]:
+        return [(field, output[name].float()) for name, field in self.labels.items()]
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {name: int((batch.host(field.key("labels")) != IGNORE).sum()) for name, field in self.labels.items()}
 
-    def losses(self, output: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         sums, smoothing = {}, self.settings.label_smoothing
-        for field, logits in self._heads(output):
+        for field, logits in self._logits(output):
             loss, labels = self.loss_of[field.name], batch[field.key("labels")]
             if field.settings.multi:
                 targets = labels.float()
@@ -97,8 +98,8 @@ class Classify(Task):
             terms[name] = row_loss / len(field.names) if field.settings.multi else row_loss
         return self.total(terms)
 
-    def _probabilities(self, output: torch.Tensor) -> Iterator[tuple[LabelField, np.ndarray]]:
-        for field, logits in self._heads(output):
+    def _probabilities(self, output: Outputs) -> Iterator[tuple[LabelField, np.ndarray]]:
+        for field, logits in self._logits(output):
             logits = logits.cpu().double()  # In fp32, confident rows would tie at 1, and AUROC would drop.
             if field.settings.multi:
                 yield field, logits.sigmoid().numpy()
@@ -107,7 +108,7 @@ class Classify(Task):
             else:
                 yield field, logits.softmax(1).numpy()
 
-    def evaluation_rows(self, output: torch.Tensor, batch: Batch) -> list[EvaluationRow]:
+    def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         """With several label fields, each has a row in `parts`, and the report shows the first."""
         by_field = [self._field_rows(field, found, batch) for field, found in self._probabilities(output)]
         if len(by_field) == 1:
@@ -189,7 +190,7 @@ class Classify(Task):
             field.name, "accuracy", tally.accuracy(), best["accuracy"], _named(field, answer), only, is_beaten, fix
         )
 
-    def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         results: list[dict[str, Any]] = [{} for _ in batch.samples]
         for field, all_probabilities in self._probabilities(model(batch)):
             prefix = self._prefix(field)

@@ -10,20 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from sennit.batch import Batch, Head
+from sennit.batch import Batch
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError
 from sennit.hashing import number
 from sennit.metrics import retrieval
 from sennit.metrics.base import MeanLoss, Measurement, Rows
 from sennit.metrics.rows import EvaluationRow
-from sennit.tasks.base import Task, TrainStep
+from sennit.models import Network
+from sennit.models.heads.embeddings import Embedded, Embeddings
+from sennit.tasks.base import Outputs, Task, TrainStep
 from sennit.tasks.losses import LossChoice, build_loss
 
+_HEAD = "embeddings"
 _ROWS_AT_ONCE = 2048
 _EVALUATED_TOGETHER = 1024
 
-Carrier = Callable[[Any], torch.Tensor]
+Carrier = Callable[[Embedded], torch.Tensor]
 """Turns a micro-batch's output into a number whose gradient is that of the whole step's loss."""
 
 
@@ -51,6 +54,7 @@ class Contrastive(Task):
 
     settings: Settings
     scores_rows_alone = False
+    needs_negatives = True
 
     def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
@@ -60,12 +64,12 @@ class Contrastive(Task):
             message = f"the task contrastive needs two input fields, and has {len(self.sides)}."
             raise ConfigError("task-fields", message, "give data.fields an `image` and a `text`.")
         self.loss = build_loss(settings.loss)
-        self.head = Head("embeddings", multi_label=self.loss.activation == "sigmoid")
+        self.heads = {_HEAD: Embeddings(learns_bias=self.loss.activation == "sigmoid")}
         kinds = [side.modality for side in self.sides]
         self.words = kinds if kinds[0] != kinds[1] else [side.name for side in self.sides]
         self.monitor = f"{self.words[1]}_to_{self.words[0]}_r1"
 
-    def _pairs(self, output: Any, batch: Batch) -> Pairs:
+    def _pairs(self, output: Embedded, batch: Batch) -> Pairs:
         keys = [
             [number(side.variant_for(sample).identity(sample) or f"\0{sample.id}") >> 1 for side in self.sides]
             for sample in batch.samples
@@ -90,7 +94,7 @@ class Contrastive(Task):
     def step(self, step: TrainStep) -> dict[str, torch.Tensor]:
         if len(step.batches) == 1:
             for batch, _ in step:
-                output = step.model(batch)
+                output = step.model(batch)[_HEAD]
                 loss, (carry,) = self._gradients(step, [output])
                 step.backward(carry(output))
             return {"loss": loss}
@@ -99,14 +103,14 @@ class Contrastive(Task):
         with torch.no_grad():
             for at, batch in enumerate(step.batches):
                 torch.manual_seed(seed + at)
-                outputs.append(step.model(batch))
+                outputs.append(step.model(batch)[_HEAD])
         loss, carriers = self._gradients(step, outputs)
         for at, (batch, _) in enumerate(step):
             torch.manual_seed(seed + at)
-            step.backward(carriers[at](step.model(batch)))
+            step.backward(carriers[at](step.model(batch)[_HEAD]))
         return {"loss": loss}
 
-    def _gradients(self, step: TrainStep, outputs: list[Any]) -> tuple[torch.Tensor, list[Carrier]]:
+    def _gradients(self, step: TrainStep, outputs: list[Embedded]) -> tuple[torch.Tensor, list[Carrier]]:
         """Returns this rank's share of the loss, and a carrier for each micro-batch."""
         ranks, device = step.ranks, outputs[0]["scale"].device
         sizes = [len(batch.samples) * int(weight) for batch, weight in zip(step.batches, step.weights, strict=True)]
@@ -129,7 +133,7 @@ class Contrastive(Task):
         share = 1 / (ranks.size * len(outputs))
 
         def carrier(start: int, end: int) -> Carrier:
-            def carry(output: Any) -> torch.Tensor:
+            def carry(output: Embedded) -> torch.Tensor:
                 sides = (output["embeddings"][side.name][: end - start] for side in self.sides)
                 rows = sum((side * gradient[start:end]).sum() for side, gradient in zip(sides, gradients, strict=False))
                 return rows + share * (output["scale"] * gradients[2] + output["bias"] * gradients[3])
@@ -141,14 +145,15 @@ class Contrastive(Task):
     def counts(self, batch: Batch) -> dict[str, float]:
         return {}
 
-    def losses(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         return {}
 
-    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+    def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         """A row's `output` is its two embeddings. Its `rank` and `score` wait for the rest of the split."""
-        pairs = self._pairs(output, batch)
+        embedded = output[_HEAD]
+        pairs = self._pairs(embedded, batch)
         embeddings = torch.stack([pairs.first, pairs.second], 1).cpu().numpy()
-        scale, bias = float(output["scale"]), float(output["bias"])
+        scale, bias = float(embedded["scale"]), float(embedded["bias"])
         rows = []
         for both, keys in zip(embeddings, pairs.keys.tolist(), strict=True):
             rows.append(EvaluationRow(output=both, extra=_Context(keys, scale, bias)))
@@ -177,8 +182,8 @@ class Contrastive(Task):
                 total += float(part) * len(block.keys)
         return total / len(pairs.keys)
 
-    def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
-        embeddings = model(batch)["embeddings"]
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+        embeddings = model(batch)[_HEAD]["embeddings"]
         columns = {f"{name}_embedding": vectors.tolist() for name, vectors in embeddings.items()}
         if len(embeddings) == 2:
             columns = {"similarity": torch.mul(*embeddings.values()).sum(1).tolist()} | columns

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sennit.batch import IGNORE, Batch, Head
+from sennit.batch import IGNORE, Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.text.sentence_pairs import SentencePairsField
 from sennit.metrics.base import Measurement, Rows
 from sennit.metrics.classes import Accuracy
 from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.tokens import Perplexity, TokenAccuracy
-from sennit.tasks.base import Task
+from sennit.models import Network
+from sennit.models.heads import Logits, TokenLogits
+from sennit.tasks.base import Outputs, Task
 from sennit.tasks.token_loss import report_targets, token_loss, token_rows
 
 _GUESSES = 5
@@ -29,13 +31,14 @@ class Mlm(Task):
         (self.text,) = self.fields_of(SentencePairsField, "text: {type: sentence_pairs}").values()
         report_targets(settings.type, fields)
         self.has_pairs = self.text.settings.next_sentence
-        self.head = Head("sentence_pairs" if self.has_pairs else "masked_tokens")
+        tokens = TokenLogits(self.text.name, self.text.key("labels"))
+        self.heads = {"logits": tokens, "next_sentence": Logits(2)} if self.has_pairs else {"logits": tokens}
 
     def counts(self, batch: Batch) -> dict[str, float]:
         masked = int((batch.host(self.text.key("labels")) != IGNORE).sum())
         return {"mlm": masked} | ({"nsp": len(batch.samples)} if self.has_pairs else {})
 
-    def losses(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         sums = {"mlm": token_loss(output["logits"], batch.host(self.text.key("labels")))}
         if self.has_pairs:
             labels = batch[self.text.key("next_sentence_label")]
@@ -45,7 +48,7 @@ class Mlm(Task):
     def untrained_loss(self) -> float:
         return math.log(self.text.tokenizer.vocab_size) + self.has_pairs * math.log(2)
 
-    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+    def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         rows = token_rows(output["logits"], batch.host(self.text.key("labels")))
         if self.has_pairs:
             predictions = output["next_sentence"].argmax(1).tolist()
@@ -60,7 +63,7 @@ class Mlm(Task):
             measured["nsp_accuracy"] = Measurement.of("nsp_accuracy", Accuracy(), [row.part("nsp") for row in rows])
         return measured | super().measurements(rows, losses)
 
-    def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """Returns the likeliest tokens for each mask token in a text."""
         tokenizer, ids = self.text.tokenizer, batch.host(self.text.key("input_ids"))
         is_mask = ids == tokenizer.ids["mask"]

@@ -7,13 +7,15 @@ from typing import Annotated, Any
 import pydantic
 import torch
 
-from sennit.batch import IGNORE, Batch, Head
+from sennit.batch import IGNORE, Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.chat.field import ChatField
 from sennit.errors import warn
 from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.tokens import Perplexity, TokenAccuracy
-from sennit.tasks.base import Task
+from sennit.models import Network
+from sennit.models.heads import TokenLogits
+from sennit.tasks.base import Outputs, Task
 from sennit.tasks.token_loss import report_targets, token_loss, token_rows
 
 
@@ -35,12 +37,12 @@ class Sft(Task):
     settings: Settings
     default_fields = {"chat": {"type": "chat"}}
     default_metrics = {"perplexity": Perplexity(), "token_accuracy": TokenAccuracy()}
-    head = Head("next_tokens")
 
     def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         (self.chat,) = self.fields_of(ChatField, "chat: {column: messages}").values()
         report_targets(settings.type, fields)
+        self.heads = {"logits": TokenLogits(self.chat.name, self.chat.key("labels"), causal=True)}
         self._reported: set[str] = set()
         self.generation_options()
 
@@ -62,16 +64,16 @@ class Sft(Task):
     def counts(self, batch: Batch) -> dict[str, float]:
         return {"loss": int((self._next_tokens(batch) != IGNORE).sum())}
 
-    def losses(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         return {"loss": token_loss(output["logits"], self._next_tokens(batch))}
 
     def untrained_loss(self) -> float:
         return math.log(self.chat.tokenizer.vocab_size)
 
-    def evaluation_rows(self, output: Any, batch: Batch) -> list[EvaluationRow]:
+    def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         return token_rows(output["logits"], self._next_tokens(batch))
 
-    def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """`stopped` is false where `max_new_tokens` ended the answer."""
         stops = self.chat.stop_ids
         results = []

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import pydantic
 import torch
 
-from sennit.batch import Batch, Head
+from sennit.batch import Batch
 from sennit.data.columns import advice, as_text, has_column
 from sennit.data.fields.base import Field
 from sennit.data.fields.targets import vqa_scoring
@@ -21,7 +21,9 @@ from sennit.errors import BadSample, Finding, quote, warn
 from sennit.metrics.answers import VqaAccuracy
 from sennit.metrics.base import Measurement, Rows
 from sennit.metrics.rows import EvaluationRow
-from sennit.tasks.base import Baseline, Task
+from sennit.models import Network
+from sennit.models.heads import Logits
+from sennit.tasks.base import Baseline, Outputs, Task
 from sennit.tasks.losses import LossChoice, build_loss
 
 _MOST_TYPES = 20
@@ -44,7 +46,7 @@ class Vqa(Task):
     def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         super().__init__(settings, fields)
         (self.answers,) = self.fields_of(AnswersField, "answers: {column: answer}").values()
-        self.head = Head("logits", len(self.answers.names), tuple(self.answers.names))
+        self.heads = {self.answers.name: Logits(len(self.answers.names), tuple(self.answers.names))}
         self.loss = build_loss(settings.loss)
         if self.loss.activation == "sigmoid" and settings.label_smoothing:
             name = self.loss.settings.type
@@ -65,19 +67,20 @@ class Vqa(Task):
         message = f"task.answer_type is {quote(column)}, which is no column here, so accuracy is not given by type."
         return [Finding("setting-unused", "warning", message, advice(column, names), sources[0].name)]
 
-    def losses(self, output: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         targets = batch[self.answers.key("labels")]
         if self.loss.activation == "softmax":
             targets = targets / targets.sum(1, keepdim=True).clamp(min=1)
             # A row with no known answer stays all zero.
             targets = targets.lerp(targets.mean(1, keepdim=True), self.settings.label_smoothing)
-        return {"loss": self.loss(output.float(), targets).sum()}
+        return {"loss": self.loss(output[self.answers.name].float(), targets).sum()}
 
     def untrained_loss(self) -> float | None:
         return self.loss.untrained(len(self.answers.names))
 
-    def _best_answers(self, logits: torch.Tensor) -> list[tuple[str, float]]:
-        probabilities = logits.float().sigmoid() if self.loss.activation == "sigmoid" else logits.float().softmax(1)
+    def _best_answers(self, output: Outputs) -> list[tuple[str, float]]:
+        logits = output[self.answers.name].float()
+        probabilities = logits.sigmoid() if self.loss.activation == "sigmoid" else logits.softmax(1)
         answers = [self.answers.names[number] for number in logits.argmax(1).tolist()]
         return list(zip(answers, probabilities.amax(1).tolist(), strict=True))
 
@@ -87,7 +90,7 @@ class Vqa(Task):
         except BadSample:
             return ""
 
-    def evaluation_rows(self, output: torch.Tensor, batch: Batch) -> list[EvaluationRow]:
+    def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         rows = []
         for sample, (answer, confidence) in zip(batch.samples, self._best_answers(output), strict=True):
             given = self.answers.variant_for(sample).values(sample)
@@ -132,7 +135,7 @@ class Vqa(Task):
         is_beaten = score > majority_score and not math.isclose(score, majority_score)
         return [Baseline(self.answers.name, "vqa_accuracy", score, majority_score, quote(majority), only, is_beaten)]
 
-    def predict(self, model: Any, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+    def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         return [
             {"answer": answer, "probability": probability} for answer, probability in self._best_answers(model(batch))
         ]

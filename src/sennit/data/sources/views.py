@@ -34,7 +34,7 @@ class View(Source):
         self.source, self.settings = source, source.settings
         self.threadsafe, self.findings = source.threadsafe, list(source.findings)
         self.announced = source.announced
-        self.fingerprint = source.fingerprint and about and digest(source.fingerprint, about)
+        self.fingerprint = digest(source.fingerprint, about) if source.fingerprint and about else None
         self.rows = cache.array(self.fingerprint and digest(self.fingerprint, "rows"), make_rows)
         if len(self) and len(source.bad_rows):
             at = np.searchsorted(self._source_rows(), source.bad_rows).clip(max=len(self) - 1)

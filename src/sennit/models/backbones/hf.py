@@ -206,6 +206,7 @@ class Hf(Backbone):
         return _CLASSIFIERS[modalities]
 
     def _add_lora(self, new_ids: list[int]) -> Any:
+        assert self.settings.lora
         model, options = self.model, {}
         if not self._predicts_next:
             heads = [

@@ -40,6 +40,6 @@ class FlickrSource(Layout):
                 elif line.strip():
                     fix = "write it as name.jpg#0, a tab, and the caption."
                     yield Row(BadSample("row-type", f"the line is {quote(line.strip())}.", fix), number)
-        if wanted and len(self.files) == 1 and (absent := sorted(wanted - captioned - {""})):
+        if self.settings.names and wanted and len(self.files) == 1 and (absent := sorted(wanted - captioned - {""})):
             message, fix = f"{quote(absent[0])} has no caption in {display(file)}.", "add one, or remove the name."
             yield Finding("join-orphan", "warning", message, fix, display(self.settings.names), None, len(absent))
