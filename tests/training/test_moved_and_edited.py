@@ -67,3 +67,33 @@ def test_how_a_file_is_read_is_compared_by_its_rows():
     other = "data.train={{path: b.csv, delimiter: ';', encoding: {}}}"
     assert "rows of data.train" in refused("resume-differs", sennit.train, config, other.format("cp1251")).message
     assert len(curve(sennit.train(config, other.format("cp1252"), "trainer.steps=3"))) == 3
+
+
+def project(name, count):
+    """A folder with a config and one file of rows, half of which are held out."""
+    write_rows(f"{name}/train.jsonl", reviews(count))
+    return as_file(small_config(data__val="50%"), f"{name}/c.yaml")
+
+
+def test_a_copy_that_lacks_its_only_data_file_says_whose_it_reads(caplog):
+    sennit.train(project("a", 16), "output=a/run")
+    shutil.copytree("a", "b")
+    write_rows("b/train.jsonl", reviews(24))
+    assert sennit.evaluate("b/run")["rows"] == 12
+    assert "not those of its training" in caplog.text
+    Path("b/train.jsonl").unlink()
+    assert sennit.evaluate("b/run")["rows"] == 8
+    assert "has no copy" in caplog.text
+
+
+def test_a_run_that_moved_alone_knows_its_rows_from_others_of_that_name(caplog):
+    sennit.train(project("a", 16), "output=a/run")
+    project("other", 24)
+    Path("a/run").rename("other/run")
+    assert sennit.evaluate("other/run")["rows"] == 8
+    assert "as in training, and not" in caplog.text
+    caplog.clear()
+    shutil.copy("a/train.jsonl", "other")
+    write_rows("a/train.jsonl", reviews(40))
+    assert sennit.evaluate("other/run")["rows"] == 8
+    assert "WARNING" not in caplog.text

@@ -32,7 +32,7 @@ from sennit.data.sources.streams import Stream
 from sennit.errors import ConfigError, Finding, SennitError, log
 from sennit.experiment import frozen
 from sennit.experiment.saved import SavedModel
-from sennit.experiment.stored_config import Move
+from sennit.experiment.stored_config import path_now
 from sennit.experiment.trained import require_field
 from sennit.files import is_run_folder
 from sennit.models import Network
@@ -226,8 +226,7 @@ def _with_moved_files(saved: SavedModel, changes: Mapping[str, Any]) -> dict[str
     for name, stored in saved.about["fields"].items():
         for key in ("file", "ids"):
             if isinstance(stored.get(key), str) and is_run_folder(run) and (run / "config.yaml").is_file():
-                path = Move.of(run).followed(stored[key]) or stored[key]
-                merged[name] = {key: path} | merged.get(name, {})
+                merged[name] = {key: path_now(run, stored[key])} | merged.get(name, {})
     return merged
 
 

@@ -11,8 +11,8 @@ from sennit.errors import Finding, Place, SennitError, listing, note, quote
 from sennit.experiment.code import code_of, edited, trained_code
 from sennit.experiment.config import Config, fill_in
 from sennit.experiment.data import Sources, fingerprints
+from sennit.experiment.moves import Move
 from sennit.experiment.schema import ExperimentSettings
-from sennit.experiment.stored_config import Move
 from sennit.files import display
 from sennit.training.run_files import CONFIG, RUN_FILES, SUMMARY
 from sennit.training.run_folder import RunFolder
