@@ -29,7 +29,8 @@ def code_digest(component: type) -> str | None:
     """Names the code of a class for a cache key. Returns None if some of it has no file, as in a notebook.
 
     A built-in class counts by its name alone, since the cache's versions say when its results change.
-    A plugin counts by the files of its class and of its bases outside sennit.
+    A plugin counts by the files of its class and of its bases outside sennit. Their modules' names count too,
+    since that of a plugin file changes with the files beside it that it imports.
     """
     digests = [component.__qualname__]
     if _is_built_in(component):
@@ -38,7 +39,7 @@ def code_digest(component: type) -> str | None:
         if _is_built_in(base):
             continue
         try:
-            digests.append(file_digest(Path(inspect.getfile(base))))
+            digests += [base.__module__, file_digest(Path(inspect.getfile(base)))]
         except (TypeError, OSError):
             return None
     return digest(digests)

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator
 
 from sennit.config.settings import absolute, as_list, invalid
+from sennit.config.siblings import make_importable, sibling_modules, siblings, warn_of_hidden
 from sennit.config.tree import Written
 from sennit.errors import ConfigError, Place, SennitError, first_line, quote
-from sennit.hashing import file_digest
+from sennit.hashing import digest, file_digest
 
-MODULE_PREFIX = "sennit_plugin_"
+_MODULE_PREFIX = "sennit_plugin_"
 
 
 def plugin_names(plugins: Any) -> list[str]:
-    """With files as absolute paths."""
+    """Lists modules by their names, and files by their absolute paths."""
     return [absolute(plugin) if str(plugin).endswith(".py") else str(plugin) for plugin in as_list(plugins)]
 
 
@@ -45,10 +46,7 @@ def _import_fix(plugin: str, error: Exception) -> str:
         return "mend the file. --debug shows the traceback."
     folder, module = Path(plugin).parent, error.name.partition(".")[0]
     if (folder / f"{module}.py").is_file() or (folder / module).is_dir():
-        return (
-            f"a model folder keeps a copy of this one file, so move what it takes from {quote(module)} into it. "
-            f"Or add {quote(str(folder), 300)} to PYTHONPATH wherever the model is used."
-        )
+        return f"name {quote(error.name)} in an `import` statement, so that it is found and kept with the model."
     return f"install the package that has {quote(error.name)}."
 
 
@@ -59,11 +57,19 @@ def is_imported(plugin: str) -> bool:
 
 def _module_name(path: Path) -> str:
     # By content: two files with one name stay apart, and an edited file is read again.
-    return f"{MODULE_PREFIX}{path.stem}_{file_digest(path)[:16]}"
+    content = digest([file_digest(file) for file in (path, *siblings(path))])
+    return f"{_MODULE_PREFIX}{path.stem}_{content[:16]}"
+
+
+def modules_from_files() -> list[ModuleType]:
+    """Lists the imported plugins and their siblings, which a new process could not import by their names."""
+    plugins = [module for name, module in list(sys.modules.items()) if name.startswith(_MODULE_PREFIX)]
+    return plugins + sibling_modules()
 
 
 def _import_file(path: Path) -> ModuleType:
     name = _module_name(path)
+    make_importable(path)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
@@ -73,6 +79,7 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        warn_of_hidden(path)
     return sys.modules[name]
 
 

@@ -1,6 +1,6 @@
 """Fingerprints of the user's code that an experiment runs: its plugins, and its fields' transforms.
 
-A file counts whole, comments included. What it imports does not count, and neither do installed packages.
+A file counts whole, comments included. So do the files beside it that it imports, but no installed package.
 """
 
 import importlib.util
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit.config.settings import absolute, as_list
+from sennit.config.siblings import siblings
 from sennit.config.tree import Written
 from sennit.experiment.schema import ExperimentSettings
 from sennit.hashing import digest
@@ -28,7 +29,7 @@ def code_of(settings: ExperimentSettings) -> Code:
                 if not _is_installed(Path(inspect.getfile(function))):
                     pairs.add((f"{function.__qualname__}()", digest(inspect.getsource(function))))
             elif piece.endswith(".py"):
-                pairs.add((Path(piece).name, _fingerprint(Path(piece))))
+                pairs.update((file.name, _fingerprint(file)) for file in (Path(piece), *siblings(Path(piece))))
             elif (spec := importlib.util.find_spec(piece)) and spec.origin and not _is_installed(Path(spec.origin)):
                 pairs.add((piece, _fingerprint(Path(spec.origin))))
     return sorted(map(list, pairs))

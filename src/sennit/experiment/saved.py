@@ -21,6 +21,7 @@ from sennit.compat.model import heads_and_network
 from sennit.config.loading import load_tree
 from sennit.config.plugins import is_imported, load_plugins
 from sennit.config.settings import ComponentSettings, component
+from sennit.config.siblings import siblings
 from sennit.config.validation import validated
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError, Place, SennitError, listing, quote, redacted_tree, warn
@@ -72,8 +73,11 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
         if not code.endswith(".py"):
             return code
         copy = folder / "plugins" / str(len(list(folder.glob("plugins/*")))) / Path(code).name
-        copy.parent.mkdir(parents=True)
-        return inside(Path(shutil.copyfile(code, copy)))
+        for file in (Path(code), *siblings(Path(code))):
+            target = copy.parent / file.relative_to(Path(code).parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+        return inside(copy)
 
     fields = {}
     for at, (name, field) in enumerate(task.fields.items()):

@@ -7,7 +7,6 @@ nothing depends on fork or on shared memory.
 import os
 import random
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sennit.config.plugins import MODULE_PREFIX
+from sennit.config.plugins import modules_from_files
 from sennit.config.user_code import raised_at
 from sennit.data.fields.base import Field
 from sennit.data.sample import Sample
@@ -123,9 +122,8 @@ class Processes:
 
         with self._lock:
             if self._pool is None:
-                for name, module in list(sys.modules.items()):
-                    if name.startswith(MODULE_PREFIX):
-                        cloudpickle.register_pickle_by_value(module)
+                for module in modules_from_files():
+                    cloudpickle.register_pickle_by_value(module)
                 try:
                     packed = cloudpickle.dumps(self._parts)
                 except Exception as error:
