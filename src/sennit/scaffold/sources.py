@@ -9,7 +9,7 @@ from typing import Any
 from sennit.data.columns import as_text
 from sennit.data.sources.base import Source
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.formats.columnar import ExcelSource, sheet_sizes
+from sennit.data.sources.formats.excel import ExcelSource, sheet_sizes
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.errors import Finding, Place, SennitError, announce, listing, note, plural, quote, warn

@@ -19,7 +19,7 @@ from sennit.data.columns import as_text
 from sennit.data.io import storage
 from sennit.data.io.media import Media
 from sennit.data.io.pickles import load_npy, load_pickle
-from sennit.data.sources.formats.decoding import MAX_LINE, too_long
+from sennit.data.io.text import MAX_LINE, too_long
 from sennit.errors import BadSample, Place, SennitError, first_line, quote, require
 from sennit.files import display, require_format
 from sennit.hashing import code_digest, digest, number

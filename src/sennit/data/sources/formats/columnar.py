@@ -11,10 +11,7 @@ from sennit.data.columns import Record
 from sennit.data.io import storage
 from sennit.data.sources.base import Notation
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.formats.excel import ExcelSource, sheet_sizes
 from sennit.data.sources.formats.hub import class_names
-
-__all__ = ["ArrowSource", "ExcelSource", "sheet_sizes"]
 
 _ROWS_AT_ONCE = 256
 

@@ -8,12 +8,9 @@ from pydantic import AfterValidator
 
 from sennit.config.settings import invalid
 from sennit.data.io import text as text_io
-from sennit.data.io.text import MAX_LINE, too_long
 from sennit.data.sources.base import SourceSettings
 from sennit.data.sources.table import Guess
 from sennit.errors import Finding, quote
-
-__all__ = ["MAX_LINE", "TextSettings", "open_text", "too_long"]
 
 
 def _known_encoding(name: str) -> str:
