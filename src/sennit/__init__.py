@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from sennit.api.prediction import Predictor, load
     from sennit.api.training import Run, train
     from sennit.batch import Batch, Head, Input
+    from sennit.compat.field import Field
     from sennit.compat.model import Model
     from sennit.compat.task import Task
-    from sennit.data import Field, Source
+    from sennit.data import Source
     from sennit.doctor import Report, checkup
     from sennit.errors import BadSample, ConfigError, Finding, SennitError
     from sennit.metrics import EvaluationRow, Metric
@@ -77,7 +78,8 @@ _HOMES = {
     "registry": ("register",),
     "padding": ("align_padding",),
     "batch": ("Batch", "Head", "Input"),
-    "data": ("Field", "Source"),
+    "data": ("Source",),
+    "compat.field": ("Field",),
     "compat.model": ("Model",),
     "compat.task": ("Task",),
     "models": ("Backbone", "Blueprint"),

@@ -44,7 +44,9 @@ def assert_starts_as(run, config):
     loaded = samples.load(samples.pick(range(4)))
     batch = samples.finish(samples.collate(loaded.samples, loaded.items))
     with torch.no_grad():
-        assert_same(list(tensors_in(built.model.eval()(batch))), list(tensors_in(sennit.load(run).network(batch))), 1e-4)
+        assert_same(
+            list(tensors_in(built.model.eval()(batch))), list(tensors_in(sennit.load(run).network(batch))), 1e-4
+        )
 
 
 def warnings_in(caplog):

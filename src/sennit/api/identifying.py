@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from os import PathLike
 from typing import Any
 
 from sennit.config.settings import as_list
 from sennit.data.columns import Record, match
-from sennit.data.fields.base import Field, MediaField
+from sennit.data.fields.base import Field
+from sennit.data.fields.protocols import NamesFiles
 from sennit.data.sample import Sample
 from sennit.data.sources.objects import HeldRows
 from sennit.data.sources.streams import Placed, Stream
@@ -21,14 +21,13 @@ _EXACT = ("id", "question_id", "qid", "identifier")
 _ID_WORDS = ("id", "uid", "uuid", "guid", "qid", "sku", "identifier")
 _ROW_WORDS = "sample|example|row|record|item|question|pair|unique|product|doc|document|image|img|photo|video|clip|audio"
 _OWN_ID = re.compile(rf"({_ROW_WORDS})?({'|'.join(_ID_WORDS)})|key|idx|asin|isbn")
-_LONGEST_NAME = 1024
 
 
 class Identities:
     def __init__(self, source: Any, fields: Mapping[str, Field], targets: list[str]) -> None:
         """`targets` are the columns of the labels, which may look like ids."""
         self._source, self._targets = source, targets
-        self._media = [field for field in fields.values() if isinstance(field, MediaField)]
+        self._media = [field for field in fields.values() if isinstance(field, NamesFiles)]
         self._has_lines = bool(source.settings.path)
         self._replay: Iterator[Placed] | None = None
         self._replayed = 0
@@ -65,9 +64,9 @@ class Identities:
         names = {}
         for field in self._media:
             with suppress(BadSample):
-                found = [name for name in map(_file_name, field.values(sample)) if name]
+                found = field.file_names(sample)
                 columns = field.columns()
-                key = field.name if field.settings.path or len(columns) > 1 else columns[0]
+                key = field.name if getattr(field.settings, "path", None) or len(columns) != 1 else columns[0]
                 if found:
                     names[key] = found[0] if len(found) == 1 else found
         return names
@@ -94,12 +93,3 @@ def _is_own_id(column: str) -> bool:
 def _is_id(column: str) -> bool:
     words = _words(column)
     return _is_own_id(column) or bool(words and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS))
-
-
-def _file_name(value: Any) -> str | None:
-    """None for media that the cell holds itself."""
-    value = value.get("path") if isinstance(value, Mapping) else value
-    if not isinstance(value, str | PathLike):
-        return None
-    name = str(value)
-    return None if len(name) > _LONGEST_NAME or name.startswith("data:") else name

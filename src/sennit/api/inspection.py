@@ -10,7 +10,7 @@ from sennit.api.outputs import Output
 from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.config.loading import ConfigLike
 from sennit.data import cache
-from sennit.data.fields.text.sentence_pairs import SentencePairsField
+from sennit.data.fields.protocols import MakesPairs
 from sennit.data.loading.prefetcher import worker_count
 from sennit.data.loading.prefill import fill_pixels
 from sennit.doctor import Report, examine
@@ -136,8 +136,10 @@ def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> N
 def _write_pairs(data: ExperimentData, path: Path) -> None:
     require_split(data.config, "train")
     samples = data.samples("train")
-    name = next((name for name, field in samples.fields.items() if isinstance(field, SentencePairsField)), None)
-    if name is None or samples.count is None or not samples.fields[name].settings.next_sentence:
+    name = next(
+        (name for name, field in samples.fields.items() if isinstance(field, MakesPairs) and field.makes_pairs), None
+    )
+    if name is None or samples.count is None:
         raise ConfigError("config-value", "--pairs needs a `sentence_pairs` field on indexed data.", "leave it out.")
     ledger = data.ledger("train")
 
@@ -146,6 +148,6 @@ def _write_pairs(data: ExperimentData, path: Path) -> None:
             loaded = samples.load(samples.pick(range(start, min(start + 256, len(samples)))))
             ledger.add(loaded.skipped)
             ledger.enforce()
-            yield from (sample.fields[name].pair(sample)._asdict() for sample in loaded.samples)
+            yield from (sample.fields[name].pair_row(sample) for sample in loaded.samples)
 
     write_lines(path, rows())

@@ -16,7 +16,8 @@ from sennit.config.plugins import plugin_names
 from sennit.config.settings import as_list
 from sennit.config.tree import Written, leaves
 from sennit.data.columns import Record
-from sennit.data.fields.base import Field, MediaField
+from sennit.data.fields.base import Field
+from sennit.data.fields.protocols import NamesFiles
 from sennit.data.io import storage
 from sennit.data.sample import Sample
 from sennit.data.sources import listing
@@ -199,9 +200,9 @@ def _media_in(record: Record, folder: str, fields: list[Field]) -> Iterator[str]
     names = set(_file_names(record))
     sample = Sample(0, HeldRows([(record, Place(), folder)]), 0)
     for field in fields:
-        if isinstance(field, MediaField):
+        if isinstance(field, NamesFiles):
             with suppress(BadSample):
-                names |= {value for value in field.values(sample) if isinstance(value, str)}
+                names.update(field.file_names(sample))
     for name in names:
         plain = name.strip().replace("\\", "/")
         for spelling in {name, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)}:

@@ -19,6 +19,7 @@ from sennit.config.loading import load_tree
 from sennit.config.tree import dotted, leaves
 from sennit.config.validation import validated
 from sennit.data.columns import has_column
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field
 from sennit.data.fields.regions.field import RegionsField
 from sennit.data.fields.regions.region_files import Regions
@@ -83,7 +84,7 @@ class Predictor:
         stored = registry.lookup("task", saved.task_settings.type).stored_settings(saved.task_settings, fields)
         settings = validated(lambda keys: stored.changed(**keys), changed_task, ("task",))
         self._task = registry.lookup("task", settings.type)(settings, fields)
-        self.fields = {name: kept for name, field in fields.items() if (kept := field.for_prediction())}
+        self.fields = {name: kept for name, field in fields.items() if (kept := queries.for_prediction(field))}
         self.network = saved.model(self._task, True, self._compute).to(self._compute.device)
         self.model = FlatNetwork.of(self.network)
         self.ranks: Ranks = ALONE

@@ -4,15 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sennit.batch import Batch
-from sennit.data.fields.base import Field
-from sennit.data.fields.chat.field import ChatField
-from sennit.data.fields.image.field import ImageField
-from sennit.data.fields.regions.field import RegionsField
-from sennit.data.fields.tabular.array import ArrayField
-from sennit.data.fields.targets.answers import AnswersField
-from sennit.data.fields.targets.label import LabelField
-from sennit.data.fields.text.field import TextField
-from sennit.data.fields.text.sentence_pairs import SentencePairsField
 from sennit.data.io.media import Media
 from sennit.data.loading.loader import Loader
 from sennit.data.sample import Sample
@@ -22,8 +13,18 @@ from sennit.data.sources.reading import read
 from sennit.data.sources.table import Row
 
 if TYPE_CHECKING:
-    from sennit.data.fields.clips.audio import AudioField
-    from sennit.data.fields.clips.video import VideoField
+    from sennit.compat.clip_fields import AudioField, VideoField
+    from sennit.compat.field import Field
+    from sennit.compat.fields import (
+        AnswersField,
+        ArrayField,
+        ChatField,
+        ImageField,
+        LabelField,
+        RegionsField,
+        SentencePairsField,
+        TextField,
+    )
 
 __all__ = [
     "AnswersField",
@@ -47,8 +48,11 @@ __all__ = [
     "read",
 ]
 
+_HOMES = {"Field": "field", "AudioField": "clip_fields", "VideoField": "clip_fields"}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("AudioField", "VideoField"):  # They load FFmpeg.
-        return getattr(import_module(f"sennit.data.fields.clips.{name.removesuffix('Field').lower()}"), name)
+    """Imports a field's class on first use."""
+    if name in __all__:
+        return getattr(import_module(f"sennit.compat.{_HOMES.get(name, 'fields')}"), name)
     raise AttributeError(f"module 'sennit.data' has no attribute {name!r}")

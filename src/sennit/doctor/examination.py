@@ -10,6 +10,7 @@ import torch
 
 from sennit.config.user_code import raised_at
 from sennit.data.fields.base import Field
+from sennit.data.fields.protocols import NamesFiles
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import worker_count
@@ -34,7 +35,6 @@ from sennit.ranks import ALONE, Ranks
 T = TypeVar("T")
 
 _MOST_BYTES_RELOADED = 2_000_000_000
-_MEDIA = ("image", "video", "audio", "regions")
 
 
 def examine(
@@ -168,7 +168,7 @@ class _Examination:
     def _compare_with_train(self, split: str) -> None:
         self.contents[split] = leakage.contents(self.samples[split], self.full, self.workers)
         if split != "train":
-            media = [name for name, field in self.samples[split].fields.items() if field.modality in _MEDIA]
+            media = [name for name, field in self.samples[split].fields.items() if isinstance(field, NamesFiles)]
             self._add(leakage.compare(self.contents["train"], self.contents[split], split, media))
 
     def _record_coverage(self, split: str) -> None:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.data.fields.image.field import ImageField
 from sennit.data.fields.image.pixels import resize
+from sennit.data.fields.protocols import HasThumbnail
 from sennit.data.loading.samples import Samples
 from sennit.doctor.rows import LOOKED_AT, spread
 from sennit.errors import BadSample, Finding, Place
@@ -31,26 +31,29 @@ class Contents(NamedTuple):
 
 def contents(samples: Samples, full: bool, workers: int) -> Contents:
     found = Contents([], [], {})
-    pictures: dict[int, Callable[..., np.ndarray]] = {}
+    pictures: dict[int, Callable[[], np.ndarray | None]] = {}
     if not all(source.threadsafe for source in samples.sources):
         return found
     for sample in samples.pick(spread(len(samples), None if full else LOOKED_AT)):
         sample.training = False
         keys = {name: number(identity) for name, identity in samples.identities(sample).items()}
-        if sample.part == 0 and len(keys) == sum(not each.is_target for each in samples.fields.values()):
+        if sample.part == 0 and len(keys) == sum(not field.is_target for field in samples.fields.values()):
             found.places.append(sample.place)
             found.keys.append(keys)
-            for name, each in samples.variants[sample.origin].items():
-                if isinstance(each, ImageField) and len(values := each.values(sample)) == 1:
-                    pictures.setdefault(keys[name], partial(each.decode, values[0], sample.folder))
+            for name, field in samples.variants[sample.origin].items():
+                if name in keys and isinstance(field, HasThumbnail):
+                    pictures.setdefault(keys[name], partial(field.thumbnail, sample, 2 * _SIDE))
 
     def shrink(key: int) -> None:
         with suppress(BadSample):
-            small = resize(pictures[key](needed=2 * _SIDE), (_SIDE, _SIDE))
+            if (picture := pictures[key]()) is None:
+                return
+            small = resize(picture, (_SIDE, _SIDE))
             if small.std((0, 1)).max() > 4:  # Blank pictures are all alike.
                 found.thumbnails[key] = small.reshape(-1).astype(np.int16)
 
-    with ThreadPoolExecutor(max(1, workers)) as pool:
+    is_threadsafe = all(field.threadsafe for field in samples.fields.values() if isinstance(field, HasThumbnail))
+    with ThreadPoolExecutor(max(1, workers) if is_threadsafe else 1) as pool:
         list(pool.map(shrink, list(pictures)[: None if full else PICTURES]))
     return found
 
@@ -76,8 +79,8 @@ def compare(train: Contents, other: Contents, split: str, media: list[str]) -> I
     whole = {tuple(keys.values()): place for place, keys in zip(train.places, train.keys, strict=True)}
     files = {keys[name]: place for place, keys in zip(train.places, train.keys, strict=True) for name in media}
     repeated, shared = [], []
-    for place, own in zip(other.places, other.keys, strict=True):
-        keys = {name: same.get(key, key) for name, key in own.items()}
+    for place, row_keys in zip(other.places, other.keys, strict=True):
+        keys = {name: same.get(key, key) for name, key in row_keys.items()}
         if twin := whole.get(tuple(keys.values())):
             repeated.append((place, twin))
         elif twin := next((files[keys[name]] for name in media if keys[name] in files), None):

@@ -1,17 +1,20 @@
 """Loads a split's rows as training will. By default a fixed number, so that the cost is the same at any size."""
 
+import dataclasses
 import math
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
 from sennit.data.cache.store import Store
-from sennit.data.fields.base import Field, Item, MediaField
+from sennit.data.fields import queries
+from sennit.data.fields.base import Field, Item
+from sennit.data.fields.protocols import NamesFiles
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Ledger, Skipped
 from sennit.data.loading.samples import Loaded, Samples
@@ -39,13 +42,13 @@ class Reading:
     looked_at: int = 0
     remembered: int = 0
     """Rows that passed an earlier full check, and have not changed."""
-    bad: dict[int, Finding] = field(default_factory=dict)
-    raised: dict[int, Finding] = field(default_factory=dict)
+    bad: dict[int, Finding] = dataclasses.field(default_factory=dict)
+    raised: dict[int, Finding] = dataclasses.field(default_factory=dict)
     """Rows on which a field or source raised an exception. Training would stop at these, and not leave them out."""
     failed_loading: int = 0
     files_missing: int = 0
-    tallies: content.Tallies = field(default_factory=content.Tallies)
-    examples: list[tuple[Sample, dict[str, Item]]] = field(default_factory=list)
+    tallies: content.Tallies = dataclasses.field(default_factory=content.Tallies)
+    examples: list[tuple[Sample, dict[str, Item]]] = dataclasses.field(default_factory=list)
     """A few that differ in size, the largest first."""
 
     def unusable(self) -> list[Finding]:
@@ -64,10 +67,10 @@ def spread(total: int, count: int | None) -> np.ndarray:
 def read(samples: Samples, full: bool, workers: int) -> Reading:
     reading = Reading(len(samples))
     reading.bad |= dict(samples.load(samples.known_bad()).skipped)
-    has_clips = any(each.modality in ("video", "audio") for each in samples.fields.values())
-    has_media = any(isinstance(each, MediaField) for each in samples.fields.values())
+    has_clips = any(field.modality in ("video", "audio") for field in samples.fields.values())
+    has_media = any(isinstance(field, NamesFiles) for field in samples.fields.values())
     usual = set(spread(len(samples), LOADED_CLIPS if has_clips else LOADED).tolist())
-    passed = Store("survey", digest("passed", [_about(each) for each in samples.fields.values()]))
+    passed = Store("survey", digest("passed", [_about(field) for field in samples.fields.values()]))
     ids = spread(len(samples), None if full else LOOKED_AT)
     ids = ids if full else np.union1d(ids, list(usual))
 
@@ -78,7 +81,7 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
                 versions[sample.id] = _version(samples, sample, full and has_media)
             except BadSample as bad:
                 absent.append(Skipped(sample.id, bad.at(sample.place)))
-        known = passed.present([each for each in versions.values() if each]) if full and has_media else set()
+        known = passed.present([version for version in versions.values() if version]) if full and has_media else set()
         wanted = [s for s in picked if s.id in versions and (s.id in usual or (full and versions[s.id] not in known))]
         loaded, raised = _load(samples, wanted)
         if full and has_media:
@@ -98,7 +101,7 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
                 reading.looked_at, reading.remembered = reading.looked_at + len(chunk), reading.remembered + remembered
                 reading.loaded += len(loaded.samples) + len(loaded.skipped) + len(raised)
                 reading.failed_loading += len(loaded.skipped)
-                reading.files_missing += sum(each.finding.code == "media-missing" for each in absent)
+                reading.files_missing += sum(row.finding.code == "media-missing" for row in absent)
                 _keep(reading, loaded)
                 progress.advance(len(chunk))
     return reading
@@ -133,9 +136,9 @@ def unparsed(sources: Sequence[Source | Stream]) -> Iterator[Finding]:
                 yield bad.at(source.place(row))
 
 
-def _about(each: Field) -> list[object]:
-    code = code_digest(type(each)) or uuid.uuid4().hex
-    return [code, each.settings.model_dump(mode="json", exclude={"tokenizer", "processor"})]
+def _about(field: Field) -> list[object]:
+    code = code_digest(type(field)) or uuid.uuid4().hex
+    return [code, field.settings.model_dump(mode="json", exclude={"tokenizer", "processor"})]
 
 
 def _version(samples: Samples, sample: Sample, with_record: bool) -> str | None:
@@ -144,7 +147,9 @@ def _version(samples: Samples, sample: Sample, with_record: bool) -> str | None:
         return None
     plain = replace(sample, training=False, loaded=sample.record)
     versions = [
-        each.version(plain) for each in samples.variants[sample.origin].values() if isinstance(each, MediaField)
+        queries.version(field, plain)
+        for field in samples.variants[sample.origin].values()
+        if isinstance(field, NamesFiles)
     ]
     return digest(versions, dict(sample.record)) if with_record and all(versions) else None
 
@@ -153,7 +158,7 @@ def _keep(reading: Reading, loaded: Loaded) -> None:
     for sample, items in zip(loaded.samples, loaded.items, strict=True):
         reading.tallies.add(sample, items)
     candidates = reading.examples + list(zip(loaded.samples, loaded.items, strict=True))
-    candidates.sort(key=lambda each: -sum(array.size for item in each[1].values() for array in item.values()))
+    candidates.sort(key=lambda candidate: -sum(array.size for item in candidate[1].values() for array in item.values()))
     chosen = np.unique(np.linspace(0, len(candidates) - 1, min(_KEPT, len(candidates))).astype(int))
     reading.examples = [candidates[at] for at in chosen]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sennit.config.settings import share_of
+from sennit.data.fields.protocols import HasVocabulary
 from sennit.data.fields.text.tokenizer import Tokenizer
-from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import Finding, Place, listing
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.data import ExperimentData, count_steps
@@ -22,9 +22,9 @@ def tokenizers(data: ExperimentData) -> Iterator[Finding]:
     config, model_settings = data.config, data.settings.model
     for name, field in data.fields.items():
         expected = config.model_class.field_defaults(model_settings, name, field.modality).get("tokenizer")
-        if not isinstance(field, TokenField) or not expected or expected == field.settings.tokenizer:
+        if not isinstance(field, HasVocabulary) or not expected or expected == field.tokenizer_name:
             continue
-        expected_ids, ids = Tokenizer.load(expected).whole.get_vocab(), field.tokenizer.whole.get_vocab()
+        expected_ids, ids = Tokenizer.load(expected).whole.get_vocab(), field.vocabulary()
         share = sum(ids.get(token) == number for token, number in expected_ids.items()) / len(expected_ids)
         if share < 0.99 and getattr(model_settings, "pretrained", True):
             message = (
@@ -45,7 +45,7 @@ def training(experiment: Experiment) -> Iterator[Finding]:
     settings, model, steps = experiment.settings, experiment.model, count_steps(experiment)
     with config.at("optimizer"):
         build_optimizer(settings.optimizer, model)
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     rate = settings.optimizer.rate_for_pretrained(model)
     if rate > _WRECKING_RATE and "adam" in settings.optimizer.type.lower() and model.pretrained_names & trained.keys():
         message = (
@@ -69,7 +69,7 @@ def training(experiment: Experiment) -> Iterator[Finding]:
         severity = "warning" if settings.trainer.patience or settings.trainer.monitor else "info"
         message = "there is no validation split, so the last model is kept, and overfitting will not show."
         yield config.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data", "train"))  # type: ignore[arg-type]
-    total, changing = (sum(each.nbytes for each in group) for group in (model.parameters(), trained.values()))
+    total, changing = (sum(weight.nbytes for weight in group) for group in (model.parameters(), trained.values()))
     yield from _disk(Path(settings.output), total + changing * (1 + 3 * (settings.trainer.keep + 1)))
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from sennit import registry
 from sennit.batch import Input
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field
 from sennit.data.loading.prefetcher import Prefetcher
 from sennit.experiment import frozen, model_checks
@@ -87,4 +88,8 @@ def _inputs(data: ExperimentData) -> dict[str, Input]:
     example = samples.example
     with data.config.at("data", "fields"):
         samples.collate(example.samples, example.items)
-    return {name: field.input(example.items[0][name]) for name, field in data.fields.items() if not field.is_target}
+    return {
+        name: queries.model_input(field, example.items[0][name])
+        for name, field in data.fields.items()
+        if not field.is_target
+    }

@@ -23,6 +23,7 @@ from sennit.config.plugins import is_imported, load_plugins
 from sennit.config.settings import ComponentSettings, component
 from sennit.config.siblings import siblings
 from sennit.config.validation import validated
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError, Place, SennitError, listing, quote, redacted_tree, warn
 from sennit.experiment.weight_files import ABOUT, FORMAT, FROZEN, WEIGHTS, read_frozen, read_weights, write_weights
@@ -81,7 +82,7 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
 
     fields = {}
     for at, (name, field) in enumerate(task.fields.items()):
-        fields[name] = {key: inside(value) for key, value in field.save(folder / "fields" / str(at)).items()}
+        fields[name] = {key: inside(value) for key, value in queries.save(field, folder / "fields" / str(at)).items()}
         if path := fields[name].get("path"):  # The model folder is meant to be handed on.
             fields[name]["path"] = redacted_tree(path)
         if transform := fields[name].get("transform"):
@@ -153,7 +154,7 @@ class SavedModel:
             field = fields[name] = build_field(
                 name, validated(lambda keys: component("field", keys), node, ("fields", name))
             )
-            field.fit_as({}, [], None)
+            queries.fit(field, {}, [], None)
         return fields
 
     def _path_with_secrets(self, name: str, path: str | list[str]) -> str | list[str]:

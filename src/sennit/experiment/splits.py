@@ -6,7 +6,9 @@ from typing import Any
 
 from sennit.config.settings import as_list, share_of
 from sennit.data.columns import as_text, find, match
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field
+from sennit.data.fields.protocols import SharesFiles
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.data.sources.opening import read
@@ -43,7 +45,7 @@ def _split(source: Source | Stream, share: str, data: DataSettings, run_format: 
     field = _splitting_field(data.split_by if data.split_by and run_format > 1 else data.fields, source)
     if run_format > 1 and (parts := _split_by_media(source, share, field)):
         return parts
-    return split_off(source, share, lambda row: field.group(Sample(0, source, row)), field.columns())
+    return split_off(source, share, lambda row: queries.group(field, Sample(0, source, row)), field.columns())
 
 
 def _splitting_field(fields: Mapping[str, Any], source: Source) -> Field:
@@ -56,12 +58,14 @@ def _splitting_field(fields: Mapping[str, Any], source: Source) -> Field:
 def _split_by_media(source: Source, share: str, field: Field) -> tuple[Source, Source] | None:
     """Keep rows together that share a file: the segments of a clip, a chat's images, or one image of a pair."""
     samples = (Sample(0, source, row, loaded=record) for row, record in source.readable())
-    if not field.can_share_files or not any(_has_files(field, sample) for sample in samples):
+    if not (isinstance(field, SharesFiles) and field.can_share_files):
+        return None
+    if not any(_has_files(field, sample) for sample in samples):
         return None
 
     def files(row: int) -> str | list[str]:
         sample = Sample(0, source, row)
-        return field.files(sample) or field.group(sample)
+        return field.files(sample) or queries.group(field, sample)
 
     try:
         rest, held = split_off(
@@ -78,7 +82,7 @@ def _split_by_media(source: Source, share: str, field: Field) -> tuple[Source, S
     return None
 
 
-def _has_files(field: Field, sample: Sample) -> bool:
+def _has_files(field: SharesFiles, sample: Sample) -> bool:
     with suppress(BadSample):
         return bool(field.files(sample))
     return False

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 from PIL import Image, ImageDraw
 
+from sennit.data.fields import queries
 from sennit.data.loading.prefetcher import Prefetcher
 from sennit.data.loading.samples import Loaded, Samples
 from sennit.errors import ConfigError, redacted_tree
@@ -30,7 +31,7 @@ class SeenStep:
             for name, item in items.items():
                 for key, array in item.items():
                     state.update(f"{name}.{key}{array.shape}{array.dtype}".encode() + array.tobytes())
-            fields = {name: sample.fields[name].describe(sample, item) for name, item in items.items()}
+            fields = {name: queries.describe(sample.fields[name], sample, item) for name, item in items.items()}
             shown.append({"id": sample.id, "file": sample.place.file, "line": sample.place.line, "fields": fields})
         skipped = [
             {"id": at, "file": f.file, "line": f.line, "code": f.code, "message": f.message}
@@ -42,7 +43,7 @@ class SeenStep:
         """For each sample."""
         pairs = zip(self.loaded.samples, self.loaded.items, strict=True)
         return [
-            [p for name, item in items.items() for p in sample.fields[name].pictures(sample, item)]
+            [p for name, item in items.items() for p in queries.pictures(sample.fields[name], sample, item)]
             for sample, items in pairs
         ]
 

@@ -12,6 +12,7 @@ import torch
 
 from sennit.batch import Batch
 from sennit.data.fields.base import Field
+from sennit.data.fields.queries import identity
 from sennit.errors import ConfigError
 from sennit.hashing import number
 from sennit.metrics import retrieval
@@ -71,7 +72,7 @@ class Contrastive(Task):
 
     def _pairs(self, output: Embedded, batch: Batch) -> Pairs:
         keys = [
-            [number(side.variant_for(sample).identity(sample) or f"\0{sample.id}") >> 1 for side in self.sides]
+            [number(identity(side.variant_for(sample), sample) or f"\0{sample.id}") >> 1 for side in self.sides]
             for sample in batch.samples
         ]
         first, second = (output["embeddings"][side.name] for side in self.sides)

@@ -7,6 +7,7 @@ import numpy as np
 
 from sennit.batch import Batch
 from sennit.data.cache.store import HeldStore, Store
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field, Item
 from sennit.data.sample import Sample
 from sennit.errors import BadSample
@@ -35,16 +36,16 @@ class EncodedField(Field):
 
     def load_many(self, samples: Sequence[Sample]) -> list[Item | BadSample]:
         versions = list(map(self._version, samples))
-        found: dict[Any, Any] = dict(self.store.get([each for each in versions if isinstance(each, str)]))
+        found: dict[Any, Any] = dict(self.store.get([version for version in versions if isinstance(version, str)]))
         missing = {
             v: s for v, s in zip(versions, samples, strict=True) if not isinstance(v, BadSample) and v not in found
         }
         found |= self.remember(list(missing), self.inner.load_many(list(missing.values()))) if missing else {}
-        return [each if isinstance(each, BadSample) else self._item(found[each]) for each in versions]
+        return [version if isinstance(version, BadSample) else self._item(found[version]) for version in versions]
 
     def _version(self, sample: Sample) -> Any:
         try:
-            return self.inner.version(sample) or (sample.id, sample.repeat)
+            return queries.version(self.inner, sample) or (sample.id, sample.repeat)
         except BadSample as bad:
             return bad
 
@@ -70,4 +71,4 @@ class EncodedField(Field):
         return results
 
     def identity(self, sample: Sample) -> str | None:
-        return self.inner.identity(sample)
+        return queries.identity(self.inner, sample)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from sennit.config.settings import as_list
-from sennit.data.fields.base import MediaSettings
+from sennit.data.fields.media import MediaSettings
 from sennit.errors import warn
 
 

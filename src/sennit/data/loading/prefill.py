@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from sennit.data.cache.store import Store
+from sennit.data.fields.base import Field
 from sennit.data.fields.encoded import EncodedField
 from sennit.data.loading.samples import Samples
 from sennit.data.sample import Sample
@@ -48,8 +49,8 @@ def _missing(
             absent = field.absent(
                 Sample(row, source, row, seed=samples.seed, training=samples.training) for row in rows
             )
-            own = iter([each for each in absent.items() if number(each[0]) % shares == share])
-            while chunk := dict(islice(own, size)):
+            wanted = (entry for entry in absent.items() if number(entry[0]) % shares == share)
+            while chunk := dict(islice(wanted, size)):
                 yield chunk
                 progress.advance(max(0, max(sample.row for sample in chunk.values()) - progress.done))
             yield {}  # The next look-up must see these in the store.
@@ -69,11 +70,13 @@ def _fill(field: EncodedField, chunks: Iterator[dict[str, Sample]], workers: int
 def fill_pixels(samples: Samples, workers: int) -> None:
     """Decode every image of the fields that have `cache: true`."""
     for origin, fields in enumerate(samples.variants):
-        for field in (each for each in fields.values() if getattr(each.settings, "cache", False)):
+        for field in fields.values():
+            if not getattr(field.settings, "cache", False):
+                continue
             source = samples.sources[origin]
             first = Sample(0, source, 0, training=samples.training)
 
-            def load(start: int, field: Any = field, first: Sample = first) -> int:
+            def load(start: int, field: Field = field, first: Sample = first) -> int:
                 rows = range(start, min(start + _USUAL, len(first.source)))
                 return len(field.load_many([replace(first, id=row, row=row) for row in rows]))
 

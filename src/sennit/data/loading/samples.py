@@ -1,19 +1,21 @@
 """The numbered samples of some sources, and the fields that turn them into batches."""
 
 import copy
+import dataclasses
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import accumulate, islice
-from typing import Any
 
 import numpy as np
 
 from sennit.batch import Batch
 from sennit.data import cache
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field, Item
+from sennit.data.fields.protocols import FindsUnlabelled, Links, ReviewsSurvey, Survey, Surveys
 from sennit.data.loading import variants
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Skipped
@@ -38,9 +40,9 @@ _TRIES_FOR_AN_EXAMPLE = 200
 class Loaded:
     """Samples that could be loaded, each with an item from every field, and those that could not."""
 
-    samples: list[Sample] = field(default_factory=list)
-    items: list[dict[str, Item]] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
+    samples: list[Sample] = dataclasses.field(default_factory=list)
+    items: list[dict[str, Item]] = dataclasses.field(default_factory=list)
+    skipped: list[Skipped] = dataclasses.field(default_factory=list)
 
 
 class Samples:
@@ -68,10 +70,11 @@ class Samples:
         for source, opened in zip(sources, self.sources, strict=True):
             if not len(opened):
                 raise SennitError("source-empty", "holds no rows.", "check the file.", Place(source.name))
-        for name, each in fields.items():
-            each.name = each.name or name
-        for each in fields.values():
-            each.link(fields)
+        for name, field in fields.items():
+            field.name = field.name or name
+        for field in fields.values():
+            if isinstance(field, Links):
+                field.link(fields)
         self.findings: list[Finding] = [found for source in self.sources for found in source.findings]
         self._fit()
         self._ends = [self._sample_ends(origin) for origin in range(len(self.sources))]
@@ -96,29 +99,38 @@ class Samples:
         unfitted, problems = variants.variants(self.fields, self.settings), []
         variants.require_one_batch(self.fields, unfitted)
         for source, fields in zip(self.sources, unfitted, strict=True):
-            for name, each in fields.items():
+            for name, field in fields.items():
                 try:
-                    require_columns(source, each.columns(), f'field "{name}"')
+                    require_columns(source, field.columns(), f'field "{name}"')
                 except SennitError as error:
                     problems += error.findings
         if problems:
             raise SennitError.of(problems)
         surveys = {}
-        for name, each in self.fields.items():
-            if each.needs_survey():
+        for name, field in self.fields.items():
+            if isinstance(field, Surveys) and field.needs_survey():
                 surveys[name] = [self._survey(origin, fields[name]) for origin, fields in enumerate(unfitted)]
-            if not each.is_fitted:
+            if not field.is_fitted:
                 reads_first = self.settings[0].fields.get(name, {})
-                each.fit_as(reads_first, surveys.get(name, []), next(self._rows(0, readable=True), None))
-        self.variants = variants.variants(self.fields, self.settings)
-        for name, each_source in surveys.items():
-            for source, fields, survey in zip(self.sources, self.variants, each_source, strict=True):
-                self.findings += fields[name].review(survey, source, self.training)
+                queries.fit(field, reads_first, surveys.get(name, []), next(self._rows(0, readable=True), None))
+        self.variants = self._unwrapped = variants.variants(self.fields, self.settings)
+        self._review(surveys)
+
+    def _review(self, surveys: Mapping[str, list[Survey]]) -> None:
+        """Raises what the surveys show to be wrong, and leaves out the rows that have no label."""
+        unlabelled: list[set[int]] = [set() for _ in self.sources]
+        for name, by_source in surveys.items():
+            for origin, survey in enumerate(by_source):
+                field = self.variants[origin][name]
+                if isinstance(field, ReviewsSurvey):
+                    self.findings += field.review(survey, self.sources[origin], self.training)
+                if isinstance(field, FindsUnlabelled):
+                    unlabelled[origin].update(field.unlabelled_rows(survey))
         if errors := [found for found in self.findings if found.severity == "error"]:
             raise SennitError.of(grouped(errors))
-        for origin in range(len(self.sources)) if not self.stream else ():
-            lacking = [self.fields[name].unlabelled_rows(surveyed[origin]) for name, surveyed in surveys.items()]
-            self._leave_out(origin, sorted({row for rows in lacking for row in rows}))
+        if not self.stream:
+            for origin, rows in enumerate(unlabelled):
+                self._leave_out(origin, sorted(rows))
 
     def _leave_out(self, origin: int, unlabelled: list[int]) -> None:
         """Rows that the data set itself marks as unlabelled are no samples, and no faults either."""
@@ -139,13 +151,15 @@ class Samples:
             return (Sample(row, source, row, origin=origin, loaded=record) for row, record in source.readable())
         return (Sample(row, source, row, origin=origin) for row in range(len(source)))
 
-    def _key(self, origin: int, each: Field, purpose: str) -> str | None:
+    def _key(self, origin: int, field: Field, purpose: str) -> str | None:
         """Names what a field works out from a source, or None if that cannot be cached."""
-        code, content = code_digest(type(each)), self.sources[origin].fingerprint
-        settings = each.settings.model_dump(mode="json", exclude={"tokenizer", "processor", "transform"})
-        tokenizer = getattr(each.settings, "tokenizer", None) and each.tokenizer.fingerprint  # type: ignore[attr-defined]
+        code, content = code_digest(type(field)), self.sources[origin].fingerprint
+        settings = field.settings.model_dump(mode="json", exclude={"tokenizer", "processor", "transform"})
+        tokenizer = getattr(field.settings, "tokenizer", None)
+        if tokenizer:  # A built-in field's counts by its content, and a plugin's by its name.
+            tokenizer = getattr(getattr(field, "tokenizer", None), "fingerprint", tokenizer)
         notation = asdict(self.sources[origin].notation)
-        return code and content and digest(purpose, code, content, each.name, settings, tokenizer, notation)
+        return code and content and digest(purpose, code, content, field.name, settings, tokenizer, notation)
 
     def _watched(self, origin: int, title: str) -> Iterator[Sample]:
         with Progress(f"{title} {self.sources[origin].name}", len(self.sources[origin])) as progress:
@@ -154,28 +168,35 @@ class Samples:
                 yield from some
                 progress.advance(len(some))
 
-    def _survey(self, origin: int, each: Field) -> Any:
-        return cache.value(self._key(origin, each, "survey"), lambda: each.survey(self._watched(origin, "Reading")))
+    def _survey(self, origin: int, field: Field) -> Survey:
+        assert isinstance(field, Surveys)
+        return cache.value(self._key(origin, field, "survey"), lambda: field.survey(self._watched(origin, "Reading")))
 
-    def _measured(self, origin: int, each: Field, purpose: str, keep: Callable[[list[int]], list[int]]) -> np.ndarray:
+    def _measured(self, origin: int, field: Field, purpose: str, keep: Callable[[list[int]], list[int]]) -> np.ndarray:
         def values() -> Iterator[int]:
             rows = self._watched(origin, "Measuring")
             while some := list(islice(rows, _MEASURED_AT_ONCE)):
-                yield from (value for sizes in each.measure(some) or () for value in keep(sizes))
+                yield from (value for sizes in queries.lengths(field, some) or () for value in keep(sizes))
 
         def compute() -> np.ndarray:
             array = np.fromiter(values(), np.int32)
             return np.cumsum(array, dtype=np.int64) if purpose == "ends" else array
 
-        return cache.array(self._key(origin, each, purpose), compute)
+        return cache.array(self._key(origin, field, purpose), compute)
 
     def _sample_ends(self, origin: int) -> np.ndarray | None:
-        expanding = [each for each in self.variants[origin].values() if each.expands]
+        expanding = [field for field in self.variants[origin].values() if field.expands]
         return self._measured(origin, expanding[0], "ends", lambda sizes: [len(sizes)]) if expanding else None
 
     @property
     def has_sizes(self) -> bool:
-        return any(type(each).measure is not Field.measure for each in self.fields.values())
+        return bool(self._with_lengths)
+
+    @cached_property
+    def _with_lengths(self) -> list[str]:
+        """Names the fields that can measure a row."""
+        first_row = [next(self._rows(0))]
+        return [name for name, field in self._unwrapped[0].items() if queries.lengths(field, first_row) is not None]
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -183,22 +204,22 @@ class Samples:
         if not self.has_sizes:
             raise ConfigError("config-value", "batches by length need a field of tokens.", "use `batch_size` alone.")
         parts = []
-        for origin, fields in enumerate(self.variants):
-            measuring = [each for each in fields.values() if type(each).measure is not Field.measure]
-            measuring = [each for each in measuring if each.expands][:1] or measuring
-            arrays = [self._measured(origin, each, "sizes", list) for each in measuring]
+        for origin, fields in enumerate(self._unwrapped):
+            measuring = [fields[name] for name in self._with_lengths]
+            measuring = [field for field in measuring if field.expands][:1] or measuring
+            arrays = [self._measured(origin, field, "sizes", list) for field in measuring]
             parts.append(arrays[0] if len(arrays) == 1 else np.sum(arrays, axis=0))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def wrapped(self, wrap: Callable[[Field], Field]) -> "Samples":
         """The same samples through other fields, each made from one of these."""
         other = copy.copy(self)
-        other.variants = [{name: wrap(each) for name, each in fields.items()} for fields in self.variants]
+        other.variants = [{name: wrap(field) for name, field in fields.items()} for fields in self.variants]
         other.__dict__.pop("example", None)
         return other
 
     def only(self, name: str) -> "Samples":
-        other = self.wrapped(lambda each: each)
+        other = self.wrapped(lambda field: field)
         other.variants = [{name: fields[name]} for fields in other.variants]
         return other
 
@@ -241,19 +262,19 @@ class Samples:
         bad: dict[int, BadSample] = {}
         items: list[dict[str, Item]] = [{} for _ in samples]
         for origin in {sample.origin for sample in samples}:
-            own = [at for at, sample in enumerate(samples) if sample.origin == origin]
-            for name, each in (("", None), *self.variants[origin].items()):
-                wanted = [at for at in own if at not in bad]
-                if each is None and self.sources[origin].threadsafe:
+            of_source = [at for at, sample in enumerate(samples) if sample.origin == origin]
+            for name, field in (("", None), *self.variants[origin].items()):
+                wanted = [at for at in of_source if at not in bad]
+                if field is None and self.sources[origin].threadsafe:
                     for at in wanted:
                         samples[at].fields = self.variants[origin]
                     # A row with several samples has been read before, and its field may not need it again.
                     wanted = [at for at in wanted if samples[at].part == 0]
                 if wanted:
-                    for at, result in zip(wanted, work(each, [samples[at] for at in wanted]), strict=True):
+                    for at, result in zip(wanted, work(field, [samples[at] for at in wanted]), strict=True):
                         if isinstance(result, BadSample):
                             bad[at] = result
-                        elif each is None:
+                        elif field is None:
                             samples[at].loaded, samples[at].fields = result, self.variants[origin]
                         else:
                             items[at][name] = result
@@ -267,9 +288,9 @@ class Samples:
         """Pictures are still bytes: `finish` follows on the device."""
         batch = Batch({}, samples)
         owners: dict[str, str] = {}
-        for name, each in self.variants[0].items():
-            for key, tensor in each.collate([item[name] for item in items]).items():
-                key = each.key(key)
+        for name, field in self.variants[0].items():
+            for key, tensor in field.collate([item[name] for item in items]).items():
+                key = field.key(key)
                 if key in batch:
                     message = f'fields "{owners[key]}" and "{name}" both give the batch key "{key}".'
                     raise ConfigError("field-collision", message, f"set data.fields.{name}.prefix, as in {name}_.")
@@ -289,14 +310,14 @@ class Samples:
             loaded = self.load(self.pick([sample]))
             if loaded.samples:
                 return loaded
-            skipped += [each.finding for each in loaded.skipped]
+            skipped += [row.finding for row in loaded.skipped]
         raise SennitError.of(grouped_by_cause(skipped))
 
     def identities(self, sample: Sample) -> dict[str, str]:
         """What each input field says that a sample's content is."""
         found = {}
-        for name, each in self.variants[sample.origin].items():
+        for name, field in self.variants[sample.origin].items():
             with suppress(BadSample):
-                if not each.is_target and (identity := each.identity(sample)) is not None:
+                if not field.is_target and (identity := queries.identity(field, sample)) is not None:
                     found[name] = identity
         return found

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import islice
 
+from sennit.data.fields import queries
 from sennit.data.loading.samples import Samples
 from sennit.data.sample import Sample
 from sennit.data.sources.objects import HeldRows
@@ -35,7 +36,7 @@ def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[SizedS
     while block := list(islice(rows, _BLOCK)):
         held = HeldRows(before + block, notation)
         whole_rows = [Sample(0, held, row) for row in range(len(before), len(held))]
-        measured = [sizes for field in measuring if (sizes := field.measure(whole_rows))]
+        measured = [sizes for field in measuring if (sizes := queries.lengths(field, whole_rows))]
         for index, whole_row in enumerate(whole_rows):
             if expanding:
                 source, row = held, whole_row.row

@@ -59,6 +59,7 @@ class ChatField(TokenField):
         """Passed to it, such as {do_image_splitting: false}."""
 
     generating = False
+    truncation_note = "An answer that is cut loses its stop token."
     _derived = ("cutting", "stop_ids")
 
     @property

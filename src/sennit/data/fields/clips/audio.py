@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
+from sennit.data.fields import defaults
 from sennit.data.fields.base import Field, Item
 from sennit.data.fields.clips import clips, sound
 from sennit.data.fields.clips.timed import TimedField, WindowSettings
@@ -67,7 +68,7 @@ class AudioField(TimedField):
         if sound.holds_samples(cell) and not (cell.get("path") or cell.get("bytes")):
             with suppress(BadSample):
                 return sound.as_media(cell).name()
-        return super().group(sample)
+        return defaults.group(self, sample)
 
     def load(self, sample: Sample) -> Item:
         media, rate = self.media(sample), self.settings.sample_rate

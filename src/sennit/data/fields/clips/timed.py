@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar
 import pydantic
 
 from sennit.data.columns import as_text
-from sennit.data.fields.base import Field, MediaField, MediaSettings
+from sennit.data.fields.base import Field
+from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, ConfigError, quote

@@ -1,6 +1,6 @@
 """Images, alone or in pairs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,15 +15,19 @@ from sennit.batch import Batch, Input
 from sennit.config.plugins import Function, load_function
 from sennit.config.settings import NameOrFolder, invalid
 from sennit.data.cache.store import Store
-from sennit.data.fields.base import Item, MediaField, MediaSettings, as_array
+from sennit.data.fields.base import Item, as_array
 from sennit.data.fields.image import pixels
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.depth import Range
+from sennit.data.fields.media import MediaField, MediaSettings
+from sennit.data.fields.protocols import Tally
 from sennit.data.fields.unused_settings import warn_of_unused
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, Finding, SennitError, announce, first_line, plural
 from sennit.hashing import code_digest, digest
+
+_SHAPES_LOOKED_AT = 32
 
 
 class ImageField(MediaField):
@@ -93,7 +97,7 @@ class ImageField(MediaField):
         fitted = not (settings.transform or settings.processor or (samples[0].training and "crop" in settings.augment))
         store = self._stores[fitted] if settings.cache else None
         named = [self._named(sample, store is not None) for sample in samples]
-        keys = [key for each in named if isinstance(each, list) for _, key in each if key]
+        keys = [key for images in named if isinstance(images, list) for _, key in images if key]
         known, new = store.get(keys) if store else {}, {}
         items: list[Item | BadSample] = []
         for sample, images in zip(samples, named, strict=True):
@@ -240,6 +244,26 @@ class ImageField(MediaField):
 
     def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
         return pixels.as_pictures(item["pixel_values"], self.settings)
+
+    def thumbnail(self, sample: Sample, side: int) -> np.ndarray | None:
+        values = self.values(sample)
+        return self.decode(values[0], sample.folder, side) if len(values) == 1 else None
+
+    def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
+        settings, cropped = self.settings, tallies["cropped"]
+        is_cropped = settings.fit == "crop" and not (settings.transform or settings.processor)
+        if is_cropped and settings.shape and cropped.rows < _SHAPES_LOOKED_AT:
+            with suppress(BadSample):
+                height, width = self.decode(self.values(sample)[0], sample.folder, needed=1).shape[:2]
+                ratio = width / height * settings.shape[0] / settings.shape[1]
+                cropped.add(1 - min(ratio, 1 / ratio), sample)
+
+    def review_tallies(self, tallies: Mapping[str, Tally], split: str) -> Iterator[Finding]:
+        cropped = tallies["cropped"]
+        if cropped.mean > 0.5:
+            message = f'the centre crop of "{self.name}" discards {cropped.mean:.0%} of an image on average.'
+            fix = f"set data.fields.{self.name}.fit to pad or stretch, or its size to [height, width]."
+            yield Finding("crop-discards", "warning", message, fix, *cropped.first)
 
     def save(self, folder: Path) -> dict[str, Any]:
         if self.settings.processor:

@@ -14,9 +14,11 @@ from PIL import Image, ImageDraw
 from sennit.batch import Input
 from sennit.config.settings import LocalPath
 from sennit.data.columns import as_text
-from sennit.data.fields.base import Item, MediaField, MediaSettings
+from sennit.data.fields import defaults
+from sennit.data.fields.base import Item
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.pixels import resize
+from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.fields.regions.region_files import RegionFile, Regions, from_npy, open_regions
 from sennit.data.fields.tabular.array import require_finite
 from sennit.data.io.media import Media
@@ -129,4 +131,4 @@ class RegionsField(MediaField):
 
     def save(self, folder: Path) -> dict[str, Any]:
         # With its detector, a model needs no feature file: it works on any image, wherever it is moved.
-        return super().save(folder) | ({"file": None, "ids": None} if self.settings.detector else {})
+        return defaults.saved_settings(self) | ({"file": None, "ids": None} if self.settings.detector else {})

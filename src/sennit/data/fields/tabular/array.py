@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from sennit.data.cells import readings
-from sennit.data.fields.base import Item, MediaField, MediaSettings
+from sennit.data.fields.base import Item
+from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.io.media import Media
 from sennit.data.io.pickles import load_npy
 from sennit.data.sample import Sample

@@ -1,7 +1,7 @@
 """Answers to a question, as a score for each word of an answer vocabulary."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -11,10 +11,11 @@ import pydantic
 from sennit.data.cells import as_items
 from sennit.data.columns import as_text, comparable
 from sennit.data.fields.base import Field, FieldSettings, Item
+from sennit.data.fields.protocols import Tally
 from sennit.data.fields.targets import vqa_scoring
 from sennit.data.fields.targets.label import Names
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, SennitError, quote
+from sennit.errors import BadSample, Finding, SennitError, quote
 
 
 class AnswersField(Field):
@@ -39,8 +40,9 @@ class AnswersField(Field):
         return self.settings.names
 
     def values(self, sample: Sample) -> list[str]:
-        given = [each for column in self.columns() for each in self._answers_in(sample[column])]
-        answers = [text for each in given if (text := as_text(each.get("answer") if isinstance(each, dict) else each))]
+        entries = [entry for column in self.columns() for entry in self._answers_in(sample[column])]
+        texts = [as_text(entry.get("answer") if isinstance(entry, dict) else entry) for entry in entries]
+        answers = [text for text in texts if text]
         if not answers:
             raise BadSample("cell-empty", f"column {quote(self.columns()[0])} holds no answer.", "add one.")
         return answers
@@ -82,3 +84,14 @@ class AnswersField(Field):
     def describe(self, sample: Sample, item: Item) -> Any:
         scores = {self.names[n]: round(float(item["labels"][n]), 2) for n in np.flatnonzero(item["labels"])}
         return {"answers": list(dict.fromkeys(self.values(sample))), "scores": scores}
+
+    def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
+        tallies["unanswerable"].add(float(not item["labels"].any()), sample)
+
+    def review_tallies(self, tallies: Mapping[str, Tally], split: str) -> Iterator[Finding]:
+        unanswerable, key = tallies["unanswerable"], f"data.fields.{self.name}"
+        if share := unanswerable.share:
+            questions = f"{share:.0%} of the {split} questions that were loaded"
+            message = f"{questions} have no answer in the vocabulary, and count as misses."
+            fix = f"raise {key}.max_answers or lower its min_count, if the training split has these answers."
+            yield Finding("answers-unknown", "warning" if share > 0.5 else "info", message, fix, *unanswerable.first)

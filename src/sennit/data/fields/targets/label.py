@@ -74,6 +74,10 @@ class LabelField(Field):
     def names(self) -> list[str]:
         return self.settings.names
 
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.settings.multi)
+
     def values(self, sample: Sample) -> list[str]:
         """A row's labels, as the data spells them."""
         items = self._items(sample)

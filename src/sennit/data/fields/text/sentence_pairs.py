@@ -156,6 +156,13 @@ class SentencePairsField(TokenField):
             return Pair(document[sample.part], document[sample.part + 1], NEXT)
         return Pair(document[sample.part], self._negative(sample, rng, document), NOT_NEXT)
 
+    @property
+    def makes_pairs(self) -> bool:
+        return self.settings.next_sentence
+
+    def pair_row(self, sample: Sample) -> dict[str, object]:
+        return self.pair(sample)._asdict()
+
     def _negative(self, sample: Sample, rng: np.random.Generator, document: Document) -> str:
         for _ in range(_TRIES_FOR_A_NEGATIVE):
             with suppress(BadSample):
@@ -218,9 +225,13 @@ class SentencePairsField(TokenField):
             return 0
         return self.tokens_over(self.pair(sample)[:2])
 
-    def for_prediction(self) -> Any:
+    def for_prediction(self) -> TextField:
+        return self.as_text_field(TextField)
+
+    def as_text_field(self, field_class: type[TextField]) -> TextField:
+        """Returns a field that reads plain texts with the same tokens."""
         shared = {key: getattr(self.settings, key) for key in ("tokenizer", "add_tokens", "prefix")}
-        field = TextField(self.settings.column or "text", max_length=self.max_length, **shared)
+        field = field_class(self.settings.column or "text", max_length=self.max_length, **shared)
         field.name, field.tokenizer = self.name, self.tokenizer
         return field
 

@@ -15,14 +15,17 @@ import torch
 
 from sennit.batch import IGNORE, Input
 from sennit.config.settings import NameOrFolder, as_list
+from sennit.data.fields import defaults
 from sennit.data.fields.base import Field, FieldSettings, Item, pad
+from sennit.data.fields.protocols import Tally
 from sennit.data.fields.text import excerpts
 from sennit.data.fields.text.tokenizer import Tokenizer, count_words
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, ConfigError, note, quote
+from sennit.errors import BadSample, ConfigError, Finding, note, quote
 
 _OWN_VOCABULARY = 30_000
 _DEFAULT_LIMIT = 512
+_MOST_UNKNOWN = 0.05
 
 
 class TokenSettings(FieldSettings):
@@ -91,7 +94,7 @@ class TokenField(Field):
         return other
 
     def fit_as(self, overrides: Mapping[str, Any], surveys: list[Any], example: Sample | None) -> None:
-        super().fit_as(overrides, surveys, example)
+        defaults.fit_as(self, overrides, surveys, example)
         if overrides:
             self._forget_derived()
 
@@ -170,19 +173,38 @@ class TokenField(Field):
         labels = item["labels"].tolist() if "labels" in item else [IGNORE] * len(ids)
         start = 0
         for is_plain, run in groupby(labels, lambda label: label == IGNORE):
-            own = list(run)
+            run_labels = list(run)
             # Decoded with what comes before, since the spaces depend on it.
-            text = decode(ids[max(0, start - 1) : start + len(own)], False)
+            text = decode(ids[max(0, start - 1) : start + len(run_labels)], False)
             text = text.removeprefix(decode(ids[max(0, start - 1) : start], False))
             if is_plain or not self.expands:
                 yield {"text": text, "role": "plain" if is_plain else "trained"}
             else:
-                yield {"text": f"{text} → {decode(own, False)}", "role": "masked"}
-            start += len(own)
+                yield {"text": f"{text} → {decode(run_labels, False)}", "role": "masked"}
+            start += len(run_labels)
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         """How many tokens `max_length` took from a sample."""
         return 0
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        return self.settings.tokenizer if isinstance(self.settings.tokenizer, str) else None
+
+    def vocabulary(self) -> dict[str, int]:
+        return self.tokenizer.whole.get_vocab()
+
+    def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
+        unknown = self.tokenizer.ids["unk"]
+        if unknown not in (None, self.tokenizer.ids["eos"], self.tokenizer.pad_id):
+            tallies["unknown"].add(float((item["input_ids"] == unknown).mean()), sample)
+
+    def review_tallies(self, tallies: Mapping[str, Tally], split: str) -> Iterator[Finding]:
+        unknown = tallies["unknown"]
+        if unknown.mean > _MOST_UNKNOWN:
+            message = f'{unknown.mean:.0%} of the tokens of "{self.name}" are unknown to its tokenizer.'
+            fix = "use a model for this language, or check the source's `encoding`."
+            yield Finding("tokens-unknown", "warning", message, fix, *unknown.first)
 
     def save(self, folder: Path) -> dict[str, Any]:
         self.tokenizer.save(folder)

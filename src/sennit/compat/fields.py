@@ -1,0 +1,46 @@
+"""The built-in fields under their public names, where each is also a `sennit.Field` with all of its methods."""
+
+from sennit.compat.field import Field
+from sennit.data.fields.chat.field import ChatField as CoreChatField
+from sennit.data.fields.image.field import ImageField as CoreImageField
+from sennit.data.fields.regions.field import RegionsField as CoreRegionsField
+from sennit.data.fields.tabular.array import ArrayField as CoreArrayField
+from sennit.data.fields.targets.answers import AnswersField as CoreAnswersField
+from sennit.data.fields.targets.label import LabelField as CoreLabelField
+from sennit.data.fields.text.field import TextField as CoreTextField
+from sennit.data.fields.text.sentence_pairs import SentencePairsField as CoreSentencePairsField
+
+
+class AnswersField(CoreAnswersField, Field):
+    __doc__ = CoreAnswersField.__doc__
+
+
+class ArrayField(CoreArrayField, Field):
+    __doc__ = CoreArrayField.__doc__
+
+
+class ChatField(CoreChatField, Field):
+    __doc__ = CoreChatField.__doc__
+
+
+class ImageField(CoreImageField, Field):
+    __doc__ = CoreImageField.__doc__
+
+
+class LabelField(CoreLabelField, Field):
+    __doc__ = CoreLabelField.__doc__
+
+
+class RegionsField(CoreRegionsField, Field):
+    __doc__ = CoreRegionsField.__doc__
+
+
+class SentencePairsField(CoreSentencePairsField, Field):
+    __doc__ = CoreSentencePairsField.__doc__
+
+    def for_prediction(self) -> CoreTextField:
+        return self.as_text_field(TextField)
+
+
+class TextField(CoreTextField, Field):
+    __doc__ = CoreTextField.__doc__
