@@ -104,8 +104,17 @@ def test_a_data_set_inside_the_data_folder_of_mmf(cli):
     assert (status, "several data sets" in err) == (2, True)
 
 
-def test_one_folder_of_pictures_is_no_set_of_classes(cli):
-    pictures("set/images")
+@pytest.mark.parametrize("home", ["top/memes", "top/mmf/data/datasets/memes/defaults"])
+def test_a_data_set_further_down_is_found(cli, home):
+    pictures(f"{home}/images")
+    write_rows(f"{home}/annotations/train.jsonl", [{"img": f"{n}.png", "label": n % 2} for n in IDS])
+    assert init(cli, "top")[0]["train"] == f"{home}/annotations/train.jsonl"
+
+
+@pytest.mark.parametrize("folders", [["images"], ["images/train", "images/val"], ["images", "masks"], ["train/images"]])
+def test_one_folder_of_pictures_is_no_set_of_classes(cli, folders):
+    for folder in folders:
+        pictures(f"set/{folder}")
     Path("set/labels").mkdir()
     Path("set/labels/0.txt").write_text("0 0.5 0.5 0.1 0.1")
     status, _, err = cli("init", "set")

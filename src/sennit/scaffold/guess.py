@@ -1,16 +1,19 @@
 """Decides on the task and the fields from what the columns hold."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sennit.config.settings import as_list
 from sennit.data.columns import Template
 from sennit.data.sources.formats.folders import FolderSource
-from sennit.errors import ConfigError, Place, listing, quote
+from sennit.errors import ConfigError, Place, listing
 from sennit.scaffold.columns import Columns
 from sennit.scaffold.media import FoundMedia, find_media, has_sound, segment_columns
 
 _MEDIA_SETTINGS: dict[str, dict[str, Any]] = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}
+_ROLE_FOLDER = re.compile(r"(jpeg)?images?|imgs?|labels?|masks?|annotations?|segmentation\w*", re.IGNORECASE)
 
 
 @dataclass
@@ -95,11 +98,7 @@ class Guess:
             message = f"the columns {listing(columns.names, 20)} do not show what `{self.task}` would learn from."
             raise ConfigError("init-unclear", message, "name the label with --label COLUMN, or choose another --task.")
         if self.task == "classify" and isinstance(columns.source, FolderSource):
-            first = columns.first_value("label")
-            if all(row.get("label") == first for _, row in columns.source.readable()):
-                message = f"has all its files under {quote(first)}, so its folders are no classes."
-                fix = "give the table that labels the files as DATA, or put each class in a folder of its own."
-                raise ConfigError("init-unclear", message, fix, Place(columns.source.name))
+            _require_class_folders(columns.source)
 
     def _add_media(self, media: FoundMedia) -> None:
         settings = media.settings | self._segment
@@ -114,3 +113,15 @@ class Guess:
             self.fields["text"] = GuessedField({"column": text}, comment, is_left_out=True)
         else:
             self.fields["text"] = GuessedField({"column": text, "max_length": 256}, "guess")
+
+
+def _require_class_folders(source: FolderSource) -> None:
+    """Refuses folders that sort files by their role, as images/ beside labels/ or masks/ do."""
+    folders = list(dict.fromkeys(row["label"] for _, row in source.readable() if "label" in row))
+    if len(folders) > 1 and not all(_ROLE_FOLDER.fullmatch(folder) for folder in folders):
+        return
+    message = f"has all its files under {listing(folders)}, so its folders are no classes."
+    fix = "give the table that labels the files as DATA, or put each class in a folder of its own."
+    if any((Path(path) / "labels").is_dir() for path in source.paths):
+        fix = f"the files in labels/ are not read, since sennit trains no detector. To classify, {fix}"
+    raise ConfigError("init-unclear", message if folders else "has no folders of classes.", fix, Place(source.name))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from sennit.config.settings import absolute, is_url
@@ -14,8 +15,10 @@ from sennit.files import display
 _WORDS = {"train": r"train(ing|set)?", "val": r"(val(id(ation)?)?|dev|eval)(set)?", "test": r"test(ing|set)?"}
 _TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xlsx")
 _ANNOTATIONS = ("annotations", "defaults/annotations")
-_NESTED_ANNOTATIONS = ("*/defaults/annotations", "*/*/defaults/annotations")
-"""MMF's data folder holds datasets/NAME/defaults/annotations."""
+_DEEPEST_DATA_SET = 5
+"""MMF's cache folder holds mmf/data/datasets/NAME/defaults/annotations."""
+_ENTRIES_SEARCHED = 200
+"""In each folder. One that has more holds media, not data sets."""
 _SHARD_NUMBER = re.compile(r"\d{3,}|(?:(?<=part)|(?<=shard)|(?<=chunk))[_-]?\d+", re.IGNORECASE)
 
 
@@ -62,11 +65,27 @@ def _annotations_in(folder: Path) -> Path | None:
             return folder / name
     if _tables_in(folder):
         return None
-    nested = [inner for pattern in _NESTED_ANNOTATIONS for inner in sorted(folder.glob(f"{pattern}/"))]
+    nested = _nested_annotations(folder)
     if len(nested) > 1:
-        message = f"{display(folder)} holds several data sets: {listed(display(inner.parents[1]) for inner in nested)}."
+        message = f"{display(folder)} holds several data sets: {listed(display(inner.parent) for inner in nested)}."
         raise ConfigError("init-unclear", message, "give one of them as DATA.")
     return nested[0] if nested else None
+
+
+def _nested_annotations(folder: Path) -> list[Path]:
+    """Lists the annotations/ folders of the data sets that lie least deep beneath a folder."""
+    level = [folder]
+    for _ in range(_DEEPEST_DATA_SET):
+        entries = [entry for parent in level for entry in islice(parent.glob("[!.]*"), _ENTRIES_SEARCHED)]
+        level = sorted(entry for entry in entries if entry.is_dir() and not split_of(entry.name))
+        if found := [inner / "annotations" for inner in level if _is_data_set(inner)]:
+            return found
+    return []
+
+
+def _is_data_set(folder: Path) -> bool:
+    annotations = folder / "annotations"
+    return annotations.is_dir() and (folder.name == "defaults" or "train" in _by_split(_tables_in(annotations, "npy")))
 
 
 def _name_the_rest(tables: list[Path], chosen: Iterable[str]) -> None:
