@@ -84,6 +84,17 @@ def test_a_missing_table_is_not_sought_in_other_projects(tmp_path, monkeypatch):
     assert (missing.message, missing.fix) == ("does not exist.", 'did you mean "train_old.jsonl"?')
 
 
+def test_a_folder_with_its_own_config_or_table_is_another_project(tmp_path):
+    write_rows("other/train.jsonl", [{"a": 1}])
+    picture("other/images/1.png")
+    Path("mine/images").mkdir(parents=True)
+    with pytest.raises(BadSample, match=r"1\.png does not exist\.\n"):
+        Media.of("images/1.png", str(tmp_path / "mine")).read()
+    Path("other/config.yaml").touch()
+    Path("mine/config.yaml").touch()
+    assert refused("source-missing", read, "mine/train.jsonl").message == "does not exist."
+
+
 def test_the_fix_for_a_missing_file_suits_its_cause(tmp_path):
     def fix(name):
         with pytest.raises(BadSample) as caught:

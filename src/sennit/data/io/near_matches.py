@@ -35,6 +35,8 @@ _MOST_NEARBY_FOLDERS = 32
 _ENTRIES_IN_A_GLANCE = 500
 _SIDECARS = (".txt", ".json", ".xml", ".caption", ".cls", ".csv", ".npy", ".srt", ".vtt")
 """They share a media file's stem without being another form of it."""
+_CONFIGS = (".yaml", ".yml", ".toml", ".git")
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")
 _EXTENSIONS = re.compile(r"(?<=[^\0])(?:\.[a-z][a-z0-9]{0,4})+(?=\0|$)")
 _LEADING_ZEROS = re.compile(r"0(?<!\d0)0*(?=\d)")
 _LAST_NUMBER = re.compile(r"(\d*)\D*$")
@@ -88,7 +90,7 @@ def explain(path: str, start: str = "") -> Absence:
     # The part that exists of another machine's path, such as /home, has nothing to do with the data.
     is_foreign = bool(folders) and not existing.startswith(start)
     for anchor in dict.fromkeys(map(os.path.abspath, [start if is_foreign else existing, start or existing])):
-        for folder, names in _nearby_folders(anchor, folders, _changed_at(anchor)).items():
+        for folder, names in _nearby_folders(anchor, folders, bool(start), _changed_at(anchor)).items():
             if (names is None or name in names) and os.access(moved := os.path.join(folder, name), os.F_OK):
                 return Absence(f"does not exist, but {display(moved)} does, in another folder", moved)
     if folders:
@@ -230,10 +232,12 @@ def _difference(path: str, match: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _nearby_folders(anchor: str, missing_folders: tuple[str, ...], changed_at: int) -> dict[str, frozenset[str] | None]:
+def _nearby_folders(
+    anchor: str, missing_folders: tuple[str, ...], is_media: bool, changed_at: int
+) -> dict[str, frozenset[str] | None]:
     """Lists folders, the nearest first, each with its names if it has few. `changed_at` only keeps the cache fresh."""
     found: dict[str, None] = {}
-    for folder in islice(_around(anchor), 4 * _MOST_NEARBY_FOLDERS):
+    for folder in islice(_around(anchor, _CONFIGS + _TABLES if is_media else _CONFIGS), 4 * _MOST_NEARBY_FOLDERS):
         for kept in range(min(len(missing_folders), 3), -1, -1):
             candidate = os.path.join(folder, *missing_folders[len(missing_folders) - kept :])
             if os.path.isdir(candidate):
@@ -241,11 +245,15 @@ def _nearby_folders(anchor: str, missing_folders: tuple[str, ...], changed_at: i
     return {folder: _glance(folder).names for folder in islice(found, _MOST_NEARBY_FOLDERS)}
 
 
-def _around(folder: str) -> Iterator[str]:
+def _around(folder: str, marks_of_a_project: tuple[str, ...]) -> Iterator[str]:
+    """Yields nearby folders. One beside `folder` that holds a file with such an ending is another project."""
     parent = os.path.dirname(folder)
     yield folder
     yield parent
-    neighbours = _glance(folder).subfolders + _glance(parent).subfolders
+    neighbours = list(_glance(folder).subfolders)
+    for sibling in _glance(parent).subfolders[: 4 * _MOST_NEARBY_FOLDERS]:
+        if not any(name.endswith(marks_of_a_project) for name in _glance(sibling).names or ()):
+            neighbours.append(sibling)
     yield from neighbours
     for neighbour in neighbours:
         yield from _glance(neighbour).subfolders
