@@ -1,13 +1,18 @@
-"""Writes config.md from the settings classes. Run it after changing one: a test compares the two."""
+"""Writes config.md from the settings classes, and the list of codes from troubleshooting.md.
+
+Run it after changing a setting or adding a code: tests compare them.
+"""
 
 import inspect
 import json
+import re
 import typing
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from sennit import registry
+from sennit.config.accepting import CODES_FILE
 from sennit.data.fields.base import FieldSettings
 from sennit.data.sources.base import SourceSettings
 from sennit.experiment.schema import DataSettings, ExperimentSettings
@@ -61,5 +66,12 @@ def reference():
     return "\n".join(lines)
 
 
+def codes():
+    page = Path(__file__).with_name("troubleshooting.md").read_text(encoding="utf-8")
+    first_cells = [line.split("|")[1] for line in page.partition("## Codes")[2].splitlines() if line.startswith("| `")]
+    return "".join(f"{code}\n" for code in sorted(set(re.findall(r"`([a-z-]+)`", "".join(first_cells)))))
+
+
 if __name__ == "__main__":
+    CODES_FILE.write_text(codes(), encoding="utf-8")
     Path(__file__).with_name("config.md").write_text(reference(), encoding="utf-8")

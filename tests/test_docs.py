@@ -13,6 +13,7 @@ import sennit
 import sennit.data
 from sennit import demo
 from sennit.api.describing import json_schema
+from sennit.config.accepting import CODES_FILE
 from sennit.experiment.schema import read_config
 from tests.helpers import ROOT
 
@@ -53,6 +54,11 @@ def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
 
 def test_the_config_reference_is_current():
     assert runpy.run_path(str(ROOT / "docs/generate.py"))["reference"]() == text("config.md")
+
+
+def test_accept_knows_every_listed_code():
+    listed = runpy.run_path(str(ROOT / "docs/generate.py"))["codes"]()
+    assert CODES_FILE.read_text(encoding="utf-8") == listed, "run docs/generate.py"
 
 
 def test_every_code_is_listed_and_every_listed_code_exists():

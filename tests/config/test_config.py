@@ -9,7 +9,9 @@ from sennit import ConfigError
 from sennit.api.describing import json_schema
 from sennit.config.loading import RECIPES, recipes
 from sennit.experiment.schema import read_config
-from tests.helpers import refused
+from sennit.experiment.unused import unused_settings
+from tests.helpers import configured, refused
+from tests.training.small_runs import small_config
 
 BASE = """task: classify
 data:
@@ -144,8 +146,25 @@ def test_one_override_drops_a_field_with_its_encoder(override):
 
 
 def test_dropping_a_field_that_is_not_there_is_named(caplog):
-    settings(BASE, "data.fields.txt=false")
+    for override in ("data.fields.txt=false", "model.encoders.txt=false"):
+        assert refused("config-unknown-key", settings, BASE, override).fix == 'did you mean "text"?'
+    assert '"text", "label"' in refused("config-unknown-key", settings, BASE, "data.fields.photo=false").fix
+    settings(BASE.replace("text: {}", "text: {}\n    txt: false"))
     assert 'did you mean "text"?' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("accept", "has_plugins", "fixes"),
+    [
+        (["label-scores", "code-changed"], False, []),
+        (["label_scores"], False, ['did you mean "label-scores"?']),
+        (["label-score", "price-odd"], True, ['did you mean "label-scores"?']),
+    ],
+)
+def test_a_code_in_accept_that_no_finding_has_is_named(accept, has_plugins, fixes):
+    Path("plugin.py").touch()
+    config = configured(small_config(accept=accept, plugins=["plugin.py"] * has_plugins))
+    assert [finding.fix for finding in unused_settings(config, 1)] == fixes
 
 
 def test_a_path_with_a_dollar_and_a_brace_stays_a_path(tmp_path):

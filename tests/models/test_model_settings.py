@@ -48,6 +48,7 @@ def test_stated_defaults_are_quiet(configs):
         ("concat", "model.encoders.image.grid", 3),
         ("concat", "model.train_batch_norm", True),
         ("built-in", "model.encoders.image.layers", 4),
+        ("built-in", "model.encoders.text.pretrained", False),
         ("mmbt", "model.encoders.text.pooling", "mean"),
         ("mmbt", "model.encoders.image.pooling", "cls"),
         ("mbt", "model.encoders.text.grid", 3),
@@ -88,6 +89,7 @@ def test_settings_that_act_are_quiet(configs, models):
     assert warned(merged(configs["concat"], model__encoders__image__pooling="both", data__layout="packed")) == []
     assert warned(merged(configs["concat"], model__encoders__image=models.resnet, model__train_batch_norm=True)) == []
     assert warned(merged(configs["hf"], model__config={"num_hidden_layers": 1}, model__dropout=0.2)) == []
+    assert warned(merged(configs["clip"], model__encoders__image__pretrained=False)) == []
     clip = experiment(merged(configs["clip"], model__temperature=0.5, model__encoders__image__pretrained=False)).model
     assert clip.backbone.logit_scale.item() == pytest.approx(math.log(2))
     assert {name.split(".")[2] for name in clip.pretrained_names if ".encoders." in name} == {"text"}

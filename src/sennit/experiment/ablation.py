@@ -5,7 +5,7 @@ from typing import Any
 
 from sennit import registry
 from sennit.config.tree import Dropped, Written, is_false
-from sennit.errors import Place, closest, warn
+from sennit.errors import ConfigError, Place, closest, listing, warn
 
 _MEDIA = ("image", "video", "audio", "regions")
 
@@ -37,10 +37,7 @@ def without_dropped_fields(tree: dict[str, Any]) -> dict[str, Any]:
     before = {name: node.was if isinstance(node, Dropped) else node for name, node in fields.items()}
     before = {name: field_node(name, node) for name, node in before.items() if not is_false(node)}
     for name in sorted(dropped - before.keys()):
-        place, near = name.origin.place if isinstance(name, Written) else Place(), closest(name, before)
-        if near or place.file == "override":  # A file may switch off a field that it never describes.
-            fix = f'did you mean "{near}"?' if near else "remove it."
-            warn("setting-unused", f'"{name}" is set to false, and there is no such field to drop.', fix, place)
+        _name_absent(name, before)
     data = data | {"fields": _without(fields, dropped)}
     types = {name: _mapping(node).get("type") or name for name, node in before.items()}
     types = {name: kind for name, kind in types.items() if kind in registry.names("field")}
@@ -50,6 +47,23 @@ def without_dropped_fields(tree: dict[str, Any]) -> dict[str, Any]:
     for split in data.keys() & {"train", "val", "test"}:
         data[split] = _sources_without(data[split], dropped - {splits_by})
     return tree | {"data": data} | ({"model": model | {"encoders": _without(encoders, dropped)}} if encoders else {})
+
+
+def _name_absent(name: str, fields: Mapping[str, Any]) -> None:
+    """Refuses an override that would train the whole model as an ablation.
+
+    A file may switch off a field that it never describes, and one command line may serve configs with and without
+    an `image`, so those are no errors.
+    """
+    place = name.origin.place if isinstance(name, Written) else Place()
+    by_column = [key for key, node in fields.items() if _mapping(node).get("column") == name]
+    near = by_column[0] if by_column else closest(name, fields)
+    message = f'"{name}" is set to false, and there is no such field to drop.'
+    fix = f'did you mean "{near}"?' if near else f"remove it. The fields are {listing(fields)}."
+    if place.file == "override" and (near or name not in registry.names("field")):
+        raise ConfigError("config-unknown-key", message, fix, place)
+    if near or place.file == "override":
+        warn("setting-unused", message, fix, place)
 
 
 def _mapping(node: Any) -> dict[str, Any]:

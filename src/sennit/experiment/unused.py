@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from sennit.config.accepting import unknown_codes
 from sennit.config.settings import as_list
 from sennit.config.tree import Key, dotted, origin_of
 from sennit.data.sources.base import SourceSettings
@@ -32,6 +33,8 @@ def unused_settings(config: Config, processes: int | None) -> Iterator[Finding]:
         for key in ("monitor", "patience"):
             yield from _unused(config, key, "there is no validation split", "remove it, or set data.val=10%.")
     yield from _unused_by_data(config)
+    for finding in unknown_codes(config.stated.accept, has_plugins=bool(config.stated.plugins)):
+        yield config.placed(finding, ("accept",))
 
 
 def _unused_by_data(config: Config) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ _MEANT_FOR = {
     "layers": "the built-in text encoder",
     "grid": "pictures in a model that fuses tokens",
     "pooling": "a model that takes one vector from each field",
+    "pretrained": "an encoder with a `name`. One without starts from scratch anyway",
     "frozen": "an encoder that has weights",
 }
 
@@ -31,9 +32,10 @@ def changed_keys(settings: Settings) -> list[str]:
 
 
 def ignored_by_encoder(key: tuple[str, ...], settings: Settings, read: Collection[str]) -> Iterator[Ignored]:
-    """Every encoder acts on `name` or refuses it, and one without a name is not pretrained."""
+    """Every encoder acts on `name` or refuses it, and one with a name acts on `pretrained`."""
+    read_by_all = ("type", "name", "pretrained") if getattr(settings, "name", None) else ("type",)
     for name in changed_keys(settings):
-        if name not in (*read, "type", "name", "pretrained"):
+        if name not in (*read, *read_by_all):
             cause = f"has no effect here: it is for {_MEANT_FOR.get(name, 'another kind of encoder')}"
             yield Ignored((*key, name), cause, "remove it.")
 
