@@ -217,7 +217,7 @@ def visual_bert():
         32,
     )
     sizes = {
-        key: getattr(work.built.model.config, key)
+        key: getattr(work.built.model.backbone.config, key)
         for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
     }
     config = hf.VisualBertConfig(**sizes, visual_embedding_dim=2048, num_labels=len(work.built.task.answers.names))

@@ -16,13 +16,14 @@ from sennit.config.accepting import CODES_FILE
 from sennit.data.fields.base import FieldSettings
 from sennit.data.sources.base import SourceSettings
 from sennit.experiment.schema import DataSettings, ExperimentSettings
+from sennit.metrics import Metric
 from sennit.models.base import ModelSettings
 from sennit.models.encoders import EncoderSettings
 from sennit.models.pretrained.lora import LoraSettings
 from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
 from sennit.training.settings import TrainerSettings
 
-SHARED = {"source": SourceSettings, "field": FieldSettings, "model": ModelSettings}
+SHARED = {"source": SourceSettings, "field": FieldSettings, "model": ModelSettings, "metric": Metric.Settings}
 
 
 def table(title, settings, without=()):
@@ -31,7 +32,7 @@ def table(title, settings, without=()):
         if key in without or isinstance(field.default, BaseModel) or key in ("data", "model", "task"):
             continue
         is_choice = typing.get_origin(field.annotation) is typing.Literal
-        choices = " or ".join(f"`{each}`" for each in typing.get_args(field.annotation)) + "." if is_choice else ""
+        choices = " or ".join(f"`{value}`" for value in typing.get_args(field.annotation)) + "." if is_choice else ""
         meaning = " ".join(f"{choices} {inspect.cleandoc(field.description or '')}".split()).replace("|", "\\|")
         rows.append(f"| `{key}` | {'' if field.is_required() else f'`{json.dumps(field.default)}`'} | {meaning} |")
     return [title, "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""] if rows else []
@@ -47,10 +48,10 @@ def reference():
     sections = {"data": DataSettings, "optimizer": OptimizerSettings, "schedule": ScheduleSettings}
     for name, settings in (sections | {"trainer": TrainerSettings}).items():
         lines += table(f"## {name}", settings)
-    for kind in ("task", "model", "field", "source", "callback"):
+    for kind in ("task", "metric", "loss", "model", "field", "source", "callback"):
         shared = SHARED.get(kind)
         lines += [
-            f"## {kind.capitalize()}s",
+            "## Losses" if kind == "loss" else f"## {kind.capitalize()}s",
             "",
             f"Types: {', '.join(f'`{name}`' for name in registry.built_in(kind))}.",
             "",

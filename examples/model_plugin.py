@@ -1,4 +1,4 @@
-"""A model of your own: a gated multimodal unit, which learns how far to trust each field.
+"""A backbone of your own: a gated multimodal unit, which learns how far to trust each field.
 
 sennit train CONFIG plugins=examples/model_plugin.py model.type=gated
 """
@@ -10,8 +10,8 @@ import sennit
 
 
 @sennit.register("gated")
-class Gated(sennit.Model):
-    class Settings(sennit.Model.Settings):
+class Gated(sennit.Backbone):
+    class Settings(sennit.Backbone.Settings):
         hidden: int = 256
 
     def __init__(self, settings, blueprint):
@@ -20,10 +20,10 @@ class Gated(sennit.Model):
         widths = [encoder.width for encoder in self.encoders.values()]
         self.projections = nn.ModuleList(nn.Linear(width, settings.hidden) for width in widths)
         self.gates = nn.Linear(sum(widths), len(widths) * settings.hidden)
-        self.classifier = nn.Linear(settings.hidden, self.head.size)
+        self.state_sizes = sennit.StateSizes(vectors={"joint": settings.hidden})
 
     def forward(self, batch):
         vectors = [encoder(batch) for encoder in self.encoders.values()]
-        views = torch.stack([layer(each).tanh() for layer, each in zip(self.projections, vectors, strict=True)], 1)
+        views = torch.stack([layer(vector).tanh() for layer, vector in zip(self.projections, vectors, strict=True)], 1)
         gates = self.gates(torch.cat(vectors, 1)).view(views.shape).softmax(1)
-        return self.classifier((gates * views).sum(1))
+        return sennit.States(vectors={"joint": (gates * views).sum(1)})

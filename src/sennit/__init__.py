@@ -20,13 +20,15 @@ if TYPE_CHECKING:
     from sennit.doctor import Report, checkup
     from sennit.errors import BadSample, ConfigError, Finding, SennitError
     from sennit.metrics import EvaluationRow, Metric
-    from sennit.models import Backbone, Blueprint
+    from sennit.models import Backbone, Blueprint, Network
     from sennit.models.encoders import Encoder
-    from sennit.models.heads import Embeddings, HeadSpec, Logits, TokenLogits
+    from sennit.models.heads import Embeddings, HeadSpec, Logits, TokenLogits, UnfitBackbone
+    from sennit.models.pretrained.loading import Pretrained
     from sennit.models.states import States, StateSizes, Tokens
     from sennit.padding import align_padding
+    from sennit.ranks import Ranks
     from sennit.registry import register
-    from sennit.tasks import Loss, TrainStep
+    from sennit.tasks import Forward, Loss, TrainStep
     from sennit.training import Callback
 
 __version__ = "0.1.0"
@@ -43,6 +45,7 @@ __all__ = [
     "EvaluationRow",
     "Field",
     "Finding",
+    "Forward",
     "Head",
     "HeadSpec",
     "Input",
@@ -50,7 +53,10 @@ __all__ = [
     "Loss",
     "Metric",
     "Model",
+    "Network",
     "Predictor",
+    "Pretrained",
+    "Ranks",
     "Report",
     "Run",
     "SennitError",
@@ -61,6 +67,7 @@ __all__ = [
     "TokenLogits",
     "Tokens",
     "TrainStep",
+    "UnfitBackbone",
     "align_padding",
     "check",
     "checkup",
@@ -82,12 +89,14 @@ _HOMES = {
     "compat.field": ("Field",),
     "compat.model": ("Model",),
     "compat.task": ("Task",),
-    "models": ("Backbone", "Blueprint"),
+    "models": ("Backbone", "Blueprint", "Network"),
+    "models.pretrained.loading": ("Pretrained",),
+    "ranks": ("Ranks",),
     "models.encoders": ("Encoder",),
-    "models.heads": ("Embeddings", "HeadSpec", "Logits", "TokenLogits"),
+    "models.heads": ("Embeddings", "HeadSpec", "Logits", "TokenLogits", "UnfitBackbone"),
     "models.states": ("StateSizes", "States", "Tokens"),
     "metrics": ("EvaluationRow", "Metric"),
-    "tasks": ("Loss", "TrainStep"),
+    "tasks": ("Forward", "Loss", "TrainStep"),
     "training": ("Callback",),
     "doctor": ("Report", "checkup"),
     "api.training": ("Run", "train"),

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from sennit.models.heads.logits import logit_sizes
 from sennit.training.engine import Engine
 from sennit.training.evaluation import evaluate
 from tests.helpers import EXACT, experiment, merged, write_rows
@@ -32,7 +33,12 @@ def text_config(labels, target="label", **changes):
 def evaluator(config, logits):
     """The task, and a function that evaluates on val a model that gives row n `logits[n]`."""
     built, logits = experiment(config), torch.as_tensor(logits, dtype=torch.float32)
-    built.model.register_forward_hook(lambda model, arguments, output: logits[list(arguments[0].ids)])
+    sizes = logit_sizes(built.task.heads)
+
+    def chosen(model, arguments, output):
+        return dict(zip(sizes, logits[arguments[0].ids].split(list(sizes.values()), 1), strict=True))
+
+    built.model.register_forward_hook(chosen)
     engine = Engine(built.model, built.compute)
     return built.task, partial(evaluate, engine, built.task, built.feed("val"), built.ledger("val"), None)
 
