@@ -101,6 +101,12 @@ class Models:
         return hf.Qwen2ForCausalLM(hf.Qwen2Config(**self.bytes, **SMALL, num_key_value_heads=2)), byte_tokenizer()
 
     @saved
+    def mixture(self):
+        experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        config = hf.Qwen3MoeConfig(**self.bytes, **SMALL, **experts, num_key_value_heads=2, head_dim=8)
+        return hf.Qwen3MoeForCausalLM(config), byte_tokenizer()
+
+    @saved
     def gpt2(self):
         config = hf.GPT2Config(**self.bytes, n_embd=32, n_layer=2, n_head=4, n_positions=256)
         return hf.GPT2LMHeadModel(config), byte_tokenizer(template=None)

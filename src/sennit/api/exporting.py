@@ -11,12 +11,14 @@ from safetensors.torch import load_file, save_file
 from sennit.api.prediction import Predictor, load
 from sennit.errors import ConfigError, Place, SennitError, log
 from sennit.files import atomically, display, write_json
+from sennit.interop.adapter_base import AdapterBase
 from sennit.interop.export_check import Reference, check_export, record_probes, weight_digests
 from sennit.interop.export_preprocessing import write_preprocessing
 from sennit.interop.export_rows import example_rows
 from sennit.models import Network
 from sennit.models.pretrained.loading import quietly
 from sennit.models.pretrained.lora import plain_name
+from sennit.models.pretrained.quantizing import dequantize
 from sennit.tasks.sft import Sft
 
 
@@ -67,13 +69,15 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
     _set_defaults(predictor, whole)
     with quietly():
         if merge:
+            dequantize(whole)
             for adapter in adapters:
                 adapter.merge_and_unload()
             whole.save_pretrained(folder)
             reference.weights = weight_digests(whole)
         else:
-            reference.base = model.settings.model_dump()["name"]
-            _write_adapter(whole, reference.base, adapters[0], folder)
+            reference.base = AdapterBase.of(model, whole)
+            reference.base.describe(folder)
+            _write_adapter(whole, reference.base.name, adapters[0], folder)
     return reference
 
 

@@ -1,7 +1,8 @@
 """`model.init_from`: an earlier run's weights go into a new model, and those that find no place are named.
 
 An adapter goes on as an adapter where the new model has one of at least its rank, which is exact in any precision and
-leaves the base as its checkpoint has it. Any other is merged into its layer.
+leaves the base as its checkpoint has it. Any other is merged into its layer, unless that is in 4 bits, where
+rounding would undo it.
 """
 
 import re
@@ -20,8 +21,10 @@ from sennit.files import display
 from sennit.models import Network
 from sennit.models.heads.logits import Logits, joined_labels
 from sennit.models.network import head_key
+from sennit.models.pretrained.experts import ExpertAdapter, adapted_experts
 from sennit.models.pretrained.loading import report_loading
 from sennit.models.pretrained.lora import plain_name
+from sennit.models.pretrained.quantizing import quantized_layers
 
 _BY_TOKEN = re.compile(
     r"\.(word_embeddings|embed_tokens|tok_embeddings|token_embedding|embed_in|embed_out|wte|shared"
@@ -49,6 +52,11 @@ class _Transfer:
         self.model, self.stored = model, stored
         self.text_fields = {name: field for name, field in fields.items() if isinstance(field, TokenField)}
         self.weights = without_backbone_prefix(all_weights(model))
+        self.quantized = {f"{name}.weight": layer for name, layer in quantized_layers(model.backbone).items()}
+        for name, layer in self.quantized.items():
+            del self.weights[name.removesuffix("weight") + "scales"]
+            self.weights[name] = torch.empty(layer.quantized.shape, device="meta")
+        self.expert_wrappers = {id(wrapper.get_param()): wrapper for wrapper in adapted_experts(model).values()}
         self.row_heads = {name: spec for name, spec in model.blueprint.heads.items() if isinstance(spec, Logits)}
         self.filled: dict[str, str] = {}
         """The stored name of each weight of the model that was given a value."""
@@ -75,10 +83,12 @@ class _Transfer:
             if rows is None and tensors[source].shape != weight.shape:
                 continue
             self.filled[name] = source
+            if name in self.quantized:
+                self.quantized[name].quantize(self.stored.read(source))
             if weight.is_meta:
                 continue
             if rows is None:
-                weight.copy_(tensors[source])
+                weight.copy_(self.stored.read(source))
             else:
                 weight[list(rows)] = tensors[source][list(rows.values())].to(weight.dtype)
         self._refresh_added_rows()
@@ -130,7 +140,10 @@ class _Transfer:
             adapter, weight = self.stored.adapters.get(source), self.weights[name]
             if adapter is None:
                 continue
-            if self._continue_adapter(name, adapter):
+            if isinstance(adapter, ExpertAdapter):
+                self._place_expert_adapter(weight, adapter)
+                self.placed_adapters.add(source)
+            elif self._continue_adapter(name, adapter):
                 self.placed_adapters.add(source)
             # Merging into a tied weight would change the layer that shares it.
             elif uses.count(id(weight)) == 1 and self.stored.tensors[source].shape == weight.shape:
@@ -138,6 +151,16 @@ class _Transfer:
                 change = adapter.change(isinstance(layer, nn.Embedding) or hasattr(layer, "nf"), weight.shape)
                 weight.copy_(weight.float() + change.to(weight.device))
                 self.placed_adapters.add(source)
+
+    def _place_expert_adapter(self, weight: torch.Tensor, adapter: ExpertAdapter) -> None:
+        wrapper, rank = self.expert_wrappers.get(id(weight)), adapter.down.shape[1]
+        if wrapper is None or wrapper.r["default"] < rank:
+            weight.copy_(weight.float() + adapter.change().to(weight.device))
+            return
+        matrices = wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight
+        down, up, _ = ExpertAdapter.of_peft(*matrices, len(weight), adapter.is_transposed)
+        down[:, :rank].copy_(adapter.down)
+        up[..., :rank].copy_(adapter.up / wrapper.scaling["default"])
 
     def _continue_adapter(self, name: str, adapter: Adapter) -> bool:
         """Any further ranks keep their start, at which they add nothing."""

@@ -7,6 +7,7 @@ import torch
 from sennit import registry
 from sennit.batch import Input
 from sennit.compat.model import heads_and_network
+from sennit.errors import ConfigError
 from sennit.experiment import inheriting, starting
 from sennit.experiment.schema import ExperimentSettings
 from sennit.models import Blueprint, Network
@@ -21,6 +22,9 @@ def new_model(
     settings: ExperimentSettings, inputs: Mapping[str, Input], task: Task, compute: Compute, ranks: Ranks, resumes: bool
 ) -> Network:
     """The model on the host, with its pretrained weights, those of `init_from`, or the frozen ones of its run."""
+    if settings.trainer.strategy == "fsdp" and getattr(settings.model, "quantize", None):
+        message = "model.quantize cannot be used with trainer.strategy=fsdp, which does not shard weights in 4 bits."
+        raise ConfigError("config-value", message, "set trainer.strategy=ddp, or remove model.quantize.")
     heads, network_class = heads_and_network(task, inputs)
     on_meta_device = settings.trainer.strategy == "fsdp" and ranks.size > 1 and not ranks.is_first
     run = RunFolder(settings.output)

@@ -18,7 +18,7 @@ from sennit.training.run_files import CONFIG, RUN_FILES, SUMMARY
 from sennit.training.run_folder import RunFolder
 
 EXECUTION_KEYS = re.compile(
-    r"""output | accept | plugins
+    r"""output | accept | plugins | model\.use_kernels
     | data\.(root|workers|layout|max_bad_rows|fields\.[^.]+\.cache)
     | trainer\.(micro_batch_size|device|precision|log_every|eval_every|save_every|keep|patience|nproc|strategy|timeout
                 |activation_checkpointing|compile|callbacks|trackers|check)(\..*)?

@@ -11,7 +11,10 @@ from sennit.data.fields.text.tokenizer import Tokenizer
 from sennit.experiment import saved, weight_files
 from sennit.files import read_versioned
 from sennit.models.network import head_key
+from sennit.models.pretrained import experts, quantizing
+from sennit.models.pretrained.experts import ExpertAdapter
 from sennit.models.pretrained.lora import plain_name
+from sennit.models.pretrained.quantized import QuantizedWeight
 
 ADDED_ROWS = ".trainable_tokens_delta.default"
 _DOWN = re.compile(r"(.+)\.lora_(A\.default\.weight|embedding_A\.default)")
@@ -37,12 +40,27 @@ class StoredWeights:
         self.folder = saved.model_folder(run)
         self.about = read_versioned(self.folder / weight_files.ABOUT, weight_files.FORMAT)
         stored = without_backbone_prefix(weight_files.read_weights(self.folder))
-        self.adapters = self._take_adapters(stored)
+        self._parts = json.loads((self.folder / "parts.json").read_text())
+        self.adapters: dict[str, Adapter | ExpertAdapter] = {}
+        self.adapters |= self._take_expert_adapters(stored)
+        self.adapters |= self._take_adapters(stored)
         self.tensors = {plain_name(name): tensor for name, tensor in stored.items() if ".original_module." not in name}
         for name in [name for name in self.tensors if name.endswith(ADDED_ROWS)]:
             table, rows = name.replace(ADDED_ROWS, ".weight"), self.tensors.pop(name)
             ids = torch.tensor(self._added_ids(name, len(rows)))
             self.tensors[table] = self.tensors[table].float().index_copy(0, ids, rows.float())
+        self._quantized = {}
+        for layer, is_transposed in self._recorded(quantizing.RECORD).items():
+            name = f"model.{layer}.weight"
+            weight = QuantizedWeight(self.tensors[name], self.tensors.pop(f"model.{layer}.scales"), is_transposed)
+            self._quantized[name], self.tensors[name] = weight, torch.empty(weight.shape, device="meta")
+
+    def read(self, name: str) -> torch.Tensor:
+        """Gives a weight's values. Of one in 4 bits, `tensors` has only the shape, since all may not fit in memory."""
+        return self._quantized[name].dense() if name in self._quantized else self.tensors[name]
+
+    def _recorded(self, key: str) -> dict[str, Any]:
+        return self._parts.get(key, {}).get("value", {})
 
     @property
     def labels(self) -> list[str]:
@@ -68,9 +86,18 @@ class StoredWeights:
 
     def _added_ids(self, weight: str, count: int) -> list[int]:
         field_input = self.about["inputs"][self.text_field(weight)]
-        parts = json.loads((self.folder / "parts.json").read_text())
-        ids: list[int] = parts[f"new ids of {field_input['keys'][0]}"]["value"]
+        ids: list[int] = self._parts[f"new ids of {field_input['keys'][0]}"]["value"]
         return ids if len(ids) == count else [token for token in ids if token != field_input["pad_id"]]
+
+    def _take_expert_adapters(self, stored: dict[str, torch.Tensor]) -> dict[str, ExpertAdapter]:
+        adapters, lora = {}, self.about["model"].get("lora")
+        shapes = {plain_name(name): tensor.shape for name, tensor in stored.items()}
+        for wrapper, (parameter, is_transposed) in self._recorded(experts.RECORD).items():
+            name = plain_name(f"model.{wrapper}.{parameter}")
+            down, up = (stored.pop(f"model.{wrapper}.lora_{side}.default.weight").float() for side in "AB")
+            scale = (lora["alpha"] or 2 * lora["r"]) / lora["r"]
+            adapters[name] = ExpertAdapter.of_peft(down, up * scale, shapes[name][0], is_transposed)
+        return adapters
 
     def _take_adapters(self, stored: dict[str, torch.Tensor]) -> dict[str, Adapter]:
         adapters = {}

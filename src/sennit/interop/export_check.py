@@ -31,6 +31,7 @@ from sennit.data.fields.text.field import TextField
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.errors import Place, SennitError, first_line, listing, log, plural, warn
+from sennit.interop.adapter_base import AdapterBase
 from sennit.interop.export_rows import Rows
 from sennit.models import Network
 from sennit.models.base import Checkpoint
@@ -86,7 +87,7 @@ class Reference:
     limits: list[str] = field(default_factory=list)
     """What the exported preprocessing is known to leave out."""
     weights: dict[str, str] = field(default_factory=dict)
-    base: str | None = None
+    base: AdapterBase | None = None
     """The checkpoint that an exported adapter goes on."""
 
 
@@ -247,9 +248,8 @@ def check_export(folder: Path, reference: Reference, place: Place) -> None:
 def _differs(cause: str, reference: Reference, place: Place) -> SennitError:
     fix = "use the run's model/ folder, which sennit.load opens anywhere. If LoRA adapts tied layers, try --adapter."
     if reference.base:
-        fix = (
-            f"leave out --adapter: the frozen weights are not those of {reference.base}, or peft cannot hold the rest."
-        )
+        base = reference.base.name
+        fix = f"leave out --adapter: the frozen weights are not those of {base}, or peft cannot hold the rest."
     message = f"was not written, since the export is not the trained model: {cause}."
     return SennitError("export-differs", message, fix, place)
 
@@ -262,10 +262,9 @@ def _load(folder: Path, reference: Reference, place: Place) -> Any:
     auto = getattr(transformers, reference.auto_class)
     try:
         if not reference.base:
-            return auto.from_pretrained(folder, trust_remote_code=False).eval()
-        options = {"config": transformers.AutoConfig.from_pretrained(folder), "ignore_mismatched_sizes": True}
+            return auto.from_pretrained(folder, trust_remote_code=False, use_kernels=False).eval()
         try:
-            base = auto.from_pretrained(reference.base, dtype=torch.float32, trust_remote_code=False, **options)
+            base = reference.base.load(auto, folder)
         except (OSError, ValueError) as error:
             message = f"was not run against the trained model, since its base cannot be loaded: {first_line(error)}."
             warn("export-unchecked", message, "make the base available, or leave out --adapter.", place)

@@ -43,6 +43,9 @@ def ignored_by_encoder(key: tuple[str, ...], settings: Settings, read: Collectio
 def ignored_by_lora(key: tuple[str, ...], settings: Any, adapted: Any) -> Iterator[Ignored]:
     """peft objects only if none of the targets is found."""
     layers = adapted.base_model.targeted_module_names
+    stacks = adapted.base_model.targeted_parameter_names
+    layers = [*layers, *stacks, *(stack.rpartition(".")[0] for stack in stacks)]
+    layers += [stack.replace("gate_up_proj", half) for stack in stacks for half in ("gate_proj", "up_proj")]
     unmatched = []
     for target in settings.targets or ():
         if not any(f".{layer}".endswith(f".{target}") for layer in layers):

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
+from pydantic import model_validator
 from torch import nn
 
 from sennit.batch import Batch
-from sennit.config.settings import NameOrFolder, Options
+from sennit.config.settings import NameOrFolder, Options, invalid_at
 from sennit.errors import ConfigError, SennitError, listing, quote, warn
 from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings, repeated_layers
 from sennit.models.encoders.text import fit_to_tokenizer, text_arguments
@@ -64,8 +65,20 @@ class Hf(Backbone):
         """False takes the architecture and tokenizer alone, and trains from scratch."""
         lora: LoraSettings | None = None
         """Train adapters in place of the weights."""
+        quantize: Literal["4bit"] | None = None
+        """Hold the frozen linear layers in 4 bits under `lora`. It needs the `quantize` extra."""
+        use_kernels: bool = False
+        """Let transformers fetch compiled kernels from the hub, and train with them."""
         config: Options = {}
         """Changes to its transformers config, such as {num_hidden_layers: 4}."""
+
+        @model_validator(mode="after")
+        def _quantizes_a_frozen_checkpoint(self) -> Self:
+            if self.quantize and not self.lora:
+                raise invalid_at(("quantize",), "freezes the weights, so nothing would train.", "add `lora: {r: 16}`.")
+            if self.quantize and not self.pretrained:
+                raise invalid_at(("quantize",), "needs pretrained weights.", "remove it, or `pretrained: false`.")
+            return self
 
     settings: Settings
     lowers_pretrained_lr = False
@@ -95,13 +108,11 @@ class Hf(Backbone):
         self.is_multimodal = self._predicts_next and hasattr(config, "vision_config")
         self.auto_class = self._auto_class(config)
         self.text = next((field_input for field_input in self.inputs.values() if field_input.modality == "text"), None)
-        is_half = settings.lora and getattr(config, "dtype", None) == blueprint.frozen_dtype
+        dtype = pretrained.frozen_dtype(config, blueprint.frozen_dtype) if settings.lora else None
+        options = {"quantize": bool(settings.quantize), "use_kernels": settings.use_kernels}
         with torch.device("meta") if blueprint.on_meta_device else nullcontext():
-            weights, dtype = (
-                settings.pretrained and not blueprint.on_meta_device,
-                blueprint.frozen_dtype if is_half else None,
-            )
-            self.model = pretrained.transformers(name, "model", self.auto_class, config, weights, dtype)
+            weights = settings.pretrained and not blueprint.on_meta_device
+            self.model = pretrained.transformers(name, "model", self.auto_class, config, weights, dtype, **options)
             new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else []
         self.packed_body = None
         if self.text and len(self.inputs) == 1:
@@ -222,9 +233,8 @@ class Hf(Backbone):
             named = {name: new_ids for name, part in model.named_modules() if part in tables}
             options["trainable_token_indices"] = new_ids if is_tied else named  # type: ignore[assignment]
         with torch.device("meta") if self.blueprint.on_meta_device else nullcontext():
-            adapted = add_lora(
-                model, self.settings.lora, self.packed_body.body if self.packed_body else model.base_model, **options
-            )
+            body = self.packed_body.body if self.packed_body else model.base_model
+            adapted = add_lora(model, self.settings.lora, body, self.blueprint.pretrained, **options)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from sennit.errors import SennitError, first_line, listing, log, note, plural, quote
+from sennit.models.pretrained import quantizing
+from sennit.models.pretrained.hub import model_missing, quietly, read_json, timm_name
 
 _WRAPPERS = r"^(?:(?:module|_orig_mod|_forward_module|base_model\.model)\.)+"
 _OPTIONAL = re.compile(r"(^|\.)(pooler|mask_token|num_batches_tracked)(\.|$)")
@@ -18,63 +20,12 @@ _DROPOUT_KEY, _DEPTH_KEY = re.compile("dropout|pdrop"), re.compile("drop_path|la
 _DUAL = ("text_config", "vision_config")
 
 
-def read_json(name: str, file: str) -> dict[str, Any] | None:
-    """A small file of a model, or None if it has none. A copy that is already here saves the trip to the hub."""
-    if Path(name).is_dir():
-        path: Any = Path(name) / file
-        return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
-    import huggingface_hub as hub
-
-    try:
-        path = hub.try_to_load_from_cache(name, file) or hub.hf_hub_download(name, file)
-    except Exception as error:
-        if file == "config.json":
-            raise _missing(name, error) from error
-        return None
-    return json.loads(Path(path).read_text(encoding="utf-8")) if isinstance(path, str) else None
-
-
-def _missing(name: str, error: Exception) -> SennitError:
-    cause = "there is no such folder" if Path(name).is_absolute() and not Path(name).exists() else first_line(error)
-    fix = "give a hub name such as facebook/dinov2-small or a model's folder, and check your connection and access."
-    return SennitError("model-missing", f"the model {quote(name, 300)} cannot be loaded: {cause}.", fix)
-
-
-def timm_name(name: str) -> str | None:
-    """What timm calls a model, if it is one of timm's."""
-    if "/" not in name and not Path(name).exists():
-        import timm
-
-        if timm.is_model(name):
-            return name
-    name = re.sub(r"^hf[-_]hub:", "", name)
-    if "architecture" not in (read_json(name, "config.json") or {}):
-        return None
-    return f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}"
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """What was loaded is reported here, in one line."""
-    from transformers.utils import logging
-
-    level, showed_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if showed_progress:
-            logging.enable_progress_bar()
-
-
 class Pretrained:
     """With `saved`, parts are built from the configs in a model folder, and nothing is downloaded."""
 
     def __init__(self, saved: Path | None = None, dropout: float | None = None, trains_new: bool = True) -> None:
         self.trains_new = trains_new
-        """Whether frozen parts train what their checkpoints lack. False for runs that began without that."""
+        """Whether frozen parts train what their checkpoints lack. It is false for runs of the first release alone."""
         self.lacking: dict[str, list[str]] = {}
         """By checkpoint, the weights that it does not hold, which start from random values."""
         self._dropout = dropout
@@ -110,6 +61,19 @@ class Pretrained:
         self._parts[key] = {"value": value} if self._saved is None else self._saved[key]
         return self._parts[key]["value"]
 
+    def record(self, key: str, value: Any) -> None:
+        """Keeps a JSON value for those who read the saved weights without building the model."""
+        self._parts[key] = {"value": value}
+
+    def frozen_dtype(self, config: Any, compute_dtype: torch.dtype) -> torch.dtype:
+        """Chooses what a model's weights are held in under LoRA. A run of the first release never rounded them."""
+        return compute_dtype if self.trains_new or config.dtype == compute_dtype else torch.float32
+
+    def dtype_in_training(self, part: str) -> torch.dtype:
+        """Gives what a saved part's frozen weights were held in while it was trained."""
+        assert self._saved is not None
+        return getattr(torch, self._saved[part].get("dtype") or "float32")
+
     def is_timm(self, name: str, part: str) -> bool:
         return "architecture" in self._saved.get(part, {}) if self._saved is not None else bool(timm_name(name))
 
@@ -124,7 +88,7 @@ class Pretrained:
             with quietly():
                 config = AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=True)
         except (OSError, ValueError) as error:
-            raise _missing(name, error) from error
+            raise model_missing(name, error) from error
         for part_config in _with_parts(config) if self._dropout is not None else ():
             for key, value in vars(part_config).items():
                 # Dropping whole layers is switched on by nobody but the model's authors.
@@ -133,21 +97,33 @@ class Pretrained:
         return config
 
     def transformers(
-        self, name: str, part: str, auto: str = "AutoModel", config: Any = None, weights: bool = True, dtype: Any = None
+        self,
+        name: str,
+        part: str,
+        auto: str = "AutoModel",
+        config: Any = None,
+        weights: bool = True,
+        dtype: torch.dtype | None = None,
+        *,
+        quantize: bool = False,
+        use_kernels: bool = False,
     ) -> Any:
-        """`part` names it within the model. Trained weights are fp32, whatever the checkpoint holds."""
+        """`part` names it within the model. It is in fp32 unless `dtype` is given, whatever the checkpoint holds."""
         import transformers
         from transformers.initialization import no_init_weights
 
         config = config or self.config(name, part)
+        quantizing.require_readable(config, name, quantize)
         is_dual = auto == "AutoModel" and all(hasattr(config, key) for key in _DUAL)
         model = self._shared.get((name, weights)) if is_dual else None
         if model is None:
             builder, dtype = getattr(transformers, auto), dtype or torch.float32
             try:
                 with quietly():
-                    if weights and not self.is_saved:
-                        model = self._with_weights(builder, name, config, dtype)
+                    if quantize:
+                        model = self._quantized(builder, name, config, dtype, weights, use_kernels)
+                    elif weights and not self.is_saved:
+                        model = self._with_weights(builder, name, config, dtype, use_kernels=use_kernels)
                     else:
                         with no_init_weights() if self.is_saved else nullcontext():
                             model = builder.from_config(config, dtype=dtype)
@@ -160,15 +136,37 @@ class Pretrained:
         self._parts[part] = model.config
         return model
 
-    def _with_weights(self, builder: Any, name: str, config: Any, dtype: torch.dtype) -> Any:
+    def _quantized(
+        self, builder: Any, name: str, config: Any, dtype: torch.dtype, weights: bool, use_kernels: bool
+    ) -> Any:
+        """Quantises each tensor as it is read, so that the whole model is never in memory at its full size."""
+        from transformers import BitsAndBytesConfig
+
+        model = quantizing.without_weights(builder, config, dtype)
+        if self._saved is not None:
+            quantizing.make_room(model, list(self._saved[quantizing.RECORD]["value"]))
+        elif not weights:
+            quantizing.make_room(model, quantizing.choose_layers(model, name))
+        else:
+            options = quantizing.loading_options(model, quantizing.choose_layers(model, name))
+            asked = None if getattr(config, "quantization_config", None) else BitsAndBytesConfig(**options)
+            more = {"quantization_config": asked, "device_map": {"": "cpu"}}
+            model = self._with_weights(builder, name, config, dtype, use_kernels=use_kernels, **more)
+            quantizing.take_over(model)
+        layers = quantizing.quantized_layers(model)
+        self.adopt(weight for layer in layers.values() for weight in layer.parameters())
+        self.record(quantizing.RECORD, {key: layer.is_transposed for key, layer in layers.items()})
+        return model
+
+    def _with_weights(self, builder: Any, name: str, config: Any, dtype: torch.dtype, **stated: Any) -> Any:
         def load(**more: Any) -> tuple[Any, list[str], list[str], list[str]]:
             options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True, "trust_remote_code": False}
             try:
-                model, info = builder.from_pretrained(name, output_loading_info=True, **options, **more)
+                model, info = builder.from_pretrained(name, output_loading_info=True, **options, **stated, **more)
             except ValueError:
                 raise
             except Exception as error:  # The hub, the disk and each weights format fail in their own ways.
-                raise _missing(name, error) from error
+                raise model_missing(name, error) from error
             new = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
             body = "" if model.base_model is model else f"{model.base_model_prefix}."
             lacking = [key for key in new if key.startswith(body) and not _OPTIONAL.search(key)]
@@ -184,7 +182,7 @@ class Pretrained:
             raise SennitError("weights-missing", message + others, "check that its config.json is that of its weights.")
         self.adopt(parameter for key, parameter in model.named_parameters() if key not in new)
         self.lacking[name] = new
-        report_loading(name, len(model.state_dict()) - len(new), new, unused)
+        report_loading(name, sum(".weight." not in key for key in model.state_dict()) - len(new), new, unused)
         return model
 
     def timm(self, name: str, part: str, size: tuple[int, int] | None, weights: bool = True) -> Any:
@@ -199,7 +197,7 @@ class Pretrained:
             except TypeError:  # Only transformers need to know the size.
                 model = timm.create_model(source, **options)
         except Exception as error:
-            raise _missing(name, error) from error
+            raise model_missing(name, error) from error
         if options["pretrained"]:
             self.adopt(model.parameters())
             report_loading(name, len(model.state_dict()), [], [])
