@@ -18,7 +18,7 @@ from sennit.config.tree import Written, leaves
 from sennit.data.columns import Record
 from sennit.data.fields.base import Field
 from sennit.data.fields.protocols import NamesFiles
-from sennit.data.io import storage
+from sennit.data.io import expanding, storage
 from sennit.data.sample import Sample
 from sennit.data.sources import listing
 from sennit.data.sources.files import FileSource
@@ -176,7 +176,7 @@ def _files_of(settings: Any) -> Iterator[str]:
         return
     for pattern in filter(os.path.isabs, as_list(settings.path)):
         with suppress(SennitError):  # What is missing cannot be replaced.
-            yield from storage.expand(pattern)
+            yield from expanding.expand(pattern)
     with suppress(SennitError, OSError):
         source = read(settings.changed(join=[], where={}, explode=None, stream=False))
         if isinstance(source, FileSource):

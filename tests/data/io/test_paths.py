@@ -6,7 +6,7 @@ import pytest
 from braceexpand import braceexpand
 
 from sennit.data import Media, read
-from sennit.data.io import near_matches, patterns, storage
+from sennit.data.io import expanding, patterns, similar_names
 from tests.helpers import refused, write_rows
 
 
@@ -25,7 +25,7 @@ def test_a_folder_that_exists_is_no_pattern(folder):
     files = [write_rows(f"{folder}/part [x]/{n}.jsonl", [{"n": n}]) for n in range(3)]
     write_rows("data 2/part x/9.jsonl", [{"n": 9}])
     for pattern in ("*.jsonl", "{0..2}.jsonl", "[0-2].jsonl", "{0,{1,2}}.json?"):
-        assert storage.expand(f"{folder}/part [x]/{pattern}") == files
+        assert expanding.expand(f"{folder}/part [x]/{pattern}") == files
     assert [row["n"] for row in read(f"{folder}/**/*.jsonl")] == [0, 1, 2]
     assert refused("source-missing", read, f"{folder}/part [x]/{{2..3}}.jsonl").file.endswith("/3.jsonl")
 
@@ -41,7 +41,7 @@ def test_accents_match_in_each_part_of_a_path():
             "données/*/noël/café.*",
             "données/été/*/{café,café}*",
         ):
-            assert all(Path(found).samefile(stored) for found in storage.expand(pattern))
+            assert all(Path(found).samefile(stored) for found in expanding.expand(pattern))
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,13 @@ def test_names_are_counted_as_they_expand(pattern):
 )
 def test_too_many_names_are_refused(pattern):
     for start in ("", "http://127.0.0.1:9/"):
-        assert "1,000,000" in refused("limit-braces", storage.expand, f"{start}{pattern}.tar").message
+        assert "1,000,000" in refused("limit-braces", expanding.expand, f"{start}{pattern}.tar").message
 
 
 def test_under_the_limit_the_first_missing_name_ends_the_search(monkeypatch):
     looked_at, lexists = [], os.path.lexists
     monkeypatch.setattr(os.path, "lexists", lambda path: looked_at.append(path) or lexists(path))
-    assert refused("source-missing", storage.expand, "{000..999}-{000..999}.tar").file == "000-000.tar"
+    assert refused("source-missing", expanding.expand, "{000..999}-{000..999}.tar").file == "000-000.tar"
     assert len(looked_at) < 20
 
 
@@ -119,7 +119,7 @@ def test_a_missing_file_names_its_cause(monkeypatch):
 def test_a_folder_is_listed_once_for_all_its_missing_files(monkeypatch):
     touch(*(f"set/{n}.png" for n in range(30)))
     listed, listdir = [], os.listdir
-    monkeypatch.setattr(near_matches, "_SMALL_FOLDER", 10)
+    monkeypatch.setattr(similar_names, "_SMALL_FOLDER", 10)
     monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
     for n in range(60):
         touch(f"set/downloaded-{n}")

@@ -14,7 +14,7 @@ import torch
 
 import sennit
 from sennit.data import ImageField, Loader, Media, read
-from sennit.data.io import storage
+from sennit.data.io import expanding, storage
 from tests.data.sources.test_sources import pixels, write_tar
 from tests.helpers import as_file, classify_config, picture, read_rows, refused, write_rows
 
@@ -254,9 +254,9 @@ def test_s3(files, monkeypatch):
         for path in ("rows.jsonl", "*.tar", "img", "img/?.jpg", "img/[012].jpg", "img/{0..2}.jpg"):
             assert torch.equal(pixels(f"s3://bucket/{path}"), files), path
         bucket.pipe({f"bucket/set [1]/{name}": b"" for name in ("a0", "a1", "a2", "b[0]")})
-        assert storage.expand("s3://bucket/set [1]/a[01]") == [f"s3://bucket/set [1]/a{n}" for n in (0, 1)]
-        assert storage.expand("s3://bucket/set [1]/b[0]") == ["s3://bucket/set [1]/b[0]"]
-        refused("source-missing", storage.expand, "s3://bucket/img/[89].jpg")
+        assert expanding.expand("s3://bucket/set [1]/a[01]") == [f"s3://bucket/set [1]/a{n}" for n in (0, 1)]
+        assert expanding.expand("s3://bucket/set [1]/b[0]") == ["s3://bucket/set [1]/b[0]"]
+        refused("source-missing", expanding.expand, "s3://bucket/img/[89].jpg")
         denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:*", "Resource": "arn:aws:s3:::bucket/img/1.jpg"}
         bucket.call_s3("put_bucket_policy", Bucket="bucket", Policy=json.dumps({"Statement": [denial]}))
         assert "403" in refused("media-missing", Media.of("s3://bucket/img/1.jpg", "").read).message

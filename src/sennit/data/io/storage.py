@@ -1,7 +1,6 @@
 """Bytes from a disk or a URL. A file that is absent or denied is the data's fault; any other failure is retried."""
 
 import errno
-import glob
 import gzip
 import os
 import stat
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
 from sennit.config.settings import is_url
-from sennit.data.io import near_matches, patterns
+from sennit.data.io import near_matches, similar_names
 from sennit.errors import Place, SennitError, first_line, redacted
 from sennit.files import display
 from sennit.hashing import file_digest
@@ -97,17 +96,17 @@ def _final_answer(url: str, error: Exception) -> NotFound | Denied | None:
     return Denied("read-failed", f"cannot be read: {answer}.", fix, Place(url))
 
 
-def _is_http(location: str) -> bool:
+def is_http(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
 
 
-def _remote(url: str) -> tuple["AbstractFileSystem", str]:
+def filesystem_of(url: str) -> tuple["AbstractFileSystem", str]:
     from sennit.data.io.remote import filesystem
 
     try:
         return filesystem(url)
     except (ImportError, ValueError) as error:
-        if _is_http(url) and isinstance(error, ValueError):
+        if is_http(url) and isinstance(error, ValueError):
             # The error would quote a password that holds a slash, which it takes for a port.
             message, fix = "is not a valid URL.", "correct it. In a password, write / ? # as %2F %3F %23."
             raise Denied("read-failed", message, fix, Place(url)) from None
@@ -118,7 +117,7 @@ def _remote(url: str) -> tuple["AbstractFileSystem", str]:
 def read_bytes(location: str, offset: int = 0, size: int | None = None) -> bytes:
     def read() -> bytes:
         if is_url(location):
-            system, path = _remote(location)
+            system, path = filesystem_of(location)
             if size is None:
                 return system.cat_file(path)
             data = system.cat_file(path, start=offset, end=offset + size)
@@ -138,7 +137,7 @@ def stamp(location: str) -> str:
     def look() -> str:
         if not is_url(location):
             return _local_stamp(location)
-        system, path = _remote(location)
+        system, path = filesystem_of(location)
         system.invalidate_cache(path)
         info = system.info(path)
         return ":".join(str(info.get(key)) for key in ("size", "ETag", "mtime", "LastModified", "Last-Modified"))
@@ -183,7 +182,7 @@ def open_seekable(location: str) -> IO[bytes]:
         return Path(location).open("rb")
     from sennit.data.io.remote import open_remote
 
-    system, path = _remote(location)
+    system, path = filesystem_of(location)
     return open_remote(system, path, lambda action: retrying(location, action), _REMOTE_BLOCK)
 
 
@@ -202,86 +201,16 @@ def join(folder: str, name: str) -> str:
 def is_folder(location: str) -> bool:
     if not is_url(location):
         return os.path.isdir(location)  # noqa: PTH112 - Path raises for a name that is too long
-    if _is_http(location):
+    if is_http(location):
         return False
-    system, path = _remote(location)
+    system, path = filesystem_of(location)
     return bool(retrying(location, lambda: system.isdir(path)))
 
 
 def remote_files(folder: str) -> list[str]:
     """Lists the names of all files beneath a URL, relative to it."""
-    system, path = _remote(folder)
+    system, path = filesystem_of(folder)
     return [name[len(path) :].lstrip("/") for name in retrying(folder, lambda: system.find(path))]
-
-
-def expand(pattern: str) -> list[str]:
-    """Lists the files and folders that a path, a glob or a list in braces such as `{00..15}.tar` names.
-
-    The longest start of it that exists is taken as it is written, so a folder may be called `data [2024]`.
-    """
-    prefix, rest = _split_at_pattern(pattern)
-    if not patterns.has_braces(rest):
-        return _matches(prefix, rest)
-    found: list[str] = []
-    for name in patterns.expand_braces(prefix, rest):
-        found += _matches(*_split_at_pattern(name))
-        if len(found) == 1 and is_url(name):
-            _require(found[0])  # Rather than after a million more names.
-    return found
-
-
-def _require(url: str) -> None:
-    try:
-        stamp(url)
-    except FileNotFoundError:
-        if not is_folder(url):
-            raise missing(url) from None
-
-
-def _split_at_pattern(pattern: str) -> tuple[str, str]:
-    """Returns the longest start that exists, as its file system spells it, and the rest."""
-    if _is_http(pattern):
-        return "", pattern
-    slashed = pattern if is_url(pattern) else pattern.replace(os.sep, "/")
-    end = len(pattern)
-    while end:
-        start = pattern[:end]
-        if existing := _on_server(start) if is_url(pattern) else near_matches.on_disk(start):
-            return existing, pattern[end:]
-        end = slashed.rfind("/", 0, end - 1) + 1
-    return "", pattern
-
-
-def _on_server(url: str) -> str | None:
-    """Returns the URL if something is there. No request is made unless it could be a pattern."""
-    if not is_url(url) or not (patterns.has_wildcards(url.partition("?versionId=")[0]) or patterns.has_braces(url)):
-        return url
-    system, path = _remote(url)
-    try:
-        return url if retrying(url, lambda: system.exists(path)) else None
-    except (Denied, FileNotFoundError):
-        return None
-
-
-def _matches(prefix: str, rest: str) -> list[str]:
-    pattern = prefix + rest
-    # On the web, only a listing page can be searched, `?` starts the query, and brackets are part of a name.
-    if (not rest and prefix) or (_is_http(pattern) and "*" not in pattern.partition("?")[0]):
-        return [pattern]
-    if is_url(pattern):
-        system, path = _remote(glob.escape(prefix) + rest)
-        system.invalidate_cache()
-        try:
-            matches = set(map(system.unstrip_protocol, retrying(pattern, lambda: system.glob(path))))
-        except FileNotFoundError:
-            matches = set()
-    else:
-        matches = set()
-        for spelling in near_matches.spellings(rest):
-            matches.update(glob.glob(glob.escape(prefix) + spelling, recursive=True))  # noqa: PTH207
-    if not matches:
-        raise missing(pattern)
-    return sorted(matches)
 
 
 def _is_in_another_project(match: str, location: str) -> bool:
@@ -297,6 +226,6 @@ def missing(location: str) -> SennitError:
         cause, match = near_matches.explain(location)
         if match and _is_in_another_project(match, location):
             cause, match = "does not exist", None
-        if match := match or near_matches.closest_beside(location):
+        if match := match or similar_names.closest_beside(location):
             fix = f'did you mean "{Path(match).name if parent(match) == parent(location) else display(match)}"?'
     return SennitError("source-missing", f"{cause}.", fix, Place(display(location)))

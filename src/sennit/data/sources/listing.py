@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sennit.config.settings import is_url
 from sennit.data import cache
-from sennit.data.io import storage
+from sennit.data.io import expanding, storage
 from sennit.errors import Finding, Severity, plural
 from sennit.files import display, is_run_folder
 
@@ -37,7 +37,7 @@ def expand(patterns: Iterable[str]) -> Listing:
     """Lists the files and folders that some paths and patterns name. A pattern matches nothing that sennit wrote."""
     listing = Listing()
     for pattern in patterns:
-        matches = storage.expand(pattern)
+        matches = expanding.expand(pattern)
         if is_url(pattern) or matches == [pattern]:
             listing.paths += matches
         else:

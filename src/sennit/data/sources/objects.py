@@ -11,7 +11,7 @@ _PLAIN = SourceSettings()
 
 
 def as_record(item: object) -> Record:
-    """A tuple's columns are "0", "1" and so on, and a bare string is a `text`."""
+    """Returns an item as a record. A tuple's columns are "0", "1" and so on, and a bare string is a `text`."""
     if isinstance(item, BadSample):
         raise item
     if isinstance(item, Mapping):
