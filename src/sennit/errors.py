@@ -5,6 +5,7 @@ import importlib
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -207,7 +208,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 def closest(word: str, options: Iterable[str]) -> str | None:
     by_lower = {option.lower(): option for option in options}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.65)
+    matches = difflib.get_close_matches(unicodedata.normalize("NFKC", word).lower(), by_lower, n=1, cutoff=0.65)
     return by_lower[matches[0]] if matches else None
 
 

@@ -14,6 +14,8 @@ DecimalMark = Literal[".", ","]
 _LONGEST_NUMBER = 400
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _SIGNED = re.compile(r"([-+]?) ?([\d.,' ]*\d[.,]?)([eE][-+]?\d+)?")
+_MINUS_AFTER = re.compile(r"\d[.,]\d+-$")
+"""As SAP and bank statements write it. "65-" may be an open range, and "12,-" is a whole price."""
 _OTHER_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'", "\u066b": ".", "\u066c": " "})
 
 
@@ -39,6 +41,8 @@ def readings(text: str) -> dict[DecimalMark, float]:
     text = "".join(character for character in text if unicodedata.category(character) != "Sc").strip()
     if text.startswith("(") and text.endswith(")"):  # An accountant's minus.
         text = f"-{text[1:-1].strip()}"
+    elif _MINUS_AFTER.search(text):
+        text = f"-{text[:-1].strip()}"
     signed = _SIGNED.fullmatch(text)
     if not signed:
         return {}

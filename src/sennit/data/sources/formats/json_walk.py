@@ -50,6 +50,8 @@ class Walker:
     def items(self) -> Iterator[Item]:
         if self._peek() == "[":
             yield from self._list(None)
+        elif self._peek() not in ("{", ""):
+            raise self._error("Other text stands before the opening [ or {")
         else:
             self._take("{")
             for _ in self._members("}"):
