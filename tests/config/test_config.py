@@ -194,3 +194,17 @@ def test_a_config_as_windows_saves_it(encoding):
     assert read_config("c.yaml")[0].output.endswith("café")
     Path("c.yaml").write_text(BASE + "output: café x", "cp1252")
     assert "UTF-8" in refused("config-syntax", read_config, "c.yaml").fix
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "fix"),
+    [
+        ("task: classify\nseed:\u00a03\noutput: run", 2, "no-break space in column 6"),
+        ("task\uff1aclassify\nseed: 3", 1, "fullwidth colon in column 5"),
+        ("```yaml\ntask: classify\n```", 1, "```"),
+    ],
+)
+def test_what_pasting_does_to_yaml_is_named(text, line, fix):
+    Path("pasted.yaml").write_text(text, encoding="utf-8")
+    finding = refused("config-syntax", read_config, "pasted.yaml")
+    assert (finding.line, fix in finding.fix) == (line, True)

@@ -20,7 +20,10 @@ __all__ = ["app", "data", "main", "runs"]
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         finding = record.args[0] if isinstance(record.args, tuple) and record.args else None
-        _say(finding) if isinstance(finding, Finding) else console().print(printable(record.getMessage()))
+        if isinstance(finding, Finding):
+            _say(finding)
+        else:
+            console().print(printable(record.getMessage()))
 
 
 def _say(finding: Finding) -> None:
@@ -42,7 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     tune()
     try:
-        app([each for each in arguments if each != "--debug"], prog_name="sennit")
+        app([argument for argument in arguments if argument != "--debug"], prog_name="sennit")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:

@@ -58,13 +58,13 @@ def is_first_rank() -> bool:
     return int(os.environ.get("RANK", 0)) == 0
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     if is_first_rank():
         print(json.dumps(redacted_tree(value), default=lambda other: redacted(str(other))), flush=True)
 
 
-def say(*things: Any) -> None:
+def say(*parts: object) -> None:
     from sennit.reporting.terminal import output
 
     if is_first_rank():
-        output().print(*(redacted(thing) if isinstance(thing, str) else thing for thing in things))
+        output().print(*(redacted(part) if isinstance(part, str) else part for part in parts))

@@ -97,9 +97,10 @@ def show(
 
     sheet = output or (None if as_json else cache.last_sheet())
     shown = inspection.show(config, *overrides or (), split=split, step=step, sheet=sheet)
-    print_json(shown) if as_json else say(
-        step_text(shown), f"\nThe pictures are in {sheet}." if "sheet" in shown else ""
-    )
+    if as_json:
+        print_json(shown)
+    else:
+        say(step_text(shown), f"\nThe pictures are in {sheet}." if "sheet" in shown else "")
 
 
 @app.command(epilog="Example: sennit prepare config.yaml")
@@ -144,16 +145,14 @@ def config(
     if config is None:
         raise typer.BadParameter("give a CONFIG, or --schema.")
     tree, rows = describing.resolved(config, overrides or ())
-    return (
-        print_json(tree)
-        if as_json
-        else say(table(["key", "value", "from"], [(k, quote(v, 300), o) for k, v, o in rows]))
-    )
+    if as_json:
+        return print_json(tree)
+    return say(table(["key", "value", "from"], [(key, quote(value, 300), origin) for key, value, origin in rows]))
 
 
 @app.command("list", epilog="Example: sennit list")
 def list_components() -> None:
-    """List the recipes, tasks, models, fields and sources."""
+    """List the recipes, tasks, models, fields, sources, metrics and losses."""
     from sennit import registry
     from sennit.config.loading import RECIPES, recipes
     from sennit.reporting.terminal import table
@@ -162,8 +161,9 @@ def list_components() -> None:
         (name, (RECIPES / f"{name}.yaml").read_text(encoding="utf-8").partition("\n")[0][2:]) for name in recipes()
     ]
     say(table(["recipe", ""], summaries))
-    for kind in ("task", "model", "field", "source", "callback"):
-        say(f"\n{kind}s: {', '.join(registry.names(kind))}")
+    for kind in ("task", "model", "field", "source", "metric", "loss", "callback"):
+        heading = "losses" if kind == "loss" else f"{kind}s"
+        say(f"\n{heading}: {', '.join(registry.names(kind))}")
 
 
 @app.command(epilog="Example: sennit cache clear")
@@ -175,6 +175,9 @@ def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list"
     if action == "clear":
         store.clear()
     entries = store.entries()
-    sizes = {kind: [entry.size for entry in entries if entry.kind == kind] for kind in store.KINDS}
+    rows = []
+    for kind in store.KINDS:
+        sizes = [entry.size for entry in entries if entry.kind == kind]
+        rows.append((kind, len(sizes), f"{sum(sizes) / 1e6:,.1f}"))
     say(f"{store.root()}, limited to {store.limit() / 1e9:g} GB")
-    say(table(["kind", "entries", "MB"], [(kind, len(own), f"{sum(own) / 1e6:,.1f}") for kind, own in sizes.items()]))
+    say(table(["kind", "entries", "MB"], rows))

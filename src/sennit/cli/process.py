@@ -50,7 +50,7 @@ def memory_limit() -> Iterator[None]:
 
 
 def _allowed_bytes() -> int:
-    """The limit counts what is mapped, so what libraries have mapped and not touched is added to the share."""
+    """Returns this process's share of memory, plus what libraries have mapped and not touched, which counts too."""
     import psutil
 
     total = psutil.virtual_memory().total

@@ -51,8 +51,8 @@ def evaluate(
         return print_json(result)
     ranges = {name: f"{low:.3f} to {high:.3f}" for name, (low, high) in result["intervals"].items()}
     rows = [(name, float(value), ranges.get(name)) for name, value in result["metrics"].items()]
-    for name, own in result.get("reliance", {}).items():
-        rows.append((f"drop with {name} shuffled", own["drop"], f"{own['low']:.3f} to {own['high']:.3f}"))
+    for name, effect in result.get("reliance", {}).items():
+        rows.append((f"drop with {name} shuffled", effect["drop"], f"{effect['low']:.3f} to {effect['high']:.3f}"))
     say(f"{result['split']}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out")
     return say(table(["metric", "value", "95% interval"], rows))
 
@@ -106,7 +106,7 @@ def predict(
 
 
 def _with_settings(rows: list[Any], overrides: list[str]) -> Any:
-    """Files as the settings of a source, or one row as it is."""
+    """Returns files as the settings of a source, and one row as it is."""
     from sennit.config.loading import load_tree
     from sennit.config.validation import validated
     from sennit.data.sources.base import source_settings
@@ -123,7 +123,7 @@ def _with_settings(rows: list[Any], overrides: list[str]) -> Any:
 
 
 def _rows(inputs: list[str]) -> list[Any]:
-    pairs = [each.partition("=") for each in inputs if re.match(r"[^/\\?]+=", each) and not Path(each[:200]).exists()]
+    pairs = [text.partition("=") for text in inputs if re.match(r"[^/\\?]+=", text) and not Path(text[:200]).exists()]
     if not inputs or 0 < len(pairs) < len(inputs):
         raise ConfigError(
             "config-override",
@@ -139,7 +139,7 @@ class _Tally:
     failed: int = 0
 
     def counted(self, results: Iterable[dict[str, Any]], earlier: Path | None) -> Iterator[dict[str, Any]]:
-        """If no row succeeds it ends in an error, so that the file `earlier` is not replaced."""
+        """Yields the results. If none is good it ends in an error, so that the file `earlier` is not replaced."""
         first_error = ""
         for result in results:
             self.failed += "error" in result
@@ -176,7 +176,10 @@ def compare(runs: Annotated[list[Path], typer.Argument(help="Run folders.")], as
     found = comparison.compare(runs)
     rows = [(key, *(quote(value, 60).strip('"') for value in values)) for key, values in found["settings"].items()]
     rows += [("",), *((key, *values) for key, values in found["metrics"].items())]
-    print_json(found) if as_json else say(table(["", *found["runs"]], rows))
+    if as_json:
+        print_json(found)
+    else:
+        say(table(["", *found["runs"]], rows))
 
 
 @app.command(epilog="Example: sennit report runs/fashion")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sennit.config.tree import Key, Written, from_python, leaves
+from sennit.config.tree import Key, Tree, Written, from_python, leaves
 from sennit.errors import ConfigError, first_line, quote
 
 MAX_REFERENCES, MAX_CHARACTERS = 1000, 1_000_000
@@ -15,17 +15,17 @@ _OPENING = re.compile(r"(\\*)\$\{")
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:(?!oc\.env\b)[\w.]+:\s*['\"]?)?(\.*)([\w.\[\]-]*)")
 
 
-def escaped(value: Any) -> Any:
-    """Plain values, written so that reading them as a config gives them back."""
+def escaped(value: object) -> Any:
+    """Returns plain values, written so that reading them as a config gives them back."""
     return _map_texts(value, lambda text: _OPENING.sub(r"\1\1\\${", text))
 
 
-def unescaped(value: Any) -> Any:
-    """The reverse of `escaped`."""
+def unescaped(value: object) -> Any:
+    """Undoes `escaped`."""
     return _map_texts(value, lambda text: _OPENING.sub(lambda found: "\\" * (len(found[1]) // 2) + "${", text))
 
 
-def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+def _map_texts(value: object, change: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -33,8 +33,8 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def interpolate(tree: dict[str, Any]) -> dict[str, Any]:
-    """Resolve the references in `tree`, in place."""
+def interpolate(tree: Tree) -> Tree:
+    """Resolves the references in `tree`, in place."""
     pending = [(key, value) for key, value in leaves(tree) if "${" in str(value)]
     if not pending:
         return tree
@@ -67,13 +67,13 @@ def interpolate(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _first_with_reference(value: Any) -> Written:
-    return (
-        _first_with_reference(next(item for item in value if "${" in str(item))) if isinstance(value, list) else value
-    )
+    while isinstance(value, list):
+        value = next(item for item in value if "${" in str(item))
+    return value
 
 
 def _is_on_disk(text: str) -> bool:
-    """Whether the text is a path through a file or folder that has `${` in its name."""
+    """Tells whether the text is a path through a file or folder that has `${` in its name."""
     path = re.match(r".*\$\{[^/\\]*", text)
     folder = text.origin.folder if isinstance(text, Written) else Path.cwd()
     return bool(path and "\0" not in text and os.path.lexists(folder / path[0]))
@@ -82,7 +82,7 @@ def _is_on_disk(text: str) -> bool:
 class _Costs:
     """Counts the work that resolving would be, without doing it, and refuses a config that passes the limits."""
 
-    def __init__(self, tree: dict[str, Any]) -> None:
+    def __init__(self, tree: Tree) -> None:
         self.tree, self.references, self.characters = tree, 0, 0
 
     def add(self, key: Key, written: Written) -> None:
@@ -107,7 +107,7 @@ class _Costs:
                         waiting.append((target, resolving | {leaf}))
 
     def _nearest(self, key: Key) -> tuple[Key, Any]:
-        """The longest start of `key` that the tree has, and its value."""
+        """Returns the longest start of `key` that the tree has, and its value."""
         node: Any = self.tree
         found: list[str | int] = []
         for part in key:

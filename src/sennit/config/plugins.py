@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -18,12 +19,13 @@ from sennit.hashing import digest, file_digest
 _MODULE_PREFIX = "sennit_plugin_"
 
 
-def plugin_names(plugins: Any) -> list[str]:
+def plugin_names(plugins: object) -> list[str]:
     """Lists modules by their names, and files by their absolute paths."""
     return [absolute(plugin) if str(plugin).endswith(".py") else str(plugin) for plugin in as_list(plugins)]
 
 
-def load_plugins(plugins: Any) -> list[str]:
+def load_plugins(plugins: object) -> list[str]:
+    """Imports one plugin or a list of them, and returns their names."""
     for plugin, name in zip(as_list(plugins), plugin_names(plugins), strict=True):
         _import(name, plugin.origin.place if isinstance(plugin, Written) else Place())
     return list(dict.fromkeys(plugin_names(plugins)))
@@ -83,7 +85,7 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _function(value: Any) -> Any:
+def _function(value: object) -> Callable[..., Any] | str:
     if callable(value):
         return value
     home, colon, name = str(value).rpartition(":")
@@ -93,7 +95,7 @@ def _function(value: Any) -> Any:
     return f"{absolute(home) if home.endswith('.py') else home}:{name}"
 
 
-def _function_name(value: Any) -> str:
+def _function_name(value: Callable[..., Any] | str) -> str:
     return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
 
 
@@ -101,7 +103,8 @@ Function = Annotated[Any, PlainValidator(_function), PlainSerializer(_function_n
 """A callable, or its name as `file.py:name` or `module:name`."""
 
 
-def load_function(function: Any) -> Any:
+def load_function(function: Callable[..., Any] | str) -> Callable[..., Any]:
+    """Returns the callable that a Function setting names."""
     if callable(function):
         return function
     home, _, name = function.rpartition(":")

@@ -15,7 +15,7 @@ from sennit.errors import closest, listing, quote
 
 
 def invalid(message: str, fix: str = "", code: str = "config-value") -> PydanticCustomError:
-    """What a validator raises. The key and its place are added to `message` later."""
+    """Returns the error for a validator to raise. The key and its place are added to `message` later."""
     return PydanticCustomError("sennit", "{message}", {"message": message, "fix": fix, "code": code})
 
 
@@ -24,12 +24,12 @@ def _at(key: Key, error: PydanticCustomError) -> InitErrorDetails:
 
 
 def invalid_at(key: Key, message: str, fix: str = "", code: str = "config-value") -> ValidationError:
-    """As `invalid`, for a key beneath the one being validated."""
+    """Returns the same as `invalid`, for a key beneath the one being validated."""
     return ValidationError.from_exception_data("settings", [_at(key, invalid(message, fix, code))])
 
 
 class Settings(BaseModel):
-    """Validated, unchangeable settings. An unknown key is an error that names the nearest known one."""
+    """Holds validated settings that cannot be changed. An unknown key is an error that names the nearest known one."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -45,7 +45,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _name_unknown_keys(cls, value: Any, validate: Callable[[Any], Self]) -> Self:
+    def _name_unknown_keys(cls, value: object, validate: Callable[[object], Self]) -> Self:
         if cls.shorthand and isinstance(value, str):
             value = {cls.shorthand: value}
         if not isinstance(value, Mapping) or cls.model_config.get("extra") == "allow":
@@ -68,19 +68,19 @@ class Settings(BaseModel):
                 errors.append(InitErrorDetails(type=error, loc=detail["loc"], input=detail["input"]))
         raise ValidationError.from_exception_data(cls.__name__, errors)
 
-    def changed(self, **changes: Any) -> Self:
-        """A validated copy with some keys set."""
+    def changed(self, **changes: object) -> Self:
+        """Returns a validated copy with some keys set."""
         return self.model_validate({key: getattr(self, key) for key in self.model_fields_set} | changes)
 
 
 class ComponentSettings(Settings):
-    """Settings of a class that a config picks by `type`."""
+    """Holds the settings of a class that a config picks by `type`."""
 
     type: str = ""
 
 
-def component(kind: str, value: Any, default_type: str | None = None) -> Any:
-    """Validate `{type: x, ...}`, or a bare `x`, against the settings of the class registered as x."""
+def component(kind: str, value: object, default_type: str | None = None) -> Any:
+    """Validates `{type: x, ...}`, or a bare `x`, against the settings of the class registered as x."""
     if isinstance(value, ComponentSettings):
         return value
     node = {"type": value} if isinstance(value, str) else value
@@ -100,21 +100,21 @@ def is_url(path: str) -> bool:
 
 
 def absolute(path: Any) -> Any:
-    """A path made absolute from where it was written."""
+    """Makes a path absolute from where it was written. URLs and other values are returned as they are."""
     if not isinstance(path, str | os.PathLike) or is_url(os.fspath(path)):
         return path
     folder = path.origin.folder if isinstance(path, Written) else Path.cwd()
     return os.path.normpath(folder / Path(path).expanduser())
 
 
-def _name_or_folder(value: Any) -> Any:
+def _name_or_folder(value: object) -> object:
     if not isinstance(value, str | os.PathLike):
         return value
     is_path = re.match(r"[./~\\]", os.fspath(value)) or Path(absolute(value)).exists()
     return absolute(value) if is_path else os.fspath(value)
 
 
-def _count_or_share(value: Any) -> int | str:
+def _count_or_share(value: object) -> int | str:
     text = str(value).replace(" ", "")
     if re.fullmatch(r"\d+", text):
         return int(text)
@@ -124,22 +124,22 @@ def _count_or_share(value: Any) -> int | str:
 
 
 def share_of(amount: int | str, total: int) -> int:
-    """A CountOrShare as a count, rounded down."""
+    """Returns a CountOrShare as a count, rounded down."""
     return amount if isinstance(amount, int) else int(float(amount[:-1]) * total / 100 + 1e-9)
 
 
 def _count_or_auto(least: int) -> PlainValidator:
-    def validate(value: Any) -> int | str:
+    def validate(value: object) -> int | str:
         if value == "auto":
             return "auto"
-        if re.fullmatch(r"\d+", str(value)) and int(value) >= least:
-            return int(value)
+        if re.fullmatch(r"\d+", str(value)) and int(str(value)) >= least:
+            return int(str(value))
         raise invalid(f"is {quote(typed(value))}.", f'write "auto" or a whole number from {least}.')
 
     return PlainValidator(validate)
 
 
-def _one_or_more(value: Any) -> str | list[str]:
+def _one_or_more(value: object) -> str | list[str]:
     if isinstance(value, str):
         return str(value)
     if isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
@@ -147,8 +147,10 @@ def _one_or_more(value: Any) -> str | list[str]:
     raise invalid(f"is {quote(value)}.", "write a text or a list of texts, in quotes if it holds `{`.")
 
 
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def as_list(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 LocalPath = Annotated[str, BeforeValidator(absolute)]

@@ -10,6 +10,8 @@ from typing import Any, Self
 from sennit.errors import Place
 
 Key = tuple[str | int, ...]
+Tree = dict[str, Any]
+"""Its values are Written scalars, Python objects, and lists and trees of those."""
 
 _KEPT_BY_A_NEW_TYPE: dict[Key, tuple[str, ...]] = {
     ("model",): ("encoders",),  # They belong to the fields, so comparing models takes one override.
@@ -26,7 +28,7 @@ class Origin:
 
 
 class Written(str):
-    """A key or scalar, still text. The schema gives it a type: `no` can be a label, and `1e-4` is a number."""
+    """Keeps a key or scalar as text until the schema types it: `no` can be a label, and `1e-4` is a number."""
 
     origin: Origin
     quoted: bool
@@ -39,16 +41,17 @@ class Written(str):
 
 
 class Dropped(Written):
-    """The `false` that removes a field, with what the field was."""
+    """Stands for the `false` that removes a field, and remembers what the field was."""
 
-    was: Any
+    was: object
 
 
-def is_false(value: Any) -> bool:
+def is_false(value: object) -> bool:
     return isinstance(value, str | bool) and str(value).lower() == "false"
 
 
-def from_python(value: Any, origin: Origin) -> Any:
+def from_python(value: object, origin: Origin) -> Any:
+    """Returns Python values as a tree in which every text was written at `origin`."""
     if isinstance(value, Mapping):
         return {Written.at(str(key), origin): from_python(item, origin) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -56,8 +59,8 @@ def from_python(value: Any, origin: Origin) -> Any:
     return Written.at(os.fspath(value), origin, quoted=True) if isinstance(value, str | os.PathLike) else value
 
 
-def typed(value: Any) -> Any:
-    """Give types by their looks to values that no schema describes."""
+def typed(value: object) -> Any:
+    """Gives types by their looks to values that no schema describes."""
     if isinstance(value, Mapping):
         return {str(key): typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -75,7 +78,7 @@ def typed(value: Any) -> Any:
 
 
 def _main_key(key: Key) -> str | None:
-    """The key that a bare string at this place stands for."""
+    """Returns the key that a bare string at this place stands for."""
     match key:
         case ("model", "encoders", _):
             return "name"
@@ -86,8 +89,8 @@ def _main_key(key: Key) -> str | None:
     return None
 
 
-def merge(below: Any, above: Any, key: Key = ()) -> Any:
-    """Lay `above` over `below`. Mappings merge, unless `type` changes; everything else is replaced."""
+def merge(below: object, above: object, key: Key = ()) -> Any:
+    """Lays `above` over `below`. Mappings merge, unless `type` changes; everything else is replaced."""
     if isinstance(below, list) and isinstance(above, dict) and above and all(name.isdigit() for name in above):
         items = dict(enumerate(below))
         for name, value in above.items():
@@ -114,7 +117,7 @@ def merge(below: Any, above: Any, key: Key = ()) -> Any:
 
 
 def origin_of(tree: Any, key: Key) -> tuple[Origin | None, bool]:
-    """Where the deepest stated part of `key` was written, and whether that is all of it."""
+    """Returns where the deepest stated part of `key` was written, and whether that is all of it."""
     origin = None
     for depth, part in enumerate(key):
         if isinstance(tree, dict) and part in tree:
@@ -126,7 +129,8 @@ def origin_of(tree: Any, key: Key) -> tuple[Origin | None, bool]:
     return origin, True
 
 
-def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+def leaves(tree: object, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Yields each value with its key. A list that holds no mapping is one value."""
     if isinstance(tree, Mapping) and tree:
         for name, value in tree.items():
             yield from leaves(value, (*key, name))
@@ -141,7 +145,8 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
-def differences(old: Any, new: Any) -> dict[str, tuple[Any, Any]]:
-    """Dotted key -> (old value, new value), for every value that differs."""
-    before, after = ({dotted(key): value for key, value in leaves(tree)} for tree in (old, new))
+def differences(old: object, new: object) -> dict[str, tuple[object, object]]:
+    """Returns the old and the new value for each dotted key at which two trees differ."""
+    before = {dotted(key): value for key, value in leaves(old)}
+    after = {dotted(key): value for key, value in leaves(new)}
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}

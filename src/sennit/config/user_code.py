@@ -12,7 +12,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def raised_at(error: BaseException) -> Place | None:
-    """The innermost line that is not of sennit, Python or an installed package, along the chain of causes."""
+    """Returns the innermost line along the chain of causes that is not of sennit, Python or an installed package."""
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     not_the_users = [_PACKAGE, *map(Path, installed)]
     place = None

@@ -61,8 +61,8 @@ _ELSEWHERE = {
 }
 
 
-def validated(build: Callable[[Any], T], tree: Any, prefix: Key = ()) -> T:
-    """`build(tree)`, with a ConfigError in place of pydantic's. `prefix` is where `tree` stands in a config."""
+def validated(build: Callable[[Any], T], tree: object, prefix: Key = ()) -> T:
+    """Calls `build(tree)`, and raises a ConfigError for pydantic's. `prefix` is where `tree` stands in a config."""
     try:
         return build(tree)
     except ValidationError as error:
@@ -70,12 +70,12 @@ def validated(build: Callable[[Any], T], tree: Any, prefix: Key = ()) -> T:
         raise ConfigError.of(sorted(findings, key=lambda found: (found.file or "", found.line or 0))) from None
 
 
-def problem_at(tree: Any, key: Key, code: str, message: str, fix: str) -> Finding:
+def problem_at(tree: object, key: Key, code: str, message: str, fix: str) -> Finding:
     origin, _ = origin_of(tree, key)
     return Finding(code, "error", message, fix, *(origin.place if origin else Place()))
 
 
-def _finding(detail: ErrorDetails, tree: Any, prefix: Key) -> Finding:
+def _finding(detail: ErrorDetails, tree: object, prefix: Key) -> Finding:
     key, context = detail["loc"], detail.get("ctx", {})
     name = dotted((*prefix, *key)) or "the config"
     code, fix = context.get("code", "config-value"), context.get("fix", "correct it.")
@@ -94,14 +94,15 @@ def _finding(detail: ErrorDetails, tree: Any, prefix: Key) -> Finding:
     return problem_at(tree, key, code, message, fix)
 
 
-def _other_name(tree: Any, key: Key) -> str | None:
+def _other_name(tree: object, key: Key) -> str | None:
+    """Returns the fix for an unknown key that MMF or another section has."""
     name = dotted(key)
     stated = [dotted(leaf) for leaf, _ in leaves(tree) if leaf[: len(key)] == key]
-    if moved := [
-        f"{_MMF_KEYS[old]} for {old}"
-        for old in _MMF_KEYS
-        if "." in old and any(f"{leaf}.".startswith(f"{old}.") for leaf in stated)
-    ]:
+    moved = []
+    for old, replacement in _MMF_KEYS.items():
+        if "." in old and any(f"{leaf}.".startswith(f"{old}.") for leaf in stated):
+            moved.append(f"{replacement} for {old}")
+    if moved:
         return f"these are MMF's keys. Use {'; '.join(moved)}."
     if new := _MMF_KEYS.get(name) or _MMF_KEYS.get(name.replace("trainer.", "training.", 1)):
         return f"that is MMF's key. Use {new}."

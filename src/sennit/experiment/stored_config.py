@@ -13,7 +13,7 @@ from typing import Any
 
 from sennit.config.loading import ConfigLike, load_tree
 from sennit.config.settings import absolute, as_list, is_url
-from sennit.config.tree import Key, Written, leaves
+from sennit.config.tree import Key, Tree, Written, leaves
 from sennit.config.validation import validated
 from sennit.data.sources.opening import read
 from sennit.errors import Finding, Place, SennitError, Severity, announce, listener, listing
@@ -24,8 +24,6 @@ from sennit.experiment.splits import shares
 from sennit.files import display, is_run_folder
 from sennit.training.run_files import CONFIG
 from sennit.training.run_folder import RunFolder
-
-Tree = dict[str, Any]
 
 _OVERRIDE_FIX = "name the file that you mean with an override, such as data.train=FILE or data.val=FILE."
 
