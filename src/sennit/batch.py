@@ -20,7 +20,7 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class Batch(dict[str, Any]):
-    """Padded tensors by name, ready for `model(**batch)`. `samples` holds the Sample behind each row."""
+    """Holds padded tensors by name, ready for `model(**batch)`. `samples` holds the Sample behind each row."""
 
     def __init__(self, tensors: Mapping[str, Any] | Any = (), samples: Sequence[Any] = ()) -> None:
         super().__init__(tensors)
@@ -31,11 +31,14 @@ class Batch(dict[str, Any]):
 
     @property
     def ids(self) -> list[int]:
-        """Each row's sample number, from 0."""
+        """Returns each row's sample number, from 0."""
         return [sample.id for sample in self.samples]
 
     def host(self, key: str) -> torch.Tensor:
-        """A tensor as it was before it went to a device. Reading lengths from it makes nobody wait for a GPU."""
+        """Returns a tensor as it was before it went to a device.
+
+        Reading lengths from it makes nobody wait for a GPU.
+        """
         tensor, moved = self._on_host.get(key, (None, None))
         return tensor if moved is self[key] else self[key].cpu()
 
@@ -57,7 +60,7 @@ class Batch(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Input:
-    """What a model needs to know about one field."""
+    """Holds what a model needs to know about one field."""
 
     modality: str
     """image, text, video, audio, regions or array."""
@@ -77,13 +80,13 @@ class Input:
 
     @property
     def encoded_key(self) -> str:
-        """The batch key of a frozen encoder's cached output, which stands in for the field's own keys."""
+        """Names the batch key of a frozen encoder's cached output, which stands in for the field's own keys."""
         return f"{self.keys[0]}_encoded"
 
 
 @dataclass(frozen=True)
 class Head:
-    """The one output that a task with a `head` needs from a model."""
+    """Describes the one output that a task with a `head` needs from a model."""
 
     kind: str = "logits"
     """`logits` for each sample, `embeddings` of each field, `masked_tokens`, `sentence_pairs` or `next_tokens`."""

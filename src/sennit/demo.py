@@ -45,7 +45,7 @@ trainer: {{epochs: 6, batch_size: 32, log_every: 25}}
 
 
 def write_demo(folder: Path) -> Path:
-    """Write the data and its config, unless they are there already. Returns the config."""
+    """Writes the data and its config, unless they are there already, and returns the config."""
     config = folder / "config.yaml"
     predictions = folder / "predictions.csv"
     if predictions.exists() and not _starts_with(predictions, "id,proba,label"):

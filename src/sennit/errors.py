@@ -37,7 +37,7 @@ _SEARCHED_FOR_SECRETS = 8192
 
 
 def redacted(text: str) -> str:
-    """The text with the credentials and the query of each URL in it replaced by ***."""
+    """Returns the text with the credentials and the query of each URL in it replaced by ***."""
     if "@" in text:
         text = _CREDENTIALS.sub(f"{_HIDDEN}@", text)
     if "?" in text:
@@ -46,7 +46,7 @@ def redacted(text: str) -> str:
 
 
 def redacted_tree(value: Any) -> Any:
-    """A copy of nested mappings and lists in which every text is redacted."""
+    """Returns a copy of nested mappings and lists in which every text is redacted."""
     if isinstance(value, str):
         return redacted(value)
     if isinstance(value, Mapping):
@@ -67,14 +67,14 @@ log.addFilter(_redact_record)
 
 
 def shortened(text: str, limit: int) -> str:
-    """The text's start and end, in at most `limit` characters."""
+    """Returns the text's start and end, in at most `limit` characters."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
 
 
 def _fit_to_show(text: str) -> str:
-    """No secret, and no whole cell of a user's file, however the text was put together."""
+    """Removes secrets and cuts whole cells of a user's file, however the text was put together."""
     text = redacted(text)
     if len(text) <= _LONGEST_WORD:
         return text
@@ -85,7 +85,7 @@ def _fit_to_show(text: str) -> str:
 
 
 class Place(NamedTuple):
-    """Where something stands. `line` counts from 1; in a file without lines it is the row."""
+    """Says where something stands. `line` counts from 1; in a file without lines it is the row."""
 
     file: str | None = None
     line: int | None = None
@@ -99,7 +99,7 @@ NOWHERE = Place()
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem, or `count` problems of one kind with the first as their example.
+    """Describes one problem, or `count` problems of one kind with the first as their example.
 
     Its texts are redacted, and cut where they are longer than a message can be.
     """
@@ -126,7 +126,7 @@ class Finding:
 
 
 class SennitError(Exception):
-    """A problem with the data, model or run that the user can mend. `findings` says how."""
+    """Reports a problem with the data, model or run that the user can mend. `findings` says how."""
 
     exit_status = 1
     is_shared = False
@@ -172,7 +172,7 @@ listener: ContextVar[Callable[[Finding], bool]] = ContextVar("listener", default
 
 
 def announce(finding: Finding) -> None:
-    """Tell the user of something that does not stop the work."""
+    """Tells the user of something that does not stop the work."""
     if listener.get()(finding):
         log.log(logging.INFO if finding.severity == "info" else logging.WARNING, "%s", finding)
 
@@ -186,7 +186,7 @@ def note(code: str, message: str, fix: str = "", place: Place = NOWHERE, count: 
 
 
 def grouped(findings: Iterable[Finding]) -> list[Finding]:
-    """Fold findings with the same code into the first of them."""
+    """Folds findings with the same code into the first of them."""
     groups: dict[str, Finding] = {}
     for finding in findings:
         first = groups.get(finding.code)
@@ -195,7 +195,7 @@ def grouped(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import a package that comes with one of sennit's extras."""
+    """Imports a package that comes with one of sennit's extras."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -213,7 +213,7 @@ def closest(word: str, options: Iterable[str]) -> str | None:
 
 
 def quote(value: Any, limit: int = 80) -> str:
-    """A user's value as a message shows it: as JSON on one line, redacted and cut short. Only its start is read."""
+    """Shows a user's value as JSON on one line, redacted and cut short. Only its start is read."""
     text = ""
     for part in _json_parts(value):
         text += part
@@ -260,6 +260,6 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Redact, and escape control characters so that text from a user's file cannot steer the terminal."""
+    """Redacts, and escapes control characters so that text from a user's file cannot steer the terminal."""
     text = redacted(text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

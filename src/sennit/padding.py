@@ -8,7 +8,7 @@ _MEANT_FOR_PADDING = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>", "<|finetune_ri
 
 
 def align_padding(model: Any, tokenizer: Any) -> list[str]:
-    """Make a transformers model and its tokenizer agree on padding, and return what was changed.
+    """Makes a transformers model and its tokenizer agree on padding, and returns what was changed.
 
     A tokenizer without a pad token gets one that it already has, where there is one. If that is its end token, mask
     labels by position, never by id. The embedding table grows if the tokenizer has more ids, and never shrinks.

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 15.0
 
 @cache
 def console() -> "rich.console.Console":
-    """Standard error. Log lines go through it too, so that they stay above a bar."""
+    """Returns the console on standard error. Log lines go through it too, so that they stay above a bar."""
     from rich.console import Console
 
     return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)

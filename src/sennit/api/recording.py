@@ -41,7 +41,10 @@ def record_start(experiment: Experiment, folder: RunFolder, total_steps: int, la
 
 
 def record_configs(folder: RunFolder, tree: dict[str, Any]) -> None:
-    """So that no output replaces them. They are named relative to the run, to follow a project that is moved."""
+    """Records the config files, so that no output replaces them.
+
+    Their names are relative, to follow a moved project.
+    """
     run = folder.path.resolve()
     names = {name for name in folder.summary().get("configs", ()) if (run / name).exists()}
     names |= {os.path.relpath(file.resolve(), run) for file in config_files(tree) if file.anchor == run.anchor}
@@ -49,7 +52,7 @@ def record_configs(folder: RunFolder, tree: dict[str, Any]) -> None:
 
 
 def record_model(experiment: Experiment, folder: RunFolder, engine: Engine, step: int) -> None:
-    """The weights alone, or the whole folder if there is none yet or its copies of the user's code are out of date."""
+    """Saves the weights, or the whole folder if there is none yet or its copies of the user's code are out of date."""
 
     def place_for_whole() -> Path | None:
         summary = folder.summary()

@@ -42,7 +42,7 @@ _STEPS_OF_A_TRIAL = 10
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder. `sennit.load(run)` gives its model."""
+    """Reads a run folder. `sennit.load(run)` gives its model."""
 
     path: Path
 
@@ -55,18 +55,18 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
-        """The best model's, by split."""
+        """Returns the best model's metrics, by split."""
         return self.summary.get("metrics", {})
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl."""
+        """Returns the rows of metrics.jsonl."""
         return RunFolder(self.path).history()
 
 
 @dataclass(frozen=True)
 class _Claim:
-    """What the first rank found in the run folder, which every rank goes by."""
+    """Holds what the first rank found in the run folder, which every rank goes by."""
 
     was_there: bool
     resumes: bool
@@ -81,7 +81,7 @@ class _Job:
 
 
 def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
-    """Train, or resume if `output` holds this experiment. `config` is a file, a recipe's name or a dict."""
+    """Trains, or resumes if `output` holds this experiment. `config` is a file, a recipe's name or a dict."""
     settings, tree = read_config_or_run(config, overrides)
     distributed.require_agreement(settings.trainer)
     if settings.trainer.nproc > 1 and not distributed.is_launched():

@@ -22,7 +22,7 @@ from sennit.models.states import States, StateSizes
 
 @dataclass(frozen=True)
 class _AsStated(HeadSpec):
-    """A kind of head that only a plugin's own model knows."""
+    """Describes a kind of head that only a plugin's own model knows."""
 
     head: Head
 
@@ -65,7 +65,7 @@ class _BlueprintWithHead(Blueprint):
 
 
 class Model(Backbone):
-    """A model with its own classifier. `forward(batch)` returns [batch, self.head.size] logits, for most tasks."""
+    """Holds its own classifier. `forward(batch)` returns [batch, self.head.size] logits, for most tasks."""
 
     heads: ClassVar[tuple[str, ...] | None] = None
     """The kinds of Head that it can give. None leaves that unchecked."""

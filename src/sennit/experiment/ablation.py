@@ -11,14 +11,14 @@ _MEDIA = ("image", "video", "audio", "regions")
 
 
 def field_node(name: str, node: Any) -> Any:
-    """A field as it is written, with its short forms spelled out: nothing, a type, or a column."""
+    """Returns a field as it is written, with its short forms spelled out: nothing, a type, or a column."""
     if isinstance(node, str) and node not in registry.names("field") and name in registry.names("field"):
         return {"column": node}
     return {"type": node} if isinstance(node, str) else {} if node is None else node
 
 
 def splitting_field(types: Mapping[str, str]) -> str:
-    """Of some fields with these types, the one whose content stays on one side of a share: media before the rest."""
+    """Names the field whose content stays on one side of a share. Media come before the rest."""
 
     def rank(name: str) -> tuple[bool, bool]:
         field = registry.lookup("field", types[name])
@@ -28,7 +28,7 @@ def splitting_field(types: Mapping[str, str]) -> str:
 
 
 def without_dropped_fields(tree: dict[str, Any]) -> dict[str, Any]:
-    """A config without the fields and encoders that are `false`, and without what else names them."""
+    """Returns a config without the fields and encoders that are `false`, and without what else names them."""
     data, model = _mapping(tree.get("data")), _mapping(tree.get("model"))
     fields, encoders = _mapping(data.get("fields")), _mapping(model.get("encoders"))
     dropped = {name for nodes in (fields, encoders) for name, node in nodes.items() if is_false(node)}

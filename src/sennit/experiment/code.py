@@ -36,7 +36,10 @@ def code_of(settings: ExperimentSettings) -> Code:
 
 
 def trained_code(folder: RunFolder) -> Code:
-    """A run in format 1 did not record it, but has copies of the files in its model folder."""
+    """Returns the code that a run was trained with.
+
+    A run in format 1 did not record it, but has copies of the files in its model folder.
+    """
     summary = folder.summary()
     if "code" in summary:
         return summary["code"]
@@ -45,7 +48,10 @@ def trained_code(folder: RunFolder) -> Code:
 
 
 def edited(before: Code, now: Code) -> list[str]:
-    """The names of code that has taken the place of other code. A plugin that was only added or dropped is none."""
+    """Returns the names of code that has taken the place of other code.
+
+    A plugin that was only added or dropped is none.
+    """
     known, kept = {fingerprint for _, fingerprint in before}, {fingerprint for _, fingerprint in now}
     gone = {name for name, fingerprint in before if fingerprint not in kept}
     new = [name for name, fingerprint in now if fingerprint not in known]
@@ -53,7 +59,7 @@ def edited(before: Code, now: Code) -> list[str]:
 
 
 def _transforms(settings: ExperimentSettings) -> list[Any]:
-    """Each as a callable, or as the file or module that holds it."""
+    """Finds each transform, as a callable or as the file or module that holds it."""
     transforms = [getattr(field, "transform", None) for field in settings.data.fields.values()]
     for source in [*as_list(settings.data.train), *as_list(settings.data.val)]:
         transforms += [keys.get("transform") for keys in getattr(source, "fields", {}).values()]

@@ -152,7 +152,10 @@ def open_samples(config: Config, fields: Mapping[str, Field], split: str, source
 
 
 def is_labelled(sources: Sources, fields: Mapping[str, Field]) -> bool:
-    """Test splits often come without their labels: with no such column, an empty one, or one that is all -1."""
+    """Says whether a split can be scored.
+
+    Test splits often come without their labels: with no such column, an empty one, or one that is all -1.
+    """
     first = sources[0]
     source = first.head(_ROWS_TRIED_FOR_A_LABEL) if isinstance(first, Stream) else first
     for field in fields.values():

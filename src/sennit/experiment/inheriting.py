@@ -114,7 +114,7 @@ class _Transfer:
         return self._module(name.rpartition(".")[0])
 
     def _token_rows(self, name: str, source: str, weight: torch.Tensor) -> dict[int, int] | None:
-        """The stored row for each row of a table. None if it is no table, or can be copied whole."""
+        """Gives the stored row for each row of a table, or None if it is no table or can be copied whole."""
         tensor = self.stored.tensors[source]
         field, stored_field = text_field_of(name, list(self.text_fields)), self.stored.text_field(source)
         if not (_BY_TOKEN.search(name) and field and stored_field and tensor.shape[1:] == weight.shape[1:]):
@@ -163,7 +163,10 @@ class _Transfer:
         up[..., :rank].copy_(adapter.up / wrapper.scaling["default"])
 
     def _continue_adapter(self, name: str, adapter: Adapter) -> bool:
-        """Any further ranks keep their start, at which they add nothing."""
+        """Copies a stored adapter into the layer's own.
+
+        Any further ranks keep their start, at which they add nothing.
+        """
         if not name.endswith(".base_layer.weight"):
             return False
         layer: Any = self._module(name.removesuffix(".base_layer.weight"))
@@ -204,7 +207,7 @@ class _Transfer:
             )
 
     def _keeps_every_layer(self, unplaced: list[str]) -> bool:
-        """False if a transformer layer is left over, as when the new model is shallower or of another width."""
+        """Says whether no transformer layer is left over, as one is when the new model is shallower or wider."""
         return not any(re.search(r"\b(layers?|h|blocks)\.\d", name) for name in unplaced)
 
 

@@ -11,7 +11,10 @@ from sennit.models.ignored import Ignored
 
 
 def report(model: Network, layout: str, placed: Callable[[Finding, Key], Finding], may_refuse: bool) -> None:
-    """A run that is under way keeps the model that it began with, so there an error is only a warning."""
+    """Names the settings that the model does not carry out.
+
+    A run that is under way keeps the model that it began with, so there an error is only a warning.
+    """
     findings = [placed(finding, key) for key, finding in (*_settings(model), *_layout(model, layout))]
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors and may_refuse:

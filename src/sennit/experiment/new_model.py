@@ -21,7 +21,7 @@ from sennit.training.run_folder import RunFolder
 def new_model(
     settings: ExperimentSettings, inputs: Mapping[str, Input], task: Task, compute: Compute, ranks: Ranks, resumes: bool
 ) -> Network:
-    """The model on the host, with its pretrained weights, those of `init_from`, or the frozen ones of its run."""
+    """Builds the model on the host, with its pretrained weights, those of `init_from`, or its run's frozen ones."""
     if settings.trainer.strategy == "fsdp" and getattr(settings.model, "quantize", None):
         message = "model.quantize cannot be used with trainer.strategy=fsdp, which does not shard weights in 4 bits."
         raise ConfigError("config-value", message, "set trainer.strategy=ddp, or remove model.quantize.")

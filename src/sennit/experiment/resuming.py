@@ -36,7 +36,7 @@ _FIX = "undo the change to resume, choose another `output`, or pass --overwrite 
 
 
 def require_own(folder: RunFolder) -> None:
-    """Never write over files that sennit did not make."""
+    """Refuses to write over files that sennit did not make."""
     if folder.exists():
         return
     present = [name for name in (SUMMARY, *RUN_FILES) if os.path.lexists(folder.path / name)]
@@ -116,7 +116,7 @@ def _changed_settings(
 
 
 def _has_moved(old: object, new: object, move: Move) -> bool:
-    """Whether they are the same path in a project folder that was moved or copied."""
+    """Says whether they are the same path in a project folder that was moved or copied."""
     return isinstance(old, str) and new in move.counterparts(old)
 
 

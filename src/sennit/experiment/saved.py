@@ -46,7 +46,7 @@ def build_field(name: str, settings: ComponentSettings) -> Field:
 
 
 def save_model(folder: Path, engine: Engine, task: Task, plugins: list[str], step: int) -> None:
-    """All ranks must call it. A kill at any moment leaves the earlier model or this one."""
+    """Writes the model folder. All ranks must call it. A kill at any moment leaves the earlier model or this one."""
     is_new = engine.ranks.on_first(lambda: not (folder / ABOUT).exists())
     trained, fixed = engine.whole_weights(trained=True), engine.whole_weights(trained=False) if is_new else {}
 
@@ -70,7 +70,7 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
         return {_INSIDE: value.relative_to(folder).as_posix()} if isinstance(value, Path) else value
 
     def copied(code: str) -> Any:
-        """A module by its name, and a file as a copy."""
+        """Records a module by its name, and a file as a copy."""
         if not code.endswith(".py"):
             return code
         copy = folder / "plugins" / str(len(list(folder.glob("plugins/*")))) / Path(code).name
@@ -103,7 +103,7 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
 
 
 def model_folder(path: str | Path) -> Path:
-    """From a run folder or a model folder."""
+    """Finds the model folder, given itself or its run folder."""
     for folder in (Path(path), Path(path) / "model"):
         if (folder / ABOUT).is_file():
             return folder.absolute()
@@ -158,7 +158,7 @@ class SavedModel:
         return fields
 
     def _path_with_secrets(self, name: str, path: str | list[str]) -> str | list[str]:
-        """A field's URL as the run beside this model has it."""
+        """Returns a field's URL as the run beside this model has it."""
         config = self.folder.parent / "config.yaml"
         if is_run_folder(self.folder.parent) and config.is_file():
             stated = load_tree(config)["data"]["fields"].get(name, {}).get("path")

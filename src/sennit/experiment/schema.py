@@ -98,14 +98,14 @@ class DataSettings(Settings):
         moved = {key: _map_paths(node[key], lambda path: _under(root, path)) for key in SPLITS if key in node}
         if isinstance(node.get("fields"), Mapping):
             moved["fields"] = {
-                name: _map_files(each, lambda path: _under(root, path)) for name, each in node["fields"].items()
+                name: _map_files(field, lambda path: _under(root, path)) for name, field in node["fields"].items()
             }
         return {**node, **moved}
 
 
 def _map_paths(node: Any, change: Any) -> Any:
     if isinstance(node, list):
-        return [_map_paths(each, change) for each in node]
+        return [_map_paths(source, change) for source in node]
     if isinstance(node, Mapping):
         return {key: _map_paths(v, change) if key in (*_PATH_KEYS, "join", "source") else v for key, v in node.items()}
     return change(node) if isinstance(node, str) and not is_share(node) else node
@@ -118,7 +118,7 @@ def _map_files(field: Any, change: Any) -> Any:
 
 
 def _under(root: str, path: str) -> str:
-    """From the root, unless the file is only where it was stated, as one that an override names may be."""
+    """Finds a path from the root, unless the file is only where it was stated, as one in an override may be."""
     if is_url(path) or os.path.isabs(path):  # noqa: PTH117
         return path
     if is_url(root):
@@ -148,7 +148,7 @@ class ExperimentSettings(Settings):
     """Codes of findings that you have read, and that are fine here."""
 
     def as_tree(self, only_stated: bool = False) -> dict[str, Any]:
-        """Plain values. Paths under `data.root` are relative to it, so that one override follows moved data."""
+        """Returns plain values. Paths under `data.root` are relative to it, so that one override follows moved data."""
         tree = self.model_dump(mode="json", exclude_unset=only_stated)
         if root := self.data.root:
 
@@ -157,7 +157,7 @@ class ExperimentSettings(Settings):
 
             data = tree["data"]
             data |= {key: _map_paths(data[key], relative) for key in SPLITS if key in data}
-            data["fields"] = {name: _map_files(each, relative) for name, each in data.get("fields", {}).items()}
+            data["fields"] = {name: _map_files(field, relative) for name, field in data.get("fields", {}).items()}
         return tree
 
     def as_yaml(self, only_stated: bool = False) -> str:
@@ -167,7 +167,7 @@ class ExperimentSettings(Settings):
 
 
 def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[ExperimentSettings, dict[str, Any]]:
-    """The settings, and the tree that knows where each was written."""
+    """Returns the settings, and the tree that knows where each was written."""
     path = Path("run" if isinstance(config, Mapping) else config)
     tree = load_tree(config, overrides)
     return from_tree(tree, path.stem), tree

@@ -25,7 +25,7 @@ _WHERE_FILES_ARE = {"type", "column", "path", "images"}
 
 
 def shares(data: DataSettings, run_format: int) -> dict[str, list[Any]]:
-    """The sources of `train`, and of each split that is a share of it."""
+    """Returns the sources of `train`, and of each split that is a share of it."""
     if not data.train or is_share(data.train):
         raise ConfigError("config-required", "data.train names no source.", "set it to a file or folder.")
     parts = {"train": list(map(read, as_list(data.train)))}
@@ -56,7 +56,7 @@ def _splitting_field(fields: Mapping[str, Any], source: Source) -> Field:
 
 
 def _split_by_media(source: Source, share: str, field: Field) -> tuple[Source, Source] | None:
-    """Keep rows together that share a file: the segments of a clip, a chat's images, or one image of a pair."""
+    """Keeps rows together that share a file: the segments of a clip, a chat's images, or one image of a pair."""
     samples = (Sample(0, source, row, loaded=record) for row, record in source.readable())
     if not (isinstance(field, SharesFiles) and field.can_share_files):
         return None
@@ -89,7 +89,7 @@ def _has_files(field: SharesFiles, sample: Sample) -> bool:
 
 
 def has_labels(source: Source, target: Field) -> bool:
-    """Whether any row has a value for a target."""
+    """Says whether any row has a value for a target."""
     try:
         require_columns(source, target.columns(), "")
     except SennitError:

@@ -27,7 +27,7 @@ def _frozen(model: Network) -> dict[str, torch.Tensor]:
 
 
 def record(model: Network, run: RunFolder) -> None:
-    """Once, on the first rank, before the first step."""
+    """Records what the model starts from. The first rank calls it once, before the first step."""
     run.update(new_weights=list(model.new_weights))
     if model.settings.init_from and (frozen := _frozen(model)):
         on_host = {name: weight.detach().cpu().contiguous() for name, weight in frozen.items()}
@@ -36,19 +36,19 @@ def record(model: Network, run: RunFolder) -> None:
 
 
 def drop_copy(run: RunFolder) -> None:
-    """Once model/ holds the frozen weights."""
+    """Deletes the copy of the frozen weights, once model/ holds them."""
     if (run.model / weight_files.FROZEN).exists():
         remove(_copy_of_frozen(run))
 
 
 def recorded_new_weights(run: RunFolder) -> list[str] | None:
-    """None for a run that has no record, and trains nothing in its frozen parts."""
+    """Names the new weights in frozen parts, or returns None for a run that has no record and trains none."""
     return run.summary().get("new_weights") if run.exists() else None
 
 
 @torch.no_grad()
 def restore_frozen(model: Network, run: RunFolder, fields: Mapping[str, Field]) -> None:
-    """Give a model that is about to resume the frozen weights that it was trained with."""
+    """Gives a model that is about to resume the frozen weights that it was trained with."""
     frozen, earlier_run = _frozen(model), model.settings.init_from
     paths = [run.model / weight_files.FROZEN, *([_copy_of_frozen(run)] if earlier_run else [])]
     path = next((path for path in paths if path.exists()), None)

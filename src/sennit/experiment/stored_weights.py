@@ -21,14 +21,17 @@ _DOWN = re.compile(r"(.+)\.lora_(A\.default\.weight|embedding_A\.default)")
 
 
 class Adapter(NamedTuple):
-    """One layer's LoRA."""
+    """Holds one layer's LoRA."""
 
     down: torch.Tensor
     up: torch.Tensor
     """With the adapter's scale multiplied in."""
 
     def change(self, is_transposed: bool, shape: torch.Size) -> torch.Tensor:
-        """What it adds to its layer's weight. Embeddings and GPT-2's layers hold theirs as [inputs, outputs]."""
+        """Returns what it adds to its layer's weight.
+
+        Embeddings and GPT-2's layers hold theirs as [inputs, outputs].
+        """
         product = self.up.flatten(1) @ self.down.flatten(1)
         return product.T if is_transposed else product.reshape(shape)
 
@@ -77,7 +80,7 @@ class StoredWeights:
         )
 
     def vocabulary(self, field: str) -> dict[str, int] | None:
-        """None for a field of the user's own that keeps no tokenizer."""
+        """Returns the id of each token, or None for a plugin's field that keeps no tokenizer."""
         stored = self.about["fields"][field].get("tokenizer")
         if not isinstance(stored, dict):
             return None
@@ -110,7 +113,7 @@ class StoredWeights:
         return adapters
 
     def _lora_of(self, weight: str) -> Any:
-        """An encoder's own settings, else the model's, else those of the BERT that a fusion model took apart."""
+        """Returns its encoder's settings, else the model's, else those of the BERT that a fusion model took apart."""
         settings = self.about["model"]
         by_field = {name: encoder["lora"] for name, encoder in settings["encoders"].items() if encoder}
         holder = next((part for part in weight.split(".")[:2] if part in by_field), None)
@@ -122,7 +125,7 @@ def without_backbone_prefix(tensors: dict[str, torch.Tensor]) -> dict[str, torch
 
 
 def text_field_of(weight: str, fields: list[str]) -> str | None:
-    """The text field that a weight serves: the only one, or the one whose encoder holds it."""
+    """Names the text field that a weight serves: the only one, or the one whose encoder holds it."""
     if len(fields) == 1:
         return fields[0]
     return next((part for part in weight.split(".") if part in fields), None)

@@ -25,7 +25,7 @@ _ONLY_FOR_TRAINING = re.compile(
 
 
 class _ChangedModel(SavedModel):
-    """A model whose fields take the overrides of a command."""
+    """Opens a model whose fields take the overrides of a command."""
 
     def __init__(self, path: Path, trust_code: bool) -> None:
         super().__init__(path, trust_code)
@@ -57,7 +57,7 @@ def open_run(run: Path, overrides: Sequence[str] = (), trust_code: bool = False)
 
 
 def require_field(name: str, known: list[str]) -> None:
-    """That a trained model has the field that an override names."""
+    """Checks that a trained model has the field that an override names."""
     if name not in known:
         near = closest(name, known)
         fix = f'did you mean "{near}"?' if near else f"name one of its fields: {listing(known)}."

@@ -19,7 +19,7 @@ _FIELD_OVERRULED_BY = (("column", "path"), ("max_answers", "names"), ("min_count
 
 
 def unused_settings(config: Config, processes: int | None) -> Iterator[Finding]:
-    """What shows in the config alone. `processes` is None where it is not known how many will train."""
+    """Finds the unused settings that show in the config alone. `processes` is None where their number is unknown."""
     trainer = config.stated.trainer
     meant = overruling_keys(config.stated, config.tree)
     for key, stronger in _OVERRULED_BY.items():
@@ -58,7 +58,7 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
 
 
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
-    """What shows once the data is open and the model is built."""
+    """Finds the unused settings that show once the data is open and the model is built."""
     config = experiment.config
     if experiment.samples("train").count is None:
         fix = "remove it, or read the source without `stream`."
@@ -79,7 +79,7 @@ def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
 
 
 def overruling_keys(settings: ExperimentSettings, tree: dict[str, object]) -> list[str]:
-    """Those of `steps` and `batch_tokens` that were laid over a config with the weaker key, and so are meant to win."""
+    """Names those of `steps` and `batch_tokens` that were laid over the weaker key, and so are meant to win."""
     stated = tree.get("trainer")
     order = list(stated) if isinstance(stated, dict) else []
     keys = []

@@ -4,7 +4,7 @@ from sennit.metrics.base import Metric, Rows
 
 
 class VqaAccuracy(Metric):
-    """The mean of the rows' scores, which give an answer credit by how many people gave it."""
+    """Measures the mean of the rows' scores, which give an answer credit by how many people gave it."""
 
     bounds = (0, 1)
     interval = "wilson"

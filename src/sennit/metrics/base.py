@@ -97,7 +97,7 @@ class MeanOverTargets(Metric):
 
 @dataclass(frozen=True)
 class Measurement:
-    """A metric's value, with the rows that it came from. The value is None where they do not define it."""
+    """Holds a metric's value, with the rows that it came from. The value is None where they do not define it."""
 
     metric: Metric
     rows: Rows

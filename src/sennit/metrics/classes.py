@@ -75,7 +75,7 @@ class _OfDecisions(Metric):
 
 
 class Accuracy(_OfDecisions):
-    """The share of rows with every label right."""
+    """Measures the share of rows with every label right."""
 
     interval = "wilson"
 
@@ -84,7 +84,7 @@ class Accuracy(_OfDecisions):
 
 
 class F1(_OfDecisions):
-    """The F1 of the second of two classes, or of all multi-label decisions together."""
+    """Measures the F1 of the second of two classes, or of all multi-label decisions together."""
 
     def misfit(self, row: EvaluationRow) -> str | None:
         if lacking := super().misfit(row):
@@ -96,14 +96,14 @@ class F1(_OfDecisions):
 
 
 class MacroF1(_OfDecisions):
-    """The mean F1 of the classes that occur or are predicted."""
+    """Measures the mean F1 of the classes that occur or are predicted."""
 
     def compute(self, rows: Rows) -> float:
         return Tally(rows).macro_f1()
 
 
 class Auroc(Metric):
-    """The area under the ROC curve: of the second of two classes, or the mean over the classes that define one."""
+    """Measures the area under the ROC curve: of the second of two classes, or the mean over all that define one."""
 
     bounds = (0, 1)
     interval = "hanley-mcneil"

@@ -30,14 +30,14 @@ def _errors(rows: Rows) -> np.ndarray:
 
 
 class MeanAbsoluteError(_OfErrors):
-    """The mean distance between the prediction and the target."""
+    """Measures the mean distance between the prediction and the target."""
 
     def compute(self, rows: Rows) -> float:
         return float(np.abs(_errors(rows)).mean())
 
 
 class RootMeanSquaredError(_OfErrors):
-    """The root of the mean squared distance between the prediction and the target."""
+    """Measures the root of the mean squared distance between the prediction and the target."""
 
     def compute(self, rows: Rows) -> float:
         return math.sqrt(np.square(_errors(rows)).mean())

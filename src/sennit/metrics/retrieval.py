@@ -12,7 +12,7 @@ _SCORES_AT_ONCE = 1 << 24
 
 
 class RecallAtK(Metric):
-    """The share of queries that have a match among their first k candidates."""
+    """Measures the share of queries that have a match among their first k candidates."""
 
     class Settings(Metric.Settings):
         k: Annotated[int, pydantic.Field(ge=1)] = 1

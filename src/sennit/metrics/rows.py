@@ -8,7 +8,7 @@ from sennit.metrics.spool import Spool, Spooled
 
 
 class _Spoolable:
-    """A field whose array may be in a spool, and is then read back each time that it is asked for."""
+    """Describes a field whose array may be in a spool, and is then read back each time that it is asked for."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_{name}"
@@ -23,7 +23,9 @@ class _Spoolable:
 
 @dataclass(eq=False, kw_only=True)
 class EvaluationRow:
-    """What a model made of one sample. A task fills the fields that it can, and metrics and the report read them.
+    """Holds what a model made of one sample.
+
+    A task fills the fields that it can, and metrics and the report read them.
 
     Values are plain Python or NumPy. A large array in `output`, `target` or `prediction` is kept on disk.
     """

@@ -56,7 +56,7 @@ class Spool:
 
 
 class Spooled:
-    """An array in a spool. It is copied or pickled as the array itself."""
+    """Stands for an array in a spool. It is copied or pickled as the array itself."""
 
     __slots__ = ("_address", "_spool")
 
@@ -71,7 +71,7 @@ class Spooled:
 
 
 class Columns:
-    """A matrix that is written in blocks of rows, and read a column at a time."""
+    """Holds a matrix that is written in blocks of rows, and read a column at a time."""
 
     def __init__(self) -> None:
         self._spool = Spool()

@@ -12,7 +12,7 @@ def _tokens(rows: Rows) -> int:
 
 
 class TokenAccuracy(Metric):
-    """The share of tokens where the likeliest one was right."""
+    """Measures the share of tokens where the likeliest one was right."""
 
     bounds = (0, 1)
     interval = "wilson"
@@ -27,7 +27,7 @@ class TokenAccuracy(Metric):
 
 
 class Perplexity(Metric):
-    """The exponential of the mean cross-entropy of a token."""
+    """Measures the exponential of the mean cross-entropy of a token."""
 
     higher_is_better = False
     bounds = (1, math.inf)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that a backbone is built from, beside its own settings."""
+    """Holds all that a backbone is built from, beside its own settings."""
 
     inputs: Mapping[str, Input]
     """By field name."""
@@ -42,7 +42,7 @@ class Blueprint:
 
     @property
     def token_fields(self) -> set[str]:
-        """The fields whose token states some head reads."""
+        """Names the fields whose token states some head reads."""
         return {name for spec in self.heads.values() for name in spec.token_fields}
 
     @property
@@ -51,7 +51,7 @@ class Blueprint:
 
 
 class Checkpoint(NamedTuple):
-    """A backbone as a transformers model, which can be exported."""
+    """Presents a backbone as a transformers model, which can be exported."""
 
     model: Any
     auto_class: str
@@ -71,7 +71,10 @@ class ModelSettings(ComponentSettings):
 
 
 class Backbone(nn.Module):
-    """A subclass builds its layers and sets `state_sizes` in `__init__`, and its `forward(batch)` returns States."""
+    """Turns a batch into States.
+
+    A subclass builds its layers and sets `state_sizes` in `__init__`, and its `forward(batch)` returns States.
+    """
 
     kind: ClassVar[str] = "model"
     Settings: ClassVar[Any] = ModelSettings

@@ -44,7 +44,7 @@ class Dropout(nn.Dropout):
 
 
 def replace_dropouts(model: nn.Module, rate: float | None) -> None:
-    """Use the cheaper dropout throughout, at `rate` if one is given."""
+    """Puts the cheaper dropout in throughout, at `rate` if one is given."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Dropout, Dropout):

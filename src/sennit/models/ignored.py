@@ -27,7 +27,7 @@ class Ignored(NamedTuple):
 
 
 def changed_keys(settings: Settings) -> list[str]:
-    """By value, since a run's config.yaml states every default."""
+    """Names the keys that differ from their defaults. It goes by value, since a run's config.yaml states every key."""
     return [key for key, field in type(settings).model_fields.items() if getattr(settings, key) != field.default]
 
 

@@ -87,7 +87,7 @@ class Network(nn.Module):
 
     @property
     def new_weights(self) -> list[str]:
-        """The parameters that LoRA froze though no checkpoint holds them. `unfreeze` must be called for them."""
+        """Names the parameters that LoRA froze though no checkpoint holds them. `unfreeze` must be called for them."""
         return [f"backbone.{name}" for name in self.backbone.new_weights]
 
     def unfreeze(self, names: Collection[str]) -> None:
@@ -97,7 +97,7 @@ class Network(nn.Module):
                 parameter.requires_grad_(True)
 
     def cacheable(self) -> dict[str, Encoder]:
-        """By field, the frozen encoders whose output can stand in for the field."""
+        """Finds, by field, the frozen encoders whose output can stand in for the field."""
         encoders = [module for module in self.modules() if isinstance(module, Encoder)]
         found = {}
         for name, field_input in self.inputs.items():
@@ -107,7 +107,7 @@ class Network(nn.Module):
         return found
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated layers that every forward pass runs: the units of sharding and of activation checkpointing."""
+        """Lists the repeated layers that every forward pass runs. They are sharded and checkpointed one by one."""
         return self.backbone.blocks()
 
     @property
@@ -116,10 +116,10 @@ class Network(nn.Module):
 
     @property
     def is_multimodal(self) -> bool:
-        """Whether it has a vision tower that runs only for batches with images."""
+        """Says whether it has a vision tower that runs only for batches with images."""
         return self.backbone.is_multimodal
 
 
 def head_key(name: str) -> str:
-    """A head's name among the weights. Heads are often named for a field, which may be "type" or hold a dot."""
+    """Gives a head's name among the weights. Heads are often named for a field, which may be "type" or hold a dot."""
     return f"{name.replace('.', '_')}_head"

@@ -10,7 +10,7 @@ from sennit.batch import to_device
 
 
 class Tokens(NamedTuple):
-    """A row of vectors for each sample, padded to the longest."""
+    """Holds a row of vectors for each sample, padded to the longest."""
 
     values: torch.Tensor
     """[batch, tokens, width]"""
@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
 
 @dataclass
 class States:
-    """A backbone's view of a batch, from which heads make their outputs."""
+    """Holds a backbone's view of a batch, from which heads make their outputs."""
 
     vectors: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """[batch, width] for each row. A backbone that fuses its fields gives one vector, and others one for each field."""
@@ -40,7 +40,7 @@ class States:
 
 @dataclass(frozen=True)
 class StateSizes:
-    """The widths of the states that a backbone can give."""
+    """Gives the widths of the states that a backbone can give."""
 
     vectors: Mapping[str, int] = field(default_factory=dict)
     tokens: Mapping[str, int] = field(default_factory=dict)

@@ -41,7 +41,7 @@ class Forward(Protocol):
 
 @dataclass(frozen=True)
 class Baseline:
-    """How a model did on one target, beside the best answer that takes no notice of the input."""
+    """Says how a model did on one target, beside the best answer that takes no notice of the input."""
 
     target: str
     metric: str
@@ -58,7 +58,7 @@ class Baseline:
 
 @dataclass
 class TrainStep:
-    """This rank's part of one optimizer step. Iterate it, and call `backward` once for each micro-batch."""
+    """Holds this rank's part of one optimizer step. Iterate it, and call `backward` once for each micro-batch."""
 
     batches: Sequence[Batch]
     """The micro-batches."""
@@ -172,7 +172,7 @@ class Task:
 
     @cached_property
     def added_metrics(self) -> dict[str, Metric]:
-        """The metrics that `task.metrics` names."""
+        """Builds the metrics that `task.metrics` names."""
         return {_metric_name(settings): build_metric(settings) for settings in self.settings.metrics}
 
     def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
@@ -192,7 +192,7 @@ class Task:
         return []
 
     @classmethod
-    def stored_settings(cls, settings: Any, fields: Mapping[str, Field]) -> Settings:
+    def stored_settings(cls, settings: Settings, fields: Mapping[str, Field]) -> Settings:
         """Returns the settings of a run that is already trained, less those that never acted and would be refused."""
         return settings
 

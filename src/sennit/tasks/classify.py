@@ -62,7 +62,8 @@ class Classify(Task):
         self.monitor = "auroc" if is_binary else "macro_f1" if is_multi_label else "accuracy"
 
     @classmethod
-    def stored_settings(cls, settings: Settings, fields: Mapping[str, Field]) -> Settings:
+    def stored_settings(cls, settings: Task.Settings, fields: Mapping[str, Field]) -> Task.Settings:
+        assert isinstance(settings, Classify.Settings)
         if cls is not Classify or not _ignores_threshold(settings, fields):
             return settings
         warn("setting-unused", *_threshold_problem(settings))

@@ -39,7 +39,7 @@ class Pairs(NamedTuple):
 
 
 class _Context(NamedTuple):
-    """What the loss needs of an evaluated row, beside its embeddings."""
+    """Holds what the loss needs of an evaluated row, beside its embeddings."""
 
     keys: list[int]
     scale: float

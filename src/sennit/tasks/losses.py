@@ -42,7 +42,7 @@ class Loss:
 
 
 class SoftmaxLoss(Loss):
-    """The cross-entropy of one choice among the classes."""
+    """Gives the cross-entropy of one choice among the classes."""
 
     def compute(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(logits, targets, reduction="none")
@@ -52,7 +52,7 @@ class SoftmaxLoss(Loss):
 
 
 class SigmoidLoss(Loss):
-    """The sum of the binary cross-entropies of a decision for each class."""
+    """Gives the sum of the binary cross-entropies of a decision for each class."""
 
     activation = "sigmoid"
 

@@ -66,7 +66,7 @@ class BertFusion(Backbone):
         return table
 
     def _open_bert(self) -> dict[str, Any]:
-        """Set `embeddings` and `layers`, and return the visual parts if it is a VisualBERT checkpoint."""
+        """Sets `embeddings` and `layers`, and returns the visual parts if it is a VisualBERT checkpoint."""
         pretrained, field_input = self.blueprint.pretrained, self.inputs[self.text_field]
         text_settings = self.encoder_settings(self.settings, self.text_field)
         if text_settings.type:
@@ -109,7 +109,7 @@ class BertFusion(Backbone):
             yield from ignored_by_lora((*key, "lora"), settings.lora, adapted)
 
     def embed_text(self, batch: Batch) -> Tokens:
-        """Word, position and segment embeddings, before the norm that text may share with the picture."""
+        """Adds word, position and segment embeddings, before the norm that text may share with the picture."""
         field_input = self.inputs[self.text_field]
         arguments = text_arguments(batch, field_input, self.config)
         values = self.embeddings.word_embeddings(arguments["input_ids"])
@@ -142,7 +142,7 @@ class BertFusion(Backbone):
         return self.embeddings.dropout(self.embeddings.LayerNorm(values))
 
     def through_bert(self, *parts: Tokens) -> tuple[torch.Tensor, Layout]:
-        """One stack over several rows of tokens, end to end."""
+        """Runs one stack over several rows of tokens, end to end."""
         whole = Tokens(torch.cat([part.values for part in parts], 1), torch.cat([part.mask for part in parts], 1))
         packing = self.packing(whole)
         hidden = self.normalised(packing.pack(whole.values))
@@ -166,7 +166,7 @@ class BertFusion(Backbone):
 
 
 def _as_bert(visual_bert: Any) -> Any:
-    """The same weights in a BertModel, whose layers can run unpadded."""
+    """Puts the same weights in a BertModel, whose layers can run unpadded."""
     from transformers import BertConfig, BertModel
 
     shared = {key: value for key, value in visual_bert.config.to_dict().items() if key in BertConfig().to_dict()}

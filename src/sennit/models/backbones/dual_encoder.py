@@ -35,7 +35,8 @@ class DualEncoder(Backbone):
     settings: Settings
 
     @classmethod
-    def encoder_settings(cls, settings: Any, name: str) -> EncoderSettings:
+    def encoder_settings(cls, settings: ModelSettings, name: str) -> EncoderSettings:
+        assert isinstance(settings, cls.Settings)
         stated = super().encoder_settings(settings, name)
         if not settings.name:
             return stated

@@ -37,14 +37,14 @@ def _feed_forward(width: int, inner: int) -> nn.Module:
 
 
 class PostNormLayer(nn.Module):
-    """As in BERT. Given another stream, it attends to that one instead."""
+    """Normalises after each block, as BERT does. Given another stream, it attends to that one instead."""
 
     def __init__(
-        self, width: int, heads: int, feed: int, other_width: int | None = None, inner: int | None = None
+        self, width: int, heads: int, hidden: int, other_width: int | None = None, inner: int | None = None
     ) -> None:
         super().__init__()
         self.attention, self.attention_norm = Attention(width, heads, other_width, inner), nn.LayerNorm(width)
-        self.feed_forward, self.output_norm = _feed_forward(width, feed), nn.LayerNorm(width)
+        self.feed_forward, self.output_norm = _feed_forward(width, hidden), nn.LayerNorm(width)
         for module in self.modules():
             if isinstance(module, nn.Linear):  # Small, so that a new layer between pretrained ones changes little.
                 nn.init.normal_(module.weight, std=0.02)
@@ -64,7 +64,7 @@ class PostNormLayer(nn.Module):
 
 
 class PreNormLayer(nn.Module):
-    """As in a ViT."""
+    """Normalises before attention and before the feed-forward block, as a ViT does."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()

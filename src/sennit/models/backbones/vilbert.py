@@ -35,10 +35,12 @@ class Vilbert(BertFusion):
             message = f"model.rounds is {rounds}, and the BERT has {len(self.layers)} layers."
             raise ConfigError("config-value", message, "lower it.")
         heads = heads_for(visual, min(128, max(visual // 2, 1)))
-        feed = getattr(self.config, "intermediate_size", 4 * text)
+        hidden = getattr(self.config, "intermediate_size", 4 * text)
         self.box_projection = nn.Linear(5, visual)
         self.visual_norm = nn.Sequential(nn.LayerNorm(visual), nn.Dropout(0.1))
-        self.text_co_attention = nn.ModuleList(PostNormLayer(text, heads, feed, visual, visual) for _ in range(rounds))
+        self.text_co_attention = nn.ModuleList(
+            PostNormLayer(text, heads, hidden, visual, visual) for _ in range(rounds)
+        )
         self.visual_co_attention = nn.ModuleList(PostNormLayer(visual, heads, visual, text) for _ in range(rounds))
         self.visual_layers = nn.ModuleList(PostNormLayer(visual, heads, visual) for _ in range(rounds))
         self.text_pooler, self.visual_pooler = nn.Linear(text, visual), nn.Linear(visual, visual)
@@ -53,7 +55,7 @@ class Vilbert(BertFusion):
         return self.settings.visual_width or max(8, self.width // 6 * 8)
 
     def _regions(self, batch: Batch) -> Tokens:
-        """With a first region for the whole image, the mean of the others."""
+        """Puts a region for the whole image first, which is the mean of the others."""
         picture = self.embed_picture(batch)
         if picture.boxes is None:  # An encoder of the user's own may not say where its tokens are.
             picture = picture._replace(boxes=picture.values.new_zeros(*picture.mask.shape, 4))

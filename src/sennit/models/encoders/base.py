@@ -55,7 +55,9 @@ class EncoderSettings(Settings):
 
 
 class Encoder(nn.Module):
-    """A subclass makes its layers and sets `width` in `build`, and its `encode(batch)` gives vectors or Tokens.
+    """Turns one field's tensors into a vector or a row of tokens.
+
+    A subclass makes its layers and sets `width` in `build`, and its `encode(batch)` gives vectors or Tokens.
 
     Calling it gives [batch, width], or Tokens if it was built with a grid, whichever of the two `encode` gave.
     """
@@ -84,18 +86,18 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def placed(self, tokens: Tokens) -> Tokens:
-        """Add what follows from the shape alone, and so is not cached."""
+        """Adds what follows from the shape alone, and so is not cached."""
         return tokens
 
     def freeze(self) -> None:
         self.requires_grad_(False)
 
     def settings_read(self) -> set[str]:
-        """The keys of its settings that have an effect on it."""
+        """Names the keys of its settings that have an effect on it."""
         return {"width", "frozen", *type(self.settings).model_fields.keys() - EncoderSettings.model_fields.keys()}
 
     def poolings(self) -> list[str]:
-        """The values of `pooling` that it can carry out."""
+        """Lists the values of `pooling` that it can carry out."""
         return ["auto", "mean"]
 
     def ignored_settings(self) -> Iterator[Ignored]:
@@ -128,7 +130,7 @@ class Encoder(nn.Module):
         return self.input.keys[0] in batch or self.input.encoded_key in batch
 
     def rows(self, batch: Batch) -> list[np.ndarray]:
-        """The output for each sample, to be cached."""
+        """Returns the output for each sample, to be cached."""
         output = self(batch)
         if not self.grid:
             return list(output.cpu().numpy())

@@ -32,7 +32,7 @@ class AudioEncoder(Encoder):
 
 
 class RegionEncoder(Encoder):
-    """The features as they are. Pooled, they are normalised first, since their scale differs widely."""
+    """Gives the features as they are. Pooled, they are normalised first, since their scale differs widely."""
 
     def build(self, field: str, pretrained: Pretrained) -> None:
         self.width = (self.input.width or 0) * (1 if self.grid else self.input.count)
@@ -53,7 +53,7 @@ class RegionEncoder(Encoder):
 
 
 class ArrayEncoder(Encoder):
-    """A linear layer over the last dimension. Any other dimensions are tokens."""
+    """Runs a linear layer over the last dimension. Any other dimensions are tokens."""
 
     def build(self, field: str, pretrained: Pretrained) -> None:
         self.width = self.settings.width

@@ -39,7 +39,7 @@ def heads_for(width: int, head_width: int = _HEAD_WIDTH) -> int:
 
 
 def fit_to_tokenizer(model: Any, field_input: Input, name: str, pretrained: Pretrained) -> list[int]:
-    """Align the pad id and grow the embedding table. Returns the ids that are new."""
+    """Aligns the pad id, grows the embedding table, and returns the ids that are new."""
     table = model.get_input_embeddings().weight
     rows, was_loaded = len(table), pretrained.holds(table)
     for change in align_model(model, field_input.pad_id or 0, field_input.vocab_size or 0):
@@ -63,7 +63,10 @@ def fit_to_tokenizer(model: Any, field_input: Input, name: str, pretrained: Pret
 
 
 def rows_to_train(new_ids: list[int], field_input: Input, pretrained: Pretrained) -> list[int]:
-    """The rows of a frozen embedding table that must train all the same. Padding is masked, so its row need not."""
+    """Lists the rows of a frozen embedding table that must train all the same.
+
+    Padding is masked, so its row need not.
+    """
     return [token for token in new_ids if token != field_input.pad_id] if pretrained.trains_new else []
 
 
@@ -128,7 +131,7 @@ class TextEncoder(Encoder):
         return ["auto", "cls", "mean", "last", "both"]
 
     def arguments(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """What its transformers model is called with."""
+        """Returns what its transformers model is called with."""
         arguments = text_arguments(batch, self.input, self.body.config)
         return {"input_ids": arguments["input_ids"]} if self._reads_padding else arguments
 

@@ -18,7 +18,7 @@ _SIZE_TRIED = (224, 224)
 
 
 def _small_cnn(width: int) -> nn.Module:
-    """GroupNorm, since BatchNorm would make a sample's output depend on the micro-batch that it is in."""
+    """Uses GroupNorm, since BatchNorm would make a sample's output depend on the micro-batch that it is in."""
     layers: list[nn.Module] = []
     for before, after in ((3, 16), (16, 32), (32, 64), (64, width)):
         layers += [nn.Conv2d(before, after, 3, stride=2, padding=1, bias=False), nn.GroupNorm(4, after), nn.GELU()]
@@ -83,7 +83,7 @@ class VisionEncoder(Encoder):
         return ["auto", "mean", "cls", "both"] if has_class_token else ["auto", "mean"]
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
-        """What its transformers model is called with."""
+        """Returns what its transformers model is called with."""
         return {"pixel_values": batch[self.input.keys[0]], **self.options}
 
     def encode(self, batch: Batch) -> torch.Tensor | Tokens:
@@ -107,7 +107,7 @@ class VisionEncoder(Encoder):
         return pooled[sources], features[sources]
 
     def _hidden(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The last layer's tokens or map, and the model's own pooling of them if it has one."""
+        """Returns the last layer's tokens or map, and the model's own pooling of them if it has one."""
         own_pooled = None
         if self._library == "timm":
             hidden = self.body.forward_features(pixels)
@@ -122,7 +122,7 @@ class VisionEncoder(Encoder):
         return hidden, own_pooled
 
     def _run(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """[pictures, width], and [pictures, width, down, across]."""
+        """Returns the pooled vectors, [pictures, width], and the maps, [pictures, width, down, across]."""
         pooling = self.settings.pooling
         hidden, own_pooled = self._hidden(pixels)
         features = hidden if hidden.ndim == 4 else self._as_map(hidden, *pixels.shape[-2:])

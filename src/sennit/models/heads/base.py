@@ -24,7 +24,7 @@ class HeadSpec:
 
     @property
     def token_fields(self) -> tuple[str, ...]:
-        """The fields whose token states the head reads."""
+        """Names the fields whose token states the head reads."""
         return ()
 
     def build(self, name: str, sizes: StateSizes, inputs: Mapping[str, Input]) -> nn.Module:
