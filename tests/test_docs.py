@@ -52,6 +52,13 @@ def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
                 read_config(arguments[1], [each for each in arguments[2:] if "=" in each])
 
 
+def test_the_architecture_page_names_files_that_exist():
+    files = [path.as_posix() for path in (ROOT / "src/sennit").rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", text("architecture.md"))
+    assert len(named) > 30
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_config_reference_is_current():
     assert runpy.run_path(str(ROOT / "docs/generate.py"))["reference"]() == text("config.md")
 
