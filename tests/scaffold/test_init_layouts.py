@@ -121,6 +121,13 @@ def test_one_folder_of_pictures_is_no_set_of_classes(cli, folders):
     assert (status, "init-unclear" in err, Path("config.yaml").exists()) == (2, True, False)
 
 
+def test_a_folder_that_no_split_reads_is_named(cli):
+    for split in ("train", "val", "extra"):
+        for label in "ab":
+            picture(f"set/{split}/{label}/1.png")
+    assert "extra: is not read, since it was not chosen" in init(cli, "set")[2]
+
+
 def test_a_config_with_a_secret_is_private(cli):
     write_rows("t.jsonl", [{"text": f"a fine thing {n}", "label": n % 2, "page": "a"} for n in range(6)])
     init(cli, "t.jsonl", "source.where.page.not=https://me:s3cr3t@example.invalid/")

@@ -10,7 +10,7 @@ from sennit.data.sources import listing
 from sennit.data.sources.listing import extension
 from sennit.errors import ConfigError, announce
 from sennit.errors import listing as listed
-from sennit.files import display
+from sennit.files import display, is_run_folder
 
 _WORDS = {"train": r"train(ing|set)?", "val": r"(val(id(ation)?)?|dev|eval)(set)?", "test": r"test(ing|set)?"}
 _TABLES = ("csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xlsx")
@@ -41,9 +41,11 @@ def find_splits(data: str) -> dict[str, str]:
     if "train" not in _by_split(tables) and (annotations := _annotations_in(path)):
         path, tables = annotations, _tables_in(annotations, "npy")
     inside = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
-    for candidates in (tables, [entry for entry in inside if entry.is_dir()]):
+    folders = [entry for entry in inside if entry.is_dir() and not is_run_folder(entry)]
+    for candidates in (tables, folders):
         if "train" in (found := _by_split(candidates)):
-            _name_the_rest(tables, found.values())
+            others = [table for table in tables if table.name != "dataset_dict.json"]
+            _name_the_rest(others + folders if candidates is folders else others, found.values())
             return {split: _table_in(Path(place)) for split, place in found.items()}
     are_shards = len({re.sub(r"\d+", "", table.name) for table in tables}) == 1
     if len(tables) > 1 and not are_shards and len(tables) < len(inside) / 2 + 10:
@@ -88,14 +90,15 @@ def _is_data_set(folder: Path) -> bool:
     return annotations.is_dir() and (folder.name == "defaults" or "train" in _by_split(_tables_in(annotations, "npy")))
 
 
-def _name_the_rest(tables: list[Path], chosen: Iterable[str]) -> None:
+def _name_the_rest(offered: list[Path], chosen: Iterable[str]) -> None:
+    """Announces the tables and folders that no split reads. One that is named for training gets a warning."""
     shapes = set(chosen)
-    rest = [table for table in tables if shapes.isdisjoint([str(table), _with_any_number(table)])]
-    for_training = [str(table) for table in rest if split_of(table.name) == "train"]
+    rest = [path for path in offered if shapes.isdisjoint([str(path), _with_any_number(path)])]
+    for_training = [str(path) for path in rest if split_of(path.name) == "train"]
     fix = "if it holds more rows, list it in data.train too. If it holds more columns, `join` it."
     for finding in listing.unread(for_training, "warning", "another file was chosen to train on", fix, "files-aside"):
         announce(finding)
-    others = [str(table) for table in rest if split_of(table.name) != "train"]
+    others = [str(path) for path in rest if split_of(path.name) != "train"]
     fix = "to use it, name it as data.train, data.val or data.test."
     for finding in listing.unread(others, "info", "it was not chosen for a split", fix, "files-aside"):
         announce(finding)
