@@ -167,6 +167,12 @@ def test_a_code_in_accept_that_no_finding_has_is_named(accept, has_plugins, fixe
     assert [finding.fix for finding in unused_settings(config, 1)] == fixes
 
 
+@pytest.mark.parametrize(("root", "count"), [(".", 0), ("mistyped", 1)])
+def test_a_root_under_which_nothing_is_read_is_named(root, count):
+    findings = list(unused_settings(configured(small_config(data__root=root)), 1))
+    assert ["data.root has no effect" in finding.message for finding in findings] == [True] * count
+
+
 def test_a_path_with_a_dollar_and_a_brace_stays_a_path(tmp_path):
     Path("sub/${a}").mkdir(parents=True)
     read = settings(BASE.replace("train.csv", "${a}/train.csv") + "output: 'out\\${b}'")

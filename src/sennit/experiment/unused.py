@@ -45,6 +45,8 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
             key = (split, position) if isinstance(getattr(data, split), list) else (split,)
             if source.weight and (split != "train" or len(sources) == 1):
                 causes[*key, "weight"] = "weights share out the steps among several training sources"
+    if data.root and config.stated.as_tree()["data"] == data.model_dump(mode="json"):
+        causes["root",] = "no source lies under it, and each is read where its path was written"
     if data.group_by and not any(is_share(getattr(data, split)) for split in config.splits):
         causes["group_by",] = "no split is a share of train"
     for name, field in data.fields.items():

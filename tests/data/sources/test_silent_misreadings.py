@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -71,9 +72,26 @@ def test_a_data_frame_written_by_column_is_read_by_row():
 def test_only_its_owner_can_read_an_index_that_holds_a_secret(cold_cache, url, is_private, slash):
     Path("t.jsonl").write_text(json.dumps({"image": url, "text": "who? me@home"}).replace("/", slash))
     assert read("t.jsonl")[0]["image"] == url
+    read("t.jsonl", where={"image": {"not": "a.png"}})
     (index,) = cold_cache.glob("index/*/rows.arrow")
+    (survey,) = cold_cache.glob("survey/*/value.json")
     usual = (index.parent / "about.json").stat().st_mode & 0o777
-    assert index.stat().st_mode & 0o777 == (0o600 if is_private else usual)
+    assert {file.stat().st_mode & 0o777 for file in (index, survey)} == {0o600 if is_private else usual}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_shard_without_rows_and_a_value_that_no_row_has_are_named_once(stream, caplog):
+    for name, text in {"a": "label\ngood\nbad\n", "b": "", "c": "label\nbad\n"}.items():
+        Path(f"part-{name}.csv").write_text(text)
+    rows = read("part-*.csv", where={"label": ["god", "bad"]}, stream=stream)
+    assert list(rows) == list(rows) == [{"label": "bad"}] * 2
+    assert caplog.text.count("part-b.csv: holds no rows.") == caplog.text.count('did you mean "good"?') == 1
+
+
+def test_a_split_of_a_data_set_that_has_none_is_named():
+    dataset = datasets.Dataset.from_list([{"label": 1}])
+    assert not read(dataset).findings
+    assert "`split` has no effect" in read(dataset, split="test").findings[0].message
 
 
 def test_a_missing_table_is_not_sought_in_other_projects(tmp_path, monkeypatch):

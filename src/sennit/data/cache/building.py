@@ -22,7 +22,7 @@ from sennit.data.cache.folders import (
     trim,
 )
 from sennit.data.cache.versions import Kind
-from sennit.errors import Place, SennitError, note
+from sennit.errors import Place, SennitError, note, redacted
 from sennit.files import atomically, writing
 from sennit.hashing import file_digest
 
@@ -89,12 +89,13 @@ def value(key: str | None, compute: Callable[[], T]) -> T:
     """Computes a JSON value once. Without a key it is computed every time."""
     if key is None:
         return compute()
-    return opened(
-        "survey",
-        key,
-        lambda scratch: (scratch / "value.json").write_text(json.dumps(compute())),
-        lambda path: json.loads((path / "value.json").read_text()),
-    )
+
+    def write(scratch: Path) -> None:
+        text = json.dumps(compute())
+        (scratch / "value.json").touch(0o666 if redacted(text) == text else 0o600)  # It may quote a signed URL.
+        (scratch / "value.json").write_text(text)
+
+    return opened("survey", key, write, lambda path: json.loads((path / "value.json").read_text()))
 
 
 def array(key: str | None, compute: Callable[[], np.ndarray]) -> np.ndarray:

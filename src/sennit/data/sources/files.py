@@ -150,7 +150,15 @@ class FileSource(Source):
 
     @property
     def findings(self) -> list[Finding]:  # type: ignore[override]
-        return [*self.file_findings, *self.table.findings]
+        return [*self.file_findings, *self.table.findings, *listing.without_rows(self._files_without_rows())]
+
+    def _files_without_rows(self) -> list[str]:
+        """Lists them only where other files have rows, since a source without any is an error of its own."""
+        starts = self.table.file_starts
+        if len(starts) in (0, len(self.files)):
+            return []
+        with_rows = {self.table.origin(int(start))[0] for start in starts}
+        return [file for number, file in enumerate(self.files) if number not in with_rows]
 
     def guessed_settings(self) -> dict[str, str | int]:
         """Returns the settings that were told from the content, where all files agree on an unusual answer."""

@@ -100,6 +100,21 @@ class Condition:
         return True
 
 
+class SeenValues:
+    """Collects the distinct values of the columns that a condition tests, up to a limit."""
+
+    def __init__(self, condition: Condition) -> None:
+        self._by_column: dict[str, dict[str, None]] = {test.column: {} for test in condition.tests}
+
+    def add(self, record: Record) -> None:
+        for column, seen in self._by_column.items():
+            if len(seen) < _MOST_VALUES_NOTED:
+                seen[as_text(_cell(record, column))[:200]] = None
+
+    def as_lists(self) -> dict[str, list[str]]:
+        return {column: list(seen) for column, seen in self._by_column.items()}
+
+
 def with_class_numbers(where: Mapping[str, Any], notation: Notation) -> dict[str, Any]:
     """Returns `where` with each name of a ClassLabel's class replaced by the number that the cells hold for it."""
     return {column: _numbered(wanted, _class_names(column, notation)) for column, wanted in where.items()}
@@ -167,7 +182,7 @@ def filtered(source: Source, where: Mapping[str, Any]) -> Source:
         fix = f"correct it. Column {quote(column)} holds {listing(values)}."
         empty = Finding("source-empty", "error", f"no row passes `where: {quote(stated)}`.", fix, source.name)
         raise SennitError.of([empty, *noticed])
-    view.findings = [*view.findings, *noticed, *_unmatched(condition, survey["values"], source)]
+    view.findings = [*view.findings, *noticed, *unmatched(condition, survey["values"], source.notation, source.name)]
     return view
 
 
@@ -184,20 +199,16 @@ def _kept(source: Source, condition: Condition) -> Iterator[bool]:
 def _survey(source: Source, condition: Condition) -> _Survey:
     """Finds each column's values, and the first row and the count for each cause that rows cannot be compared."""
     causes: dict[str, list[int]] = {}
-    values: dict[str, dict[str, None]] = {test.column: {} for test in condition.tests}
-    has_local_numbers = False
+    values, has_local_numbers = SeenValues(condition), False
     for row, record in source.readable():
-        for column, seen in values.items():
-            cell = _cell(record, column)
-            if len(seen) < _MOST_VALUES_NOTED:
-                seen[as_text(cell)[:200]] = None
-            has_local_numbers = has_local_numbers or _is_local_number(cell)
+        values.add(record)
+        for test in condition.tests:
+            has_local_numbers = has_local_numbers or _is_local_number(_cell(record, test.column))
         try:
             condition.passes(record, source)
         except BadSample as bad:
             causes.setdefault(bad.findings[0].code, [row, 0])[1] += 1
-    distinct = {column: list(seen) for column, seen in values.items()}
-    return {"uncompared": causes, "values": distinct, "has_local_numbers": has_local_numbers}
+    return {"uncompared": causes, "values": values.as_lists(), "has_local_numbers": has_local_numbers}
 
 
 def _is_local_number(cell: object) -> bool:
@@ -205,16 +216,16 @@ def _is_local_number(cell: object) -> bool:
     return isinstance(cell, str) and not re.fullmatch(r"[-+.\deE]*", cell.strip()) and bool(readings(cell))
 
 
-def _unmatched(condition: Condition, values: Mapping[str, list[str]], source: Source) -> list[Finding]:
+def unmatched(condition: Condition, values: Mapping[str, list[str]], notation: Notation, file: str) -> list[Finding]:
     """Reports values that `where` names and no row has. One with a near match is most likely a typo."""
     findings = []
     for test in condition.tests:
         named, seen = (test.excluded or test).allowed or [], values[test.column]
-        known = set(map(comparable, [*seen, *_class_names(test.column, source.notation)]))
+        known = set(map(comparable, [*seen, *_class_names(test.column, notation)]))
         for text in map(comparable, named if len(seen) < _MOST_VALUES_NOTED else ()):
             if text and text not in known and not readings(text):
                 message = f"`where` names {quote(text)}, which no row has in column {quote(test.column)}."
                 near = closest(text, known - set(map(comparable, named)))
                 fix = f"did you mean {quote(near)}?" if near else ""
-                findings.append(Finding("where-unmatched", "warning" if near else "info", message, fix, source.name))
+                findings.append(Finding("where-unmatched", "warning" if near else "info", message, fix, file))
     return findings

@@ -57,6 +57,15 @@ def repeated(files: Iterable[str]) -> list[Finding]:
     return [Finding("file-repeated", "warning", message, fix, display(repeats[0]))]
 
 
+def without_rows(files: list[str]) -> list[Finding]:
+    """Returns one finding for the files of a source that gave no row, as a download that broke off does."""
+    if not files:
+        return []
+    others = f" It is one of {plural(len(files), 'such file')}." if len(files) > 1 else ""
+    fix = "check that it was saved or copied whole, or remove it."
+    return [Finding("source-empty", "warning", f"holds no rows.{others}", fix, display(files[0]))]
+
+
 def _add_matches(pattern: str, matches: list[str], listing: Listing) -> None:
     spellings: dict[str, str] = {}
 

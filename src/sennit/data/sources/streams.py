@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit.data.columns import Record
-from sennit.data.sources import filters, views
+from sennit.data.sources import filters, listing, views
 from sennit.data.sources.base import Notation, SourceSettings
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.objects import HeldRows, as_record
@@ -29,6 +29,7 @@ class Stream:
         self.name, self.settings = name, settings or SourceSettings()
         self.notation = notation or Notation(self.settings.decimal)
         self._uncompared: set[str] = set()
+        self._has_ended = False
         if self.settings.join:
             raise ConfigError("config-value", "a stream cannot be joined.", "drop `stream` or `join`.", Place(name))
         self._read = read
@@ -37,18 +38,26 @@ class Stream:
     @classmethod
     def of_files(cls, source: FileSource) -> "Stream":
         announced: set[Finding] = set()
-        for finding in source.file_findings:
-            announce(finding)
+
+        def announce_once(findings: Iterable[Finding]) -> None:
+            for finding in findings:
+                if finding not in announced:
+                    announced.add(finding)
+                    announce(finding)
+
+        announce_once(source.file_findings)
 
         def read() -> Iterator[Placed]:
             for file in source.files:
-                name, folder = display(file), source.folder_of(file)
+                name, folder, has_rows = display(file), source.folder_of(file), False
                 for row in source.rows(file):
-                    if not isinstance(row, Finding):
+                    if isinstance(row, Finding):
+                        announce_once([row])
+                    else:
+                        has_rows = True
                         yield row.record, Place(name, row.line), folder
-                    elif row not in announced:
-                        announced.add(row)
-                        announce(row)
+                if not has_rows and len(source.files) > 1:
+                    announce_once(listing.without_rows([file]))
 
         return cls(read, source.name, source.settings, source.notation)
 
@@ -91,8 +100,11 @@ class Stream:
         condition = filters.Condition(filters.with_class_numbers(self.settings.where, self.notation))
         column = self.settings.explode
         reader = HeldRows([], self.notation)
+        values = filters.SeenValues(condition)
 
         def keep(record: Record, place: Place) -> bool:
+            if not self._has_ended:
+                values.add(record)
             try:
                 return condition.passes(record, reader)
             except BadSample as bad:
@@ -108,3 +120,7 @@ class Stream:
                 yield bad, place, folder
             else:
                 yield from ((record, place, folder) for record in records if keep(record, place))
+        if not self._has_ended:
+            self._has_ended = True
+            for finding in filters.unmatched(condition, values.as_lists(), self.notation, self.name):
+                announce(finding)

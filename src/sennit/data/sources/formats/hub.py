@@ -1,6 +1,6 @@
 """Hugging Face `datasets`: a hub id, a folder that `save_to_disk` wrote, or an object."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +9,7 @@ from typing import Any
 from sennit.config.settings import NameOrFolder
 from sennit.data.columns import Record
 from sennit.data.sources.base import Notation, Source, SourceSettings
-from sennit.errors import Place, SennitError, first_line, listing, require
+from sennit.errors import Finding, Place, SennitError, first_line, listing, require
 
 
 class DatasetsSource(Source):
@@ -26,7 +26,10 @@ class DatasetsSource(Source):
     def __init__(self, settings: Settings | None = None, dataset: Any = None) -> None:
         super().__init__(settings)
         datasets = require("datasets", "datasets")
+        is_from_hub = dataset is None and not is_saved(self.settings.path)
         dataset = self._load(datasets) if dataset is None else dataset
+        if not is_from_hub:
+            self.findings = list(self._unused_settings(has_splits=isinstance(dataset, dict)))
         if isinstance(dataset, dict):
             if self.settings.split not in dataset:
                 fix = f"set the source's `split` to one of {listing(dataset)}."
@@ -40,6 +43,13 @@ class DatasetsSource(Source):
             self.threadsafe = dataset.format["type"] != "custom"
             # The library makes a new one whenever it cannot hash a step, so it is never stale.
             self.fingerprint = dataset._fingerprint if self.threadsafe else None
+
+    def _unused_settings(self, has_splits: bool) -> Iterator[Finding]:
+        causes = {"subset": "only a data set on the hub has subsets"} if self.settings.subset else {}
+        if self.settings.split != "train" and not has_splits:
+            causes["split"] = "this is a single split already, and all its rows are read"
+        for key, cause in causes.items():
+            yield Finding("setting-unused", "warning", f"`{key}` has no effect: {cause}.", "remove it.", self.name)
 
     def _load(self, datasets: ModuleType) -> Any:
         path = self.settings.path
