@@ -34,6 +34,8 @@ class Metric:
     """How the 95% interval is made. `wilson` is for a share of `count(rows)`, and `bootstrap` suits any metric."""
     needs: tuple[str, ...] = ()
     """The fields of a row that it reads. A task that does not fill them is refused."""
+    of_generated_text: bool = False
+    """Whether it scores what a language model writes: `prediction` is then that text, and `target` the references."""
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or self.Settings()
