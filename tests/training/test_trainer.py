@@ -65,10 +65,11 @@ def test_execution_changes_neither_loss_nor_gradient(memes, override):
         assert curve(first, key) == pytest.approx(curve(second, key), rel=1e-4)
 
 
-def test_compiled_layers_train_alike(models):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_compiled_layers_train_alike(models, recompute):
     config = language_config("sft", models.llama, write_chats("c.jsonl"), trainer__steps=2, data__val=None)
     with torch.compiler.set_stance(force_backend="eager"):  # Traced, without the minutes of generating code.
-        compiled = sennit.train(config, "trainer.compile=true")
+        compiled = sennit.train(config, "trainer.compile=true", f"trainer.activation_checkpointing={recompute}")
     assert curve(compiled, "grad_norm") == pytest.approx(curve(sennit.train(config, "output=b"), "grad_norm"), rel=1e-4)
 
 

@@ -130,7 +130,12 @@ class Predictor:
             for step in prefetcher.steps(Position()):
                 results = {number: _failure(samples, identities, number, finding) for number, finding in step.skipped}
                 for batch in step.batches:
-                    with self._running, torch.no_grad(), self._compute.autocast():
+                    with (
+                        self._running,
+                        torch.no_grad(),
+                        self._compute.autocast(),
+                        self._compute.attention_kernels(training=False),
+                    ):
                         predictions = predict(batch)
                     for sample, prediction in zip(batch.samples, predictions, strict=True):
                         results[sample.id] = identities.of(sample) | prediction

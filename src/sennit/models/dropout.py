@@ -3,12 +3,14 @@
 Here 16 random bits decide each element. They are seeded from torch's generator, so its state replays them.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 _LEVELS = 1 << 16
 
@@ -36,6 +38,44 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return (gradient * ctx.saved_tensors[0]).mul_(ctx.scale), None, None
+
+
+def attention_with_dropout(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """Stands in for `scaled_dot_product_attention`, whose dropout is slow on a CPU and missing from MPS's kernel."""
+    if enable_gqa:
+        shared = query.shape[-3] // key.shape[-3]
+        key, value = key.repeat_interleave(shared, -3), value.repeat_interleave(shared, -3)
+    if is_causal:
+        attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+    scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.transpose(-2, -1)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        # Minus infinity would give NaN for a padding token that may see nothing.
+        attn_mask = scores.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, torch.finfo(scores.dtype).min)
+    if attn_mask is not None:
+        scores = scores + attn_mask
+    return dropout(scores.softmax(-1), dropout_p) @ value
+
+
+class PlainAttentionDropout(TorchFunctionMode):
+    """Within this, every model's attention with dropout goes through `attention_with_dropout`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            return attention_with_dropout(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 class Dropout(nn.Dropout):

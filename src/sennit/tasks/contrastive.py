@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from sennit.batch import Batch
+from sennit.batch import Batch, to_device
 from sennit.data.fields.base import Field
 from sennit.data.fields.queries import identity
 from sennit.errors import ConfigError
@@ -119,8 +119,10 @@ class Contrastive(Task):
         joined = []
         for tensors in zip(*batch_pairs, strict=True):
             joined.append(torch.cat([tensor[:size].detach() for tensor, size in zip(tensors, sizes, strict=True)]))
-        gathered = ranks.gather([tensor.cpu() for tensor in joined]) if ranks.size > 1 else [joined]
-        first, second, keys = (torch.cat(parts).to(device) for parts in zip(*gathered, strict=True))
+        keys_by_rank = ranks.gather(joined[2])
+        counts = list(map(len, keys_by_rank))
+        first, second = (ranks.concatenate(embeddings, counts) for embeddings in joined[:2])
+        keys = to_device(torch.cat(keys_by_rank), device)
         differentiated = (first, second, outputs[0]["scale"], outputs[0]["bias"])
         leaves = [tensor.detach().float().requires_grad_() for tensor in differentiated]
         loss = torch.zeros((), device=device)
@@ -128,8 +130,7 @@ class Contrastive(Task):
             part.backward()
             loss += part.detach()
         gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
-        rows_before = sum(len(tensors[0]) for tensors in gathered[: ranks.rank])
-        edges = np.cumsum([rows_before, *sizes]).tolist()
+        edges = np.cumsum([sum(counts[: ranks.rank]), *sizes]).tolist()
         # Every rank has the whole gradient of scale and bias, so each micro-batch carries an equal part of it.
         share = 1 / (ranks.size * len(outputs))
 

@@ -2,15 +2,22 @@
 
 import gc
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sennit.errors import SennitError
+from sennit.models.dropout import PlainAttentionDropout
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OTHER_KERNELS = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -22,6 +29,8 @@ _OUT_OF_MEMORY = (
 
 @dataclass(frozen=True)
 class Compute:
+    """The device and the precision that a model runs in."""
+
     device: torch.device
     precision: str
 
@@ -31,14 +40,10 @@ class Compute:
             has_mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ
             device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
         chosen = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
-        count = (
-            torch.cuda.device_count()
-            if chosen.type == "cuda"
-            else chosen.type == "cpu" or torch.backends.mps.is_available()
-        )
+        count = _device_count(chosen.type)
         if (chosen.index or 0) >= count:
             fix = "lower trainer.nproc or set trainer.device=cpu, or install a build of torch for your GPU."
-            raise SennitError("device-missing", f"there is no {chosen}: torch sees {int(count)} of that kind.", fix)
+            raise SennitError("device-missing", f"there is no {chosen}: torch sees {count} of that kind.", fix)
         if chosen.type == "cuda":
             torch.cuda.set_device(chosen)
         return cls(chosen, _best_precision(chosen) if precision == "auto" else precision)
@@ -47,9 +52,24 @@ class Compute:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         is_half = self.precision != "fp32"
         return torch.autocast(self.device.type, self.dtype if is_half else None, enabled=is_half)
+
+    @contextmanager
+    def attention_kernels(self, training: bool) -> Iterator[None]:
+        """Keeps attention away from two of torch's kernels.
+
+        From the H100 on, torch prefers cuDNN's, which plans each new shape, and batches of text bring new shapes for
+        ever. MPS has one for passes without gradients, which ignores dropout or refuses it.
+        """
+        with ExitStack() as stack:
+            if self.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled():
+                if others := [backend for backend, is_enabled in _OTHER_KERNELS.items() if is_enabled()]:
+                    stack.enter_context(sdpa_kernel(others))
+            elif self.device.type == "mps" and training:
+                stack.enter_context(PlainAttentionDropout())
+            yield
 
     def release_memory(self) -> None:
         gc.collect()
@@ -57,10 +77,16 @@ class Compute:
             getattr(torch, self.device.type).empty_cache()
 
 
+def _device_count(kind: str) -> int:
+    if kind == "cuda":
+        return torch.cuda.device_count()
+    return int(kind == "cpu" or torch.backends.mps.is_available())
+
+
 def _best_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    features: Any = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 

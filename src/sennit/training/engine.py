@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from inspect import signature
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
 
 from sennit.batch import Batch
 from sennit.models import Network
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import TrainStep
 from sennit.training.devices import Compute
+from sennit.training.unused_weights import WeightUse
 
 
 class _Sealed:
@@ -29,39 +28,56 @@ def _unseal(model: Network, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Engine:
+    """Runs a model forward and backward, and reads and writes its weights, however they are spread."""
+
     def __init__(self, model: Network, compute: Compute, ranks: Ranks = ALONE) -> None:
         self.model, self.compute, self.ranks = model, compute, ranks
         self.loss_scale = 1.0
         self.is_sharded = False
         self._wrapped: Any = model
+        self._weight_use: WeightUse | None = None
 
     def prepare(self, strategy: str, recompute: bool, compile_blocks: bool) -> None:
-        """Make it ready to train. Parameters may be replaced, so the optimizer comes after this."""
+        """Makes the model ready to train. Parameters may be replaced, so the optimizer comes after this."""
         blocks = self.model.blocks()
-        for block in blocks:
-            if recompute:
-                # torch's wrappers for this are private, and would rename the weights.
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-            if compile_blocks:
-                block.compile(dynamic=True)
+        if recompute:
+            self.checkpoint_activations()
+        for block in blocks if compile_blocks else ():
+            block.compile(dynamic=True)
         if self.ranks.size > 1:
             self.model.register_forward_pre_hook(_unseal)
         if self.ranks.size > 1 and strategy == "fsdp":
             from sennit.training.sharding import shard
 
-            shard(self.model, blocks, self.compute.device, self.ranks)
+            self._weight_use = shard(self.model, blocks, self.compute, self.ranks)
             self.is_sharded = True
             return
         self.model.to(self.compute.device)
         if self.ranks.size > 1:
-            wrap = torch.nn.parallel.DistributedDataParallel
-            is_renamed = "forward_sync_buffers" in signature(wrap).parameters  # From torch 2.13.
-            options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-            # A weight may go unused on one rank, as a vision tower does where the batch has no image.
-            self._wrapped = wrap(self.model, find_unused_parameters=True, gradient_as_bucket_view=True, **options)
+            self._replicate()
+
+    def checkpoint_activations(self) -> None:
+        """Makes each block compute again in the backward pass. A second call changes nothing."""
+        # torch's wrapper modules would rename the weights. This one works by hooks, and is made to go with FSDP2.
+        from torch.distributed._composable import checkpoint
+
+        kernels = self.compute.attention_kernels  # The second pass must choose the kernels that the first one did.
+        for block in self.model.blocks():
+            if checkpoint.state(block) is None:
+                checkpoint(block, context_fn=lambda: (nullcontext(), kernels(training=True)))
+
+    def _replicate(self) -> None:
+        wrap = torch.nn.parallel.DistributedDataParallel
+        is_renamed = "forward_sync_buffers" in signature(wrap).parameters  # From torch 2.13.
+        options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        self._wrapped = wrap(self.model, gradient_as_bucket_view=True, **options)
+        trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self._weight_use = WeightUse(trained, self.ranks)
+        for name, weight in trained.items():
+            self._weight_use.watch(name, weight)
 
     def __call__(self, batch: Batch) -> Any:
-        with self.compute.autocast():
+        with self.compute.autocast(), self.compute.attention_kernels(self.model.training):
             if self.ranks.size == 1 or not (self.is_sharded or torch.is_grad_enabled()):
                 return self.model(batch)
             return self._wrapped(_Sealed(batch))
@@ -73,11 +89,18 @@ class Engine:
         return TrainStep(batches, weights or [1.0] * len(batches), self, self._backward, self.ranks, self._accumulating)
 
     def _backward(self, loss: torch.Tensor) -> None:
+        if self._weight_use and not self.is_sharded:
+            loss = self._weight_use.reaching_all(loss)
         (loss * (self.ranks.size * self.loss_scale)).backward()  # Both wrappers average over the ranks.
 
     def _accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
         # FSDP reduces after every micro-batch: holding whole gradients between them would undo its saving.
         return self._wrapped.no_sync() if more_follow and self._wrapped is not self.model else nullcontext()
+
+    def drop_unused_gradients(self) -> None:
+        """Leaves a weight that no rank has used in this step without a gradient. All ranks must call it."""
+        if self._weight_use:
+            self._weight_use.drop_unused()
 
     def gradient_norm(self) -> torch.Tensor:
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
@@ -91,16 +114,16 @@ class Engine:
         return norm / self.loss_scale
 
     def scale_gradients(self, factor: float) -> None:
-        for parameter in self.model.parameters() if factor != 1 else ():
-            if parameter.grad is not None:
-                local(parameter.grad).mul_(factor)
+        gradients = [local(weight.grad) for weight in self.model.parameters() if weight.grad is not None]
+        if factor != 1 and gradients:
+            torch._foreach_mul_(gradients, factor)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         was_training = self.model.training
         self.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self.compute.attention_kernels(training=False):
                 yield
         finally:
             self.model.train(was_training)
@@ -108,13 +131,13 @@ class Engine:
                 self.model.reshard()  # type: ignore[operator]
 
     def weights(self, trained: bool) -> dict[str, torch.Tensor]:
-        """What training changes, with the buffers, or what it leaves alone. A tied weight is listed once."""
+        """Returns what training changes, with the buffers, or what it leaves alone. A tied weight is listed once."""
         parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad == trained}
         saved = self.model.state_dict().keys() if trained else ()
         return parameters | {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
 
     def whole_weights(self, trained: bool) -> dict[str, torch.Tensor]:
-        """On the first rank's host. All ranks must call it."""
+        """Gathers those weights on the first rank's host. All ranks must call it."""
         whole = {}
         for name, tensor in self.weights(trained).items():
             tensor = tensor.detach()
@@ -140,5 +163,5 @@ def fill(target: Any, whole: torch.Tensor) -> None:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's part of a sharded tensor."""
+    """Returns this rank's part of a sharded tensor."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -3,41 +3,68 @@
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from sennit.models import Network
 from sennit.ranks import Ranks
+from sennit.training.devices import Compute
+from sennit.training.unused_weights import WeightUse
 
 
-def shard(model: Network, blocks: list[nn.Module], device: torch.device, ranks: Ranks) -> None:
-    bodies = model.backbone.packed_bodies()
-    verdicts, model.pretrained_names = ranks.gather(([body.packed for body in bodies], model.pretrained_names))[0]
-    for body, packed in zip(bodies, verdicts, strict=True):
-        body.set_packed(packed)
-    # Frozen encoders run in the loader, outside any collective, and FSDP cannot split a single number.
-    whole = {weight for encoder in model.cacheable().values() for weight in encoder.parameters()}
-    scalars = [
-        (module, name)
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if not weight.ndim
-    ]
-    for module, name in scalars:
-        whole.add(parameter := getattr(module, name))
-        if parameter.requires_grad:
-            parameter.register_hook(lambda gradient: _mean_over_ranks(gradient, ranks))
-    for parameter in whole:
-        parameter.data = parameter.data.to(device)
+def shard(model: Network, blocks: list[nn.Module], compute: Compute, ranks: Ranks) -> WeightUse | None:
+    """Shards the model in place. If a batch can leave weights unused, returns the record of their use."""
+    device = compute.device
+    _share_what_the_first_rank_found(model, ranks)
+    whole = _keep_whole(model, device, ranks)
     loaded = {name: weight.data for name, weight in model.named_parameters() if weight not in whole}
     _broadcast_buffers(model, device)
     _hollow_out(model, whole)
     mesh = init_device_mesh(device.type, (ranks.size,))
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh, ignored_params=whole)
-    if hasattr(model, "set_reduce_scatter_unused_params") and model.is_multimodal:
-        model.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
+    for block in blocks:
+        fully_shard(block, mesh=mesh, ignored_params=whole, mp_policy=_gathering_policy(block, compute))
+    # The embeddings and heads are gathered once a pass and stay fp32, so the states between blocks do, as under DDP.
+    fully_shard(model, mesh=mesh, ignored_params=whole)
+    _fill_shards(model, loaded, mesh, device, ranks)
+    return _allow_unused_weights(model, blocks, whole, ranks) if model.is_multimodal else None
+
+
+def _share_what_the_first_rank_found(model: Network, ranks: Ranks) -> None:
+    bodies = model.backbone.packed_bodies()
+    verdicts, model.pretrained_names = ranks.gather(([body.packed for body in bodies], model.pretrained_names))[0]
+    for body, packed in zip(bodies, verdicts, strict=True):
+        body.set_packed(packed)
+
+
+def _keep_whole(model: Network, device: torch.device, ranks: Ranks) -> set[nn.Parameter]:
+    """Frozen encoders run in the loader, outside any collective, and FSDP cannot split a single number."""
+    whole = {weight for encoder in model.cacheable().values() for weight in encoder.parameters()}
+    for scalar in (weight for weight in model.parameters() if not weight.ndim):
+        whole.add(scalar)
+        if scalar.requires_grad:
+            scalar.register_hook(lambda gradient: _mean_over_ranks(gradient, ranks))
+    for weight in whole:
+        weight.data = weight.data.to(device)
+    return whole
+
+
+def _gathering_policy(block: nn.Module, compute: Compute) -> MixedPrecisionPolicy:
+    """A block is gathered in half precision, which autocast would make of it anyway. Gradients are summed in fp32.
+
+    That needs CUDA's autocast, which casts a norm's weights back. It leaves out BatchNorm, with its fp32 statistics.
+    """
+    is_plain = all(weight.is_floating_point() for weight in block.parameters())
+    has_statistics = any(isinstance(module, _BatchNorm) for module in block.modules())
+    if compute.device.type != "cuda" or compute.precision == "fp32" or has_statistics or not is_plain:
+        return MixedPrecisionPolicy()
+    return MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+
+def _fill_shards(
+    model: Network, loaded: dict[str, torch.Tensor], mesh: DeviceMesh, device: torch.device, ranks: Ranks
+) -> None:
     filled = {}
     for name, parameter in model.named_parameters():
         if name in loaded:
@@ -45,10 +72,29 @@ def shard(model: Network, blocks: list[nn.Module], device: torch.device, ranks: 
             tensor = source.to(device) if ranks.is_first else torch.empty_like(source, device=device)
             shards = distribute_tensor(tensor, mesh, parameter.placements)  # type: ignore[attr-defined]
             filled[id(parameter)] = nn.Parameter(shards, parameter.requires_grad)
-    everywhere = dict(model.named_parameters(remove_duplicate=False))
-    model.load_state_dict(
-        {k: filled[id(v)] for k, v in everywhere.items() if id(v) in filled}, strict=False, assign=True
-    )
+    everywhere = model.named_parameters(remove_duplicate=False)
+    state = {name: filled[id(parameter)] for name, parameter in everywhere if id(parameter) in filled}
+    model.load_state_dict(state, strict=False, assign=True)
+
+
+def _allow_unused_weights(model: Network, blocks: list[nn.Module], whole: set[nn.Parameter], ranks: Ranks) -> WeightUse:
+    """FSDP exchanges only the gradients that exist, so a rank without an image would send less than the others."""
+    elsewhere = whole | {weight for block in blocks for weight in block.parameters()}
+    outer = {name: w for name, w in model.named_parameters() if w.requires_grad and w not in elsewhere}
+    use = WeightUse(outer, ranks)
+    sends_zeros = hasattr(model, "set_reduce_scatter_unused_params")
+    if sends_zeros:
+        model.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
+
+    def watch_gathered(model: nn.Module, args: object) -> None:
+        for name in outer if torch.is_grad_enabled() else ():
+            gathered = model.get_parameter(name)
+            use.watch(name, gathered)
+            if not sends_zeros and gathered.grad is None:  # An older torch, where this costs their memory early.
+                gathered.grad = torch.zeros_like(gathered)
+
+    model.register_forward_pre_hook(watch_gathered)  # It runs after FSDP's own hook, which gathers.
+    return use
 
 
 def _mean_over_ranks(gradient: torch.Tensor, ranks: Ranks) -> torch.Tensor:
@@ -66,7 +112,7 @@ def _broadcast_buffers(model: nn.Module, device: torch.device) -> None:
 
 
 def _hollow_out(model: nn.Module, kept: set[nn.Parameter]) -> None:
-    """Replace weights by shapes without storage, so that sharding moves nothing whole onto a device."""
+    """Replaces weights by shapes without storage, so that sharding moves nothing whole onto a device."""
     hollow: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False)):

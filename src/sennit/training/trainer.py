@@ -144,6 +144,7 @@ class Trainer:
             engine.loss_scale = state.loss_scale if is_scaled else 1.0
             self.optimizer.zero_grad()
             shares = self.task.step(engine.step(*with_fillers(step, feed)))
+            engine.drop_unused_gradients()
             # The one place in a step where the host waits for the device.
             norm, *values = torch.stack([engine.gradient_norm().float(), *shares.values()]).tolist()
             terms = dict(zip(shares, self.ranks.add(values), strict=True))

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cached_property
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,12 +19,16 @@ from sennit.batch import Batch
 from sennit.data.loading.ledger import Skipped
 from sennit.data.loading.plans import Batching, plan_for
 from sennit.data.loading.samples import Samples
+from sennit.data.loading.transfer import CudaTransfer
 from sennit.data.loading.workers import Processes, Work, in_this_process
 from sennit.data.sample import Sample
 
 __all__ = ["Batching", "Position", "Prefetcher", "Step", "worker_count"]
 
+T = TypeVar("T")
+
 _MOST_WORKERS_BY_DEFAULT = 8
+_STEPS_AHEAD_ON_A_GPU = 1
 
 Collated = tuple[Batch | None, list[Skipped]]
 """A micro-batch, which is None if all of its rows are bad, and the rows that were left out of it."""
@@ -61,8 +65,25 @@ def worker_count(workers: int | str) -> int:
     return max(1, min(_MOST_WORKERS_BY_DEFAULT, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Yields each item once `count` later ones have been drawn, or there are no more."""
+    drawn: deque[T] = deque()
+    for item in items:
+        drawn.append(item)
+        if len(drawn) > count:
+            yield drawn.popleft()
+    while drawn:
+        yield drawn.popleft()
+
+
+def _results(jobs: list[Future[T]]) -> Iterator[T]:
+    """Lets go of each job as it yields its result, so that a batch's bytes are freed once it is finished."""
+    while jobs:
+        yield jobs.pop(0).result()
+
+
 class Prefetcher:
-    """Loads this rank's share of each step of a plan, up to `prefetch` steps ahead."""
+    """Loads this rank's share of each step of a plan, up to `prefetch` steps ahead. Only the next is on a GPU."""
 
     def __init__(
         self,
@@ -84,7 +105,7 @@ class Prefetcher:
             fields = {id(field): field for variant in samples.variants for field in variant.values()}
             self._work = processes = Processes([*samples.sources, *fields.values()], self.workers)
             weakref.finalize(self, processes.close)
-        self._copying = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._transfer = CudaTransfer(self.device) if self.device.type == "cuda" else None
 
     def planned(self, epoch: int, first: int = 0) -> Iterator[Any]:
         """Yields the steps of an epoch over all ranks, as `plan.steps` does."""
@@ -95,22 +116,29 @@ class Prefetcher:
         shares = self._shares(start, epochs, micro_batch_size)
         if not self.workers:
             for step, groups in shares:
-                yield self._completed(step, map(self._load, groups))
+                yield self._completed(step, (self._sent(self._load(group)) for group in groups))
             return
-        pool = ThreadPoolExecutor(self.workers, "sennit-loader")
-        ahead: deque[tuple[Step, list[Future[Collated]]]] = deque()
+        enter_thread = self._transfer.enter_thread if self._transfer else None
+        loaders = ThreadPoolExecutor(self.workers, "sennit-loader", enter_thread)
+        sender = ThreadPoolExecutor(1, "sennit-sender", enter_thread)
+
+        def load(groups: list[list[Sample]]) -> list[Future[Collated]]:
+            return [loaders.submit(copy_context().run, self._load, group) for group in groups]
+
+        def send(jobs: list[Future[Collated]]) -> list[Future[Collated]]:
+            return [sender.submit(lambda job: self._sent(job.result()), job) for job in jobs]
+
+        sent_ahead = min(self.prefetch, _STEPS_AHEAD_ON_A_GPU) if self._transfer else 0
+        started = _ahead(((step, load(groups)) for step, groups in shares), self.prefetch - sent_ahead)
+        if self._transfer:
+            started = _ahead(((step, send(jobs)) for step, jobs in started), sent_ahead)
         try:
-            for step, groups in shares:
-                ahead.append((step, [pool.submit(copy_context().run, self._load, group) for group in groups]))
-                if len(ahead) > self.prefetch:
-                    step, jobs = ahead.popleft()
-                    yield self._completed(step, (job.result() for job in jobs))
-            while ahead:
-                step, jobs = ahead.popleft()
-                yield self._completed(step, (job.result() for job in jobs))
+            for step, jobs in started:
+                yield self._completed(step, _results(jobs))
         finally:
             if not sys.is_finalizing():  # An iterator left half used is closed at exit, when the threads have ended.
-                pool.shutdown(cancel_futures=True)
+                loaders.shutdown(cancel_futures=True)
+                sender.shutdown(cancel_futures=True)
 
     def _shares(
         self, start: Position, epochs: int | None, micro_batch_size: int | None
@@ -139,14 +167,11 @@ class Prefetcher:
         if not loaded.samples:
             return None, loaded.skipped
         batch = self.samples.collate(loaded.samples, loaded.items)
-        if self.device.type == "cpu":
-            return self.samples.finish(batch), loaded.skipped
-        if self._copying:
-            # Bytes cross the bus on a stream of their own while the model computes. Only this thread waits for them.
-            with torch.cuda.stream(self._copying):
-                batch = batch.pin_memory().to(self.device, non_blocking=True)
-            self._copying.synchronize()
-        return batch, loaded.skipped
+        return self.samples.finish(batch) if self.device.type == "cpu" else batch, loaded.skipped
+
+    def _sent(self, collated: Collated) -> Collated:
+        batch, skipped = collated
+        return self._transfer.send(batch) if self._transfer and batch is not None else batch, skipped
 
     def _completed(self, step: Step, results: Iterable[Collated]) -> Step:
         for batch, skipped in results:
@@ -158,14 +183,13 @@ class Prefetcher:
     def _arrived(self, batch: Batch) -> Batch:
         if self.device.type == "cpu":
             return batch
-        if self._copying:
-            for tensor in batch.values():
-                tensor.record_stream(torch.cuda.current_stream(self.device))
+        if self._transfer:
+            self._transfer.receive(batch)
         return self.samples.finish(batch.to(self.device))
 
     def batch(self, samples: Sequence[Sample]) -> Batch | None:
         """Loads some samples as one batch on the device, in this thread. Returns None if all of them are bad."""
-        batch, _ = self._load(samples)
+        batch, _ = self._sent(self._load(samples))
         return None if batch is None else self._arrived(batch)
 
     @cached_property

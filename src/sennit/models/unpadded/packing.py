@@ -1,8 +1,4 @@
-"""Running a transformer on its real tokens only.
-
-Linear layers see one flat row of tokens. Attention alone needs to know where samples begin: on CUDA it is told, and
-elsewhere samples of like length are padded together for that one operation. A block-diagonal mask was slower.
-"""
+"""The two layouts of a batch's tokens: padded, and packed into one flat row that holds only the real ones."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -33,7 +29,7 @@ class Padding:
     def select(self, values: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
         """Takes the tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
         rows = to_device(torch.from_numpy(np.flatnonzero(chosen)), self.device)
-        return _Rows.apply(values.flatten(0, 1), rows)
+        return take_rows(values.flatten(0, 1), rows)
 
     def first(self, values: torch.Tensor) -> torch.Tensor:
         return self._at(values, self.is_real.long().argmax(1))
@@ -69,7 +65,7 @@ class Packing:
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
         flat = padded.flatten(0, 1)
-        return (flat if self.mask.all() else _Rows.apply(flat, self._real))[None]
+        return (flat if self.mask.all() else take_rows(flat, self._real))[None]
 
     def unpack(self, values: torch.Tensor) -> torch.Tensor:
         flat = values[0]
@@ -78,8 +74,8 @@ class Packing:
         return flat.unflatten(0, self.mask.shape)
 
     def select(self, values: torch.Tensor, chosen: np.ndarray) -> torch.Tensor:
-        """The tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
-        return _Rows.apply(values.flatten(0, 1), self.tensor(np.flatnonzero(chosen[self.mask])))
+        """Takes the tokens where `chosen`, of the mask's shape, is true: [tokens, ...]."""
+        return take_rows(values.flatten(0, 1), self.tensor(np.flatnonzero(chosen[self.mask])))
 
     def first(self, values: torch.Tensor) -> torch.Tensor:
         return self.select(values, self.mask & (self.mask.cumsum(1) == 1))
@@ -88,7 +84,7 @@ class Packing:
         return self.select(values, self.mask & (self.mask.cumsum(1) == self.lengths[:, None]))
 
     def positions(self) -> torch.Tensor:
-        """Each token's place in its own sample, [batch, length]."""
+        """Gives each token's place in its own sample, [batch, length]."""
         return self.tensor((self.mask.cumsum(1) - 1).clip(0))
 
     @cached_property
@@ -109,9 +105,12 @@ def layout(mask: torch.Tensor, device: torch.device, packed: bool) -> Layout:
     return Packing(mask, device) if packed and not torch.compiler.is_exporting() else Padding(mask, device)
 
 
-class _Rows(torch.autograd.Function):
-    """Distinct rows of a matrix. Their gradient is a copy, where index_select's is a slow sum."""
+def take_rows(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Takes distinct rows of a matrix. Their gradient is a copy, where index_select's is a slow sum."""
+    return _Rows.apply(values, rows)
 
+
+class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         ctx.rows, ctx.count = rows, len(values)
@@ -123,7 +122,7 @@ class _Rows(torch.autograd.Function):
 
 
 class _Spread(torch.autograd.Function):
-    """Tokens into their groups. A padding slot repeats a token, but is masked, so no gradient comes back from it."""
+    """Puts tokens into their groups. A padding slot repeats a token, but is masked, so it brings no gradient."""
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, side: "_Side") -> torch.Tensor:
@@ -158,6 +157,8 @@ class _Side(NamedTuple):
 
 
 class _Groups:
+    """Samples of like length, padded together for attention."""
+
     def __init__(self, queries: Packing, keys: Packing) -> None:
         sizes = np.maximum(queries.lengths, keys.lengths)
         order, longest = np.argsort(-sizes, kind="stable"), sizes.max()
