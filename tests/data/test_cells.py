@@ -138,6 +138,11 @@ def test_printed_lists_are_also_answers_and_can_be_exploded():
     assert [row["answers"] for row in read(rows, explode="answers")] == ["yes", "yes", "no"]
 
 
+def test_lists_without_quotes_can_be_exploded():
+    rows = [{"tags": cell} for cell in ("[red]", "[red, dark blue]", '{red,"dark blue"}', "(none)")]
+    assert [row["tags"] for row in read(rows, explode="tags")] == ["red", *["red", "dark blue"] * 2, "(none)"]
+
+
 def test_a_class_may_be_named_like_a_list():
     assert labels(["[0, 10]", "(10, 20]"], names=["[0, 10]", "(10, 20]"])[1] == [0, 1]
 

@@ -30,6 +30,7 @@ _DIGITS: dict[DecimalMark, re.Pattern[str]] = {".": _digits(".", ","), ",": _dig
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_SCALAR = re.compile(rf"\b(?:np|numpy)\.\w+\(({_QUOTED}|[^()]*)\)")
 _ITEM = re.compile(rf"""\s*({_QUOTED}|[^\s,'"\[\](){{}}]+)\s*,?""")
+_ENCLOSED = re.compile(r"\[[^\[\]]*\]|\{[^{}:]*\}|\([^()]*\)")
 _BARE_WORDS = re.compile(r"""[^,'"\[\]]+(,[^,'"\[\]]+)+""")
 
 
@@ -136,6 +137,24 @@ def _unquoted(item: str) -> str:
         return str(json.loads(item) if item[0] == '"' else ast.literal_eval(item))
     except (ValueError, SyntaxError):
         return item[1:-1]
+
+
+def unbracketed(text: str, separator: str = ",") -> list[str] | None:
+    """Returns the items of `[red]`, `{red,wool}` or `(red, wool)`, or None for a text that no brackets enclose.
+
+    Alone, such a cell may be a name, as "[removed]" is. So this is for columns that are known to hold lists.
+    """
+    text = text.strip()
+    if not _ENCLOSED.fullmatch(text) or (text[0] == "(" and separator not in text):
+        return None
+    return [item for part in text[1:-1].split(separator) if (item := part.strip().strip('"'))]
+
+
+def listed_items(value: object) -> list[Any]:
+    """Returns the items of a cell in a column that is known to hold lists."""
+    is_text = isinstance(value, str) and parse_list(value) is None
+    items = unbracketed(str(value)) if is_text else None
+    return as_items(value) if items is None else items
 
 
 def as_items(value: Any) -> list[Any]:

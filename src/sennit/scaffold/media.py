@@ -41,7 +41,7 @@ class FoundMedia:
 
 
 class _Role(IntEnum):
-    """What a column looks like, the likeliest to name a file first. Any small numbers find files such as 1.png."""
+    """Ranks columns by how likely they name a file, since any small numbers find files such as 1.png."""
 
     MEDIA_ID = 0
     ID = 1

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from sennit.data import LabelField, Loader, Media, read
+from sennit.data.io import storage
 from sennit.errors import BadSample
 from tests.helpers import picture, refused, write_rows
 
@@ -92,6 +93,13 @@ def test_a_split_of_a_data_set_that_has_none_is_named():
     dataset = datasets.Dataset.from_list([{"label": 1}])
     assert not read(dataset).findings
     assert "`split` has no effect" in read(dataset, split="test").findings[0].message
+
+
+def test_the_cache_key_of_a_file_spells_out_no_secret(monkeypatch):
+    monkeypatch.setattr(storage, "stamp", lambda location: "1")
+    versions = {Media(f"https://me:secret{n}@host.invalid/a.png").version() for n in (1, 2)}
+    assert len(versions) == 2
+    assert "secret" not in str(versions)
 
 
 def test_a_missing_table_is_not_sought_in_other_projects(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from sennit.data.io import near_matches, storage
 from sennit.data.io.embedded import embedded_bytes, embedded_kind, unwrapped
 from sennit.errors import BadSample, quote, redacted, shortened
 from sennit.files import display
+from sennit.hashing import digest
 
 __all__ = ["Media", "embedded_kind"]
 
@@ -86,8 +87,11 @@ class Media:
         return f"{self.location}@{self.offset}" if self.data is None else xxhash.xxh3_128_hexdigest(self.data)
 
     def version(self) -> str:
-        """Returns a name that changes when the file does."""
-        return self.name() if self.data is not None else f"{self.name()}:{self._found(storage.stamp)}"
+        """Returns a name that changes when the file does. Caches store it, so it spells out no URL's secret."""
+        name = self.name()
+        if self.data is not None:
+            return name
+        return f"{name if redacted(self.location) == self.location else digest(name)}:{self._found(storage.stamp)}"
 
     def _found(self, action: Callable[[str], T], explain: bool = True) -> T:
         try:

@@ -79,7 +79,7 @@ def _serves_ranges(system: fsspec.AbstractFileSystem, path: str) -> bool:
 
 
 class _RetriedFile(AbstractBufferedFile):
-    """A failed request is made again on its own, so a long read does not start over."""
+    """Makes a failed request again on its own, so that a long read does not start over."""
 
     def __init__(self, system: fsspec.AbstractFileSystem, path: str, size: int, retry: Retry, block: int) -> None:
         super().__init__(system, path, block_size=block, size=size)

@@ -31,7 +31,7 @@ _LARGEST_HASHED = 4 << 20
 
 
 class NotFound(FileNotFoundError):
-    """Nothing is at a URL."""
+    """Says that nothing is at a URL."""
 
     def __init__(self, url: str, cause: str) -> None:
         super().__init__(redacted(url))
@@ -42,7 +42,7 @@ class NotFound(FileNotFoundError):
 
 
 class Denied(SennitError):
-    """One URL cannot be had, however often it is asked for, though others may."""
+    """Says that one URL cannot be had, however often it is asked for, though others may."""
 
 
 def retrying(location: str, action: Callable[[], T]) -> T:

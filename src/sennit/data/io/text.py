@@ -23,7 +23,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Encoding(NamedTuple):
-    """What a file's bytes show of its encoding."""
+    """Holds what a file's bytes show of its encoding."""
 
     name: str | None
     """None stands for UTF-8."""

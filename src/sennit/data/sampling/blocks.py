@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 
 class Blocks(Sequence[int]):
-    """The first sample of each block, where each shard is cut into blocks of `length` samples and a rest."""
+    """Gives the first sample of each block, where each shard is cut into blocks of `length` samples and a rest."""
 
     def __init__(self, shard_starts: Sequence[int] | np.ndarray, size: int, length: int) -> None:
         self.length = length

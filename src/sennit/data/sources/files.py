@@ -57,7 +57,7 @@ class FileSource(Source):
             raise SennitError.of([empty, *self.file_findings])
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process opens the index itself, and so makes it again if the cache has been cleared."""
+        """Leaves out the index. Another process opens it itself, and so makes it again if the cache was cleared."""
         return {name: value for name, value in vars(self).items() if name not in ("table", "_folders")}
 
     def parse(self, file: str) -> Iterator[Row | Record | Finding | Guess]:

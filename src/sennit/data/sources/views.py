@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from sennit.data import cache
-from sennit.data.cells import DecimalMark, as_items
+from sennit.data.cells import DecimalMark, listed_items
 from sennit.data.columns import Record, advice, find, has_column, match
 from sennit.data.sources.base import Notation, Source
 from sennit.errors import BadSample, Place, SennitError, quote
@@ -85,7 +85,7 @@ def map_records(source: Source, read: Callable[[Record], T], otherwise: T) -> It
 
 def exploded(record: Record, column: str) -> list[Record]:
     """Returns a record for each item of a list column."""
-    items = as_items(find(record, column))
+    items = listed_items(find(record, column))
     if not items:
         raise BadSample("cell-empty", f"the list {quote(column)} is empty.", "add an item, or remove the row.")
     name = match(column, record) or column

@@ -39,7 +39,7 @@ def _whole_text(file: str, encoding: str | None) -> tuple[str | BadSample, list[
 
 
 class TextSource(FileSource):
-    """Each document is a row with a `text`."""
+    """Gives a row with a `text` for each document."""
 
     class Settings(decoding.TextSettings):
         document: Literal["auto", "line", "paragraph", "file"] = "auto"
