@@ -9,6 +9,11 @@ import torch
 
 IGNORE = -100
 """The label that torch's and transformers' losses pass over."""
+PADDING_PROCESSOR = "DeepseekVLImageProcessor"
+"""The image processor that stands for `fit: pad`. It resizes, and then adds bars of the mean colour, rounded down.
+
+LLaVA's adds the bars first, which blurs and shifts the picture's edge.
+"""
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,8 +1,10 @@
+import math
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import transformers as hf
 
 import sennit
 from sennit import demo
@@ -12,24 +14,36 @@ from tests.training.test_distributed import torchrun
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.fixture
-def folder(monkeypatch):
-    monkeypatch.setattr(demo, "_SPLITS", {"train": 601, "dev_seen": 100})
-    return str(demo.write_demo(Path("demo").absolute()).parent)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(demo, "_SPLITS", {"train": 601, "dev_seen": 100})
+        return str(demo.write_demo(tmp_path_factory.mktemp("demo")).parent)
 
 
-def output_of(name, arguments, monkeypatch, capsys):
+def run_example(name, arguments, monkeypatch):
+    """Returns the script's variables."""
     monkeypatch.setattr(sys, "argv", [name, *arguments])
-    runpy.run_path(str(EXAMPLES / name))
-    return capsys.readouterr().out.split()
+    return runpy.run_path(str(EXAMPLES / name))
 
 
 def test_plain_loop(folder, monkeypatch, capsys):
-    assert float(output_of("plain_loop.py", [folder], monkeypatch, capsys)[-1]) > 0.7
+    run_example("plain_loop.py", [folder], monkeypatch)
+    assert float(capsys.readouterr().out.split()[-1]) > 0.7
 
 
 def test_clip_loop(folder, models, monkeypatch, capsys):
-    assert len(output_of("clip_loop.py", [folder, models.clip], monkeypatch, capsys)) == 40
+    variables = run_example("clip_loop.py", [folder, models.clip], monkeypatch)
+    losses = [float(word) for word in capsys.readouterr().out.split()[1::2]]
+    assert len(losses) == 20
+    assert all(0 < loss < 4 * math.log(16) for loss in losses)
+    batch, trained = variables["batch"].to("cpu"), variables["model"].cpu()
+    texts = [sample["text"] for sample in batch.samples]
+    assert batch["input_ids"].tolist() == hf.AutoTokenizer.from_pretrained(models.clip)(texts, padding=True).input_ids
+    start = hf.CLIPModel.from_pretrained(models.clip)
+    for tower in ("text_projection", "visual_projection"):
+        moved = (getattr(trained, tower).weight - getattr(start, tower).weight).abs().max()
+        assert 0 < moved < 1e-3
 
 
 def test_accelerate_loop_sees_each_sample_once(folder, models):
@@ -79,8 +93,8 @@ def test_a_task_can_own_its_step(memes):
                 step.backward(loss)
             return {"label": loss.detach()}
 
-    usual, own = (
+    usual, doubled = (
         sennit.train(classify_config(memes, task=task, output=task, trainer__steps=1))
         for task in ("classify", "doubled")
     )
-    assert curve(own, "grad_norm")[0] == pytest.approx(2 * curve(usual, "grad_norm")[0])
+    assert curve(doubled, "grad_norm")[0] == pytest.approx(2 * curve(usual, "grad_norm")[0])

@@ -146,6 +146,37 @@ def test_an_adapter_carries_a_new_head(models, caplog):
     assert torch.equal(theirs.cls.seq_relationship.weight, sennit.load(run).model.model.cls.seq_relationship.weight)
 
 
+def test_a_plugin_field_exports_its_own_preprocessing(models, caplog):
+    @sennit.register("ids")
+    class Ids(sennit.Field):
+        modality, threadsafe = "text", True
+
+        def load(self, sample):
+            ids = hf.AutoTokenizer.from_pretrained(models.bert)(sample["text"])["input_ids"]
+            return {"input_ids": ids, "attention_mask": [1] * len(ids)}
+
+        def input(self, example):
+            return sennit.Input("text", tuple(example), vocab_size=len(tiny.WORDS), pad_id=0, max_length=32)
+
+        def write_processor(self, target):
+            hf.AutoTokenizer.from_pretrained(models.bert).save_pretrained(target.folder)
+            return []
+
+        def processor_call(self, sample):
+            text = sample["text"]
+            return lambda processors: processors.tokenizer(text, return_tensors="pt")
+
+    run = text_run(models.bert, data__fields={"text": {"type": "ids"}, "label": {}})
+    assert exported(run.path, caplog, trust_code=True) == ([], 0)
+
+
+def test_answers_that_were_trained_with_sigmoids_are_exported_so(models):
+    rows = write_rows("questions.jsonl", [{"text": f"a {word}", "answers": word} for word in ("cat", "dog") * 3])
+    task, fields = {"type": "vqa", "loss": "sigmoid"}, {"text": {}, "answers": {}}
+    sennit.export(sennit.train(language_config(task, models.bert, rows, data__fields=fields, **QUICK)).path, "out")
+    assert hf.AutoConfig.from_pretrained("out").problem_type == "multi_label_classification"
+
+
 def test_another_model_than_the_trained_one_is_not_written(models, caplog):
     text_run(models.bert, output="first")
     run = text_run(models.bert, model__init_from="first", model__lora={"r": 2})

@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from sennit.api.prediction import Predictor, load
+from sennit.api.prediction import load
 from sennit.errors import ConfigError, Place, SennitError, log
 from sennit.files import atomically, display, write_json
 from sennit.interop.adapter_base import AdapterBase
-from sennit.interop.export_check import Reference, check_export, record_probes, weight_digests
+from sennit.interop.export_check import check_export
 from sennit.interop.export_preprocessing import write_preprocessing
+from sennit.interop.export_probes import Reference, record_probes, weight_digests
 from sennit.interop.export_rows import example_rows
+from sennit.interop.task_protocols import Generates, HasActivation
 from sennit.models import Network
 from sennit.models.pretrained.loading import quietly
 from sennit.models.pretrained.lora import plain_name
 from sennit.models.pretrained.quantizing import dequantize
-from sennit.tasks.sft import Sft
+from sennit.tasks import Task
 
 
 def export(run: str | Path, output: str | Path, *, merge: bool = True, trust_code: bool = False) -> Path:
@@ -50,7 +52,8 @@ def _require_vacant(target: Path) -> None:
 
 def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Reference:
     predictor = load(run, device="cpu", precision="fp32", trust_code=trust_code)
-    model: Network = predictor.model
+    model, task = predictor.network, predictor._task
+    uses_sigmoid = isinstance(task, HasActivation) and task.uses_sigmoid
     checkpoint, adapters = model.backbone.checkpoint(), model.backbone.peft_models()
     if checkpoint is None:
         message = f"transformers has no class for a {model.settings.type} model."
@@ -63,10 +66,10 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
         raise ConfigError("export-unsupported", message, "leave out --adapter.")
     for packed_body in model.backbone.packed_bodies():
         packed_body.set_packed(False)
-    with example_rows(Path(run), predictor, trust_code) as rows:
-        reference = record_probes(model, checkpoint, rows)
-    reference.limits += write_preprocessing(predictor, folder)
-    _set_defaults(predictor, whole)
+    with example_rows(Path(run), model, predictor.fields, trust_code) as rows:
+        reference = record_probes(model, checkpoint, rows, uses_sigmoid)
+    reference.limits += write_preprocessing(model, checkpoint, predictor.fields, folder)
+    _set_defaults(model, task, whole, uses_sigmoid)
     with quietly():
         if merge:
             dequantize(whole)
@@ -81,16 +84,14 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
     return reference
 
 
-def _set_defaults(predictor: Predictor, whole: Any) -> None:
-    """What sennit applies as it runs the model, as the exported model's own settings."""
-    model, task = predictor.model, predictor._task
+def _set_defaults(model: Network, task: Task, whole: Any, uses_sigmoid: bool) -> None:
+    """Makes what sennit applies as it runs the model the exported model's own settings."""
     for packed_body in model.backbone.packed_bodies():
         packed_body.body.config.use_cache = True
-    if getattr(task.settings, "loss", None) == "bce":
+    if uses_sigmoid:
         whole.config.problem_type = "multi_label_classification"
-    if isinstance(task, Sft):
-        options = task.generation_options() | {"eos_token_id": task.chat.stop_ids, "use_cache": True}
-        for key, value in options.items():
+    if isinstance(task, Generates):
+        for key, value in (task.generation_defaults() | {"use_cache": True}).items():
             setattr(whole.generation_config, key, value)
 
 

@@ -26,7 +26,6 @@ from sennit.experiment.unused import unused_settings
 from sennit.files import write_lines
 from sennit.ranks import ALONE, Ranks
 from sennit.reporting.html import write_report
-from sennit.reporting.intervals import intervals
 from sennit.reporting.steps import see_step
 from sennit.training import distributed, evaluation
 from sennit.training.engine import Engine
@@ -82,7 +81,7 @@ def evaluate(
             experiment = on_every_rank(ranks, lambda: _build(config, [split], ranks))
             engine, result = _evaluated(experiment, split)
         outcome = {"split": split, "rows": len(result.rows), "skipped": len(result.skipped), "metrics": result.metrics}
-        outcome["intervals"] = intervals(result.metrics, result.rows)
+        outcome["intervals"] = result.intervals
         return outcome | ({"reliance": measure_reliance(experiment, engine, split, result)} if reliance else {})
 
 

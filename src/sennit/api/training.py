@@ -28,7 +28,6 @@ from sennit.experiment.weight_files import read_weights
 from sennit.files import display, write_text
 from sennit.ranks import Ranks
 from sennit.reporting.html import write_report
-from sennit.reporting.intervals import intervals
 from sennit.training import distributed, replacing
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
@@ -281,7 +280,7 @@ def _conclude(experiment: Experiment, trainer: Trainer, report: Report) -> None:
             step=state.step,
             best_step=state.best_step,
             metrics={split: result.metrics for split, result in results.items()},
-            intervals={split: intervals(result.metrics, result.rows) for split, result in results.items()},
+            intervals={split: result.intervals for split, result in results.items()},
             skipped={split: len(ledger.rows) for split, ledger in trainer.ledgers.items()},
             findings=list(map(asdict, report.findings)),
             **({"speed": meter.shares() | {"packed": experiment.model.runs_packed}} if meter.elapsed else {}),

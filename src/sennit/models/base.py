@@ -57,6 +57,10 @@ class Checkpoint(NamedTuple):
     auto_class: str
     arguments: Callable[[Batch], dict[str, dict[str, Any]]]
     """Gives what the model is called with: for each tower by its field, or for the whole model under the empty name."""
+    takes_clips: bool = False
+    """Whether a clip goes in whole, and not one frame at a time."""
+    limits: tuple[str, ...] = ()
+    """What a caller of the exported model must do, each as a clause."""
 
 
 class ModelSettings(ComponentSettings):

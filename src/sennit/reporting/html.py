@@ -5,7 +5,7 @@ import io
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -15,6 +15,7 @@ from sennit.errors import redacted, redacted_tree
 from sennit.experiment.assembly import Experiment
 from sennit.files import write_text
 from sennit.metrics.base import Rows
+from sennit.reporting.descriptions import TokenRun, headline, one_line, token_runs
 from sennit.reporting.steps import SeenStep, see_step
 from sennit.training.run_folder import RunFolder
 
@@ -22,8 +23,17 @@ _MISTAKES, _SAMPLES, _CLASSES, _SKIPPED, _PICTURES, _POINTS = 12, 6, 14, 200, 4,
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 420, 190, 60, 22
 
 
+class _Caption(NamedTuple):
+    """What a card says of one field."""
+
+    name: str
+    is_target: bool
+    text: str
+    runs: list[TokenRun] | None
+
+
 def write_report(folder: RunFolder, experiment: Experiment, rows: Rows, path: Path | None = None) -> Path:
-    """`rows` are the best model's on the validation split."""
+    """Writes the report, and returns its path. `rows` are the best model's on the validation split."""
     summary, history = folder.summary(), folder.history()
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -49,17 +59,11 @@ def write_report(folder: RunFolder, experiment: Experiment, rows: Rows, path: Pa
 def _curves(history: list[dict[str, Any]], monitor: str) -> list[dict[str, Any]]:
     charts = []
     for metric in dict.fromkeys(["loss", monitor, "lr", "grad_norm"]):
-        lines = {
-            split: points[:: max(1, len(points) // _POINTS)]
-            for split in ("train", "val")
-            if (
-                points := [
-                    (row["step"], row[metric])
-                    for row in history
-                    if row["split"] == split and row.get(metric) is not None
-                ]
-            )
-        }
+        lines = {}
+        for split in ("train", "val"):
+            rows = [row for row in history if row["split"] == split and row.get(metric) is not None]
+            if rows:
+                lines[split] = [(row["step"], row[metric]) for row in rows[:: max(1, len(rows) // _POINTS)]]
         if not lines:
             continue
         values = [value for points in lines.values() for _, value in points]
@@ -113,14 +117,20 @@ def _mistakes(experiment: Experiment, rows: Rows) -> list[dict[str, Any]]:
 
 
 def _cards(step: SeenStep, with_targets: bool = True) -> list[dict[str, Any]]:
+    """Shows an input field by its pictures if it has any, and otherwise by its description."""
     cards = []
-    for sample, pictures in zip(step.as_json()["samples"], step.pictures(), strict=True):
-        shown = {k: v for k, v in sample["fields"].items() if with_targets or not step.samples.fields[k].is_target}
+    for sample, by_field in zip(step.as_json()["samples"], step.pictures(), strict=True):
+        captions = []
+        for name, description in sample["fields"].items():
+            is_target, runs = step.samples.fields[name].is_target, token_runs(description)
+            is_captioned = with_targets if is_target else runs or not by_field[name]
+            if is_captioned:
+                text = headline(description) if is_target else one_line(description)
+                captions.append(_Caption(name, is_target, text, runs))
+        pictures = [picture for field_pictures in by_field.values() for picture in field_pictures]
         chosen = pictures[:: math.ceil(len(pictures) / _PICTURES) or 1]
-        cards.append(
-            sample
-            | {"file": Path(sample["file"] or "").name, "fields": shown, "pictures": list(map(_embedded, chosen))}
-        )
+        file = Path(sample["file"] or "").name
+        cards.append(sample | {"file": file, "captions": captions, "pictures": list(map(_embedded, chosen))})
     return cards
 
 

@@ -34,36 +34,36 @@ class SeenStep:
             fields = {name: queries.describe(sample.fields[name], sample, item) for name, item in items.items()}
             shown.append({"id": sample.id, "file": sample.place.file, "line": sample.place.line, "fields": fields})
         skipped = [
-            {"id": at, "file": f.file, "line": f.line, "code": f.code, "message": f.message}
-            for at, f in self.loaded.skipped
+            {"id": at, "file": finding.file, "line": finding.line, "code": finding.code, "message": finding.message}
+            for at, finding in self.loaded.skipped
         ]
         return {"step": self.step, "samples": redacted_tree(shown), "digest": state.hexdigest(), "skipped": skipped}
 
-    def pictures(self) -> list[list[np.ndarray]]:
-        """For each sample."""
-        pairs = zip(self.loaded.samples, self.loaded.items, strict=True)
+    def pictures(self) -> list[dict[str, list[np.ndarray]]]:
+        """Returns each sample's pictures by field."""
         return [
-            [p for name, item in items.items() for p in queries.pictures(sample.fields[name], sample, item)]
-            for sample, items in pairs
+            {name: queries.pictures(sample.fields[name], sample, item) for name, item in items.items()}
+            for sample, items in zip(self.loaded.samples, self.loaded.items, strict=True)
         ]
 
     def write_sheet(self, path: Path) -> bool:
-        """A contact sheet, if there are any pictures."""
-        cells = [(s.id, p) for s, own in zip(self.loaded.samples, self.pictures(), strict=True) for p in own][
-            :_MOST_PICTURES
-        ]
+        """Writes a contact sheet, and returns False if there are no pictures for one."""
+        cells = []
+        for sample, by_field in zip(self.loaded.samples, self.pictures(), strict=True):
+            cells += [(sample.id, picture) for pictures in by_field.values() for picture in pictures]
+        del cells[_MOST_PICTURES:]
         if not cells:
             return False
         across = min(_ACROSS, len(cells))
         sheet = Image.new("RGB", (across * _CELL, -(-len(cells) // across) * (_CELL + _CAPTION)), "white")
-        for at, (sample, pixels) in enumerate(cells):
+        for at, (sample_id, pixels) in enumerate(cells):
             left, top, picture = at % across * _CELL, at // across * (_CELL + _CAPTION), Image.fromarray(pixels)
             scale = (_CELL - 4) / max(picture.size)
             sheet.paste(
                 picture.resize((max(1, int(picture.width * scale)), max(1, int(picture.height * scale)))),
                 (left + 2, top + _CAPTION),
             )
-            ImageDraw.Draw(sheet).text((left + 2, top + 1), f"sample {sample}", fill="black")
+            ImageDraw.Draw(sheet).text((left + 2, top + 1), f"sample {sample_id}", fill="black")
         with atomically(path, durable=False) as scratch:
             sheet.save(scratch, "PNG")
         return True

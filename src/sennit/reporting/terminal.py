@@ -1,5 +1,6 @@
 """Findings, steps and tables for a terminal."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,18 +8,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sennit.errors import Finding, printable, quote
+from sennit.errors import Finding, printable
+from sennit.reporting.descriptions import TokenRun, one_line, token_runs
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+_MARKS = {"plain": ("{}", ""), "trained": ("⟦{}⟧", "green"), "masked": ("⟨{}⟩", "magenta")}
 
 
 def output() -> Console:
+    """Returns a console that wraps nothing. A pipe counts as wide, so that tables keep their rows whole."""
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    return (
-        console
-        if console.is_terminal
-        else Console(highlight=False, markup=False, emoji=False, soft_wrap=True, width=400)
-    )
+    if not console.is_terminal:
+        console.width = 400
+    return console
 
 
 def finding_text(finding: Finding) -> Text:
@@ -41,7 +43,7 @@ def coverage_lines(coverage: Mapping[str, Any]) -> Iterable[str]:
             )
     trials = coverage.get("experiments", {})
     for outcome in ("passed", "failed", "skipped"):
-        if names := [name for name, own in trials.items() if own.startswith(outcome)]:
+        if names := [name for name, result in trials.items() if result.startswith(outcome)]:
             yield f"model trials {outcome}: {'; '.join(names)}."
 
 
@@ -50,43 +52,57 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     for title in header:
         made.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
-        made.add_row(
-            *(
-                Text(printable(f"{cell:.4f}" if isinstance(cell, float) else "" if cell is None else str(cell)))
-                for cell in row
-            )
-        )
+        made.add_row(*map(_cell_text, row))
     return made
+
+
+def _cell_text(cell: object) -> Text:
+    if isinstance(cell, float):
+        return Text(f"{cell:.4f}")
+    return Text("" if cell is None else printable(str(cell)))
 
 
 def step_text(shown: Mapping[str, Any]) -> Text:
     text = Text(
         f"Step {shown['step']}: {len(shown['samples'])} samples. ⟦Trained⟧ and ⟨masked → label⟩ tokens are marked.\n"
     )
-    fields = [(name, field) for sample in shown["samples"] for name, field in sample["fields"].items()]
+    longest: dict[str, int] = defaultdict(int)
+    for sample in shown["samples"]:
+        for name, description in sample["fields"].items():
+            if token_runs(description):
+                longest[name] = max(longest[name], len(description.get("ids", ())))
     for sample in shown["samples"]:
         place = f"{sample['file']}:{sample['line']}" if sample["line"] else sample["file"]
         text.append(f"\nsample {sample['id']}  {printable(place)}\n", "bold")
-        for name, field in sample["fields"].items():
+        for name, description in sample["fields"].items():
             text.append(f"  {name}: ", "cyan")
-            if isinstance(field, Mapping) and "runs" in field:
-                _add_tokens(text, field, max(len(other["ids"]) for key, other in fields if key == name))
+            if runs := token_runs(description):
+                _add_runs(text, runs)
+                if notes := _token_notes(description, longest[name]):
+                    text.append(f"  ({', '.join(notes)})", "dim")
             else:
-                values = field.items() if isinstance(field, Mapping) else [("", field)]
-                text.append(printable("  ".join(f"{key} {quote(value, 100)}" for key, value in values)))
+                text.append(printable(one_line(description)))
             text.append("\n")
     for row in shown["skipped"]:
         text.append(printable(f"\nleft out: {row['file']}:{row['line']}: {row['message']}\n"), "yellow")
     return text
 
 
-def _add_tokens(text: Text, field: Mapping[str, Any], longest: int) -> None:
-    marks = {"plain": ("{}", ""), "trained": ("⟦{}⟧", "green"), "masked": ("⟨{}⟩", "magenta")}
-    for run in field["runs"]:
-        form, style = marks[run["role"]]
+def _add_runs(text: Text, runs: Iterable[TokenRun]) -> None:
+    for run in runs:
+        form, style = _MARKS[run["role"]]
         text.append(form.format(printable(run["text"]).replace("\n", "⏎")), style)
-    notes = [f"{len(field['ids'])} tokens"] + [
-        f"{n} {word}" for n, word in ((longest - len(field["ids"]), "padded"), (field["cut"], "cut")) if n
-    ]
-    notes += [] if "is_next" not in field else ["is next" if field["is_next"] else "is not next"]
-    text.append(f"  ({', '.join(notes)})", "dim")
+
+
+def _token_notes(description: Mapping[str, Any], longest: int) -> list[str]:
+    notes = []
+    if "ids" in description:
+        length = len(description["ids"])
+        notes.append(f"{length} tokens")
+        if length < longest:
+            notes.append(f"{longest - length} padded")
+    if description.get("cut"):
+        notes.append(f"{description['cut']} cut")
+    if "is_next" in description:
+        notes.append("is next" if description["is_next"] else "is not next")
+    return notes

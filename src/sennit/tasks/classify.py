@@ -90,6 +90,10 @@ class Classify(Task):
             sums[field.name] = (values if field.settings.multi else values.masked_fill(labels == IGNORE, 0)).sum()
         return sums
 
+    @property
+    def uses_sigmoid(self) -> bool:
+        return all(loss.activation == "sigmoid" for loss in self.loss_of.values())
+
     def untrained_loss(self) -> float | None:
         terms = {}
         for name, field in self.labels.items():

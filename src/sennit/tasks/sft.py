@@ -58,6 +58,9 @@ class Sft(Task):
                 warn("setting-unused", message, "set task.temperature above 0, or remove it.")
         return {"do_sample": False} | chosen | dict.fromkeys(["temperature", "top_p", "top_k"])
 
+    def generation_defaults(self) -> dict[str, Any]:
+        return self.generation_options() | {"eos_token_id": self.chat.stop_ids}
+
     def _next_tokens(self, batch: Batch) -> torch.Tensor:
         return batch.host(self.chat.key("labels"))[:, 1:]
 

@@ -75,6 +75,10 @@ class Vqa(Task):
             targets = targets.lerp(targets.mean(1, keepdim=True), self.settings.label_smoothing)
         return {"loss": self.loss(output[self.answers.name].float(), targets).sum()}
 
+    @property
+    def uses_sigmoid(self) -> bool:
+        return self.loss.activation == "sigmoid"
+
     def untrained_loss(self) -> float | None:
         return self.loss.untrained(len(self.answers.names))
 

@@ -121,7 +121,9 @@ class DualEncoder(Backbone):
         whole.logit_scale.data = self.logit_scale.data.clamp(max=self.largest_scale)
         if getattr(whole, "logit_bias", None) is not None:
             whole.logit_bias.data = self.logit_bias.data
-        return Checkpoint(whole, "AutoModel", self._tower_arguments)
+        is_resized = any(getattr(encoder, "options", None) for encoder in self.encoders.values())
+        limit = "the images are not of the checkpoint's size, so calls need interpolate_pos_encoding=True"
+        return Checkpoint(whole, "AutoModel", self._tower_arguments, limits=(limit,) if is_resized else ())
 
     def _tower_arguments(self, batch: Batch) -> dict[str, dict[str, Any]]:
         return {name: encoder.arguments(batch) for name, encoder in self.encoders.items()}

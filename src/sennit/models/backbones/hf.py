@@ -257,7 +257,7 @@ class Hf(Backbone):
         return arguments
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.model, self.auto_class, lambda batch: {"": self.arguments(batch)})
+        return Checkpoint(self.model, self.auto_class, lambda batch: {"": self.arguments(batch)}, takes_clips=True)
 
     def forward(self, batch: Batch) -> States:
         arguments = self.arguments(batch)

@@ -3,14 +3,10 @@
 import re
 from typing import Any
 
+from sennit.batch import PADDING_PROCESSOR
 from sennit.errors import note
 from sennit.models.pretrained.loading import read_json, timm_name
 
-PADDING_PROCESSOR = "DeepseekVLImageProcessor"
-"""It resizes and then adds bars of the mean colour, as `fit: pad` does, though it rounds that colour down.
-
-LLaVA's adds the bars first, which blurs and shifts the picture's edge.
-"""
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 

@@ -16,8 +16,9 @@ from sennit.batch import IGNORE
 from sennit.config.settings import NameOrFolder, OneOrMore, Options, as_list
 from sennit.data.columns import Template, advice, has_column
 from sennit.data.fields.base import Item
-from sennit.data.fields.chat import chat_images, chat_template, conversations
+from sennit.data.fields.chat import chat_images, chat_template, conversations, export
 from sennit.data.fields.chat.conversations import Message
+from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.text import excerpts
 from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
@@ -304,3 +305,12 @@ class ChatField(TokenField):
         other = self.variant(padding="longest")
         other.generating = other.pads_left = True  # A decoder goes on from the last position, so padding goes first.
         return other
+
+    def write_processor(self, target: ExportTarget) -> list[str]:
+        return export.write_processor(self, target.folder)
+
+    def processor_call(self, sample: Sample) -> ProcessorCall:
+        return export.processor_call(self, sample)
+
+    def examples(self, folder: Path) -> Examples:
+        return export.examples(self)

@@ -1,16 +1,20 @@
 """Frames from a clip."""
 
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
+from PIL import Image
 
 from sennit.batch import Batch, Input
 from sennit.data.fields.base import Item
 from sennit.data.fields.clips import clips
 from sennit.data.fields.clips.frames import frames_at
 from sennit.data.fields.clips.timed import TimedField, WindowSettings
-from sennit.data.fields.image import pixels
+from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ExportTarget, ProcessorCall
+from sennit.data.fields.image import export, pixels
 from sennit.data.fields.unused_settings import further_clips, warn_of_unused
 from sennit.data.sample import Sample
 
@@ -66,3 +70,22 @@ class VideoField(TimedField):
 
     def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
         return pixels.as_pictures(item["pixel_values_videos"], self.settings)
+
+    def write_processor(self, target: ExportTarget) -> list[str]:
+        processor_class = export.FOR_CLIPS if target.takes_clips else export.FOR_IMAGES
+        limits = export.write_pixel_settings(self.settings, processor_class, target.folder)
+        frames = f"the caller must take the middle frames of {self.settings.frames} equal stretches of a clip"
+        return [*limits, frames if target.takes_clips else f"{frames}, and average their features"]
+
+    def processor_call(self, sample: Sample) -> ProcessorCall:
+        frames = self.variant(size=None).load(sample)["pixel_values_videos"]
+        return partial(export.process_pictures, [Image.fromarray(frame) for frame in frames.transpose(0, 2, 3, 1)])
+
+    def examples(self, folder: Path) -> Examples:
+        paths = [folder / f"{self.name}{number}.gif" for number in range(EXAMPLE_ROWS)]
+        for number, path in enumerate(paths):
+            first, *others = (export.example_picture(number, seed) for seed in range(8))
+            first.save(path, save_all=True, append_images=others, duration=100)
+        return Examples(
+            [{self.name: str(path)} for path in paths], self.variant(column=self.name, start=None, end=None)
+        )

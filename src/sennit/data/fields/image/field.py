@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from sennit.config.plugins import Function, load_function
 from sennit.config.settings import NameOrFolder, invalid
 from sennit.data.cache.store import Store
 from sennit.data.fields.base import Item, as_array
-from sennit.data.fields.image import pixels
+from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ExportTarget, ProcessorCall
+from sennit.data.fields.image import export, pixels
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.depth import Range
 from sennit.data.fields.media import MediaField, MediaSettings
@@ -270,6 +271,30 @@ class ImageField(MediaField):
             self._processor.save_pretrained(folder)
         saved = self.settings.model_dump(mode="json", exclude={"processor"})
         return saved | {"processor": folder if self.settings.processor else None, "cache": False}
+
+    def write_processor(self, target: ExportTarget) -> list[str]:
+        settings, limits = self.settings, []
+        if settings.transform:
+            limits.append(f"transformers cannot run the `transform` {Path(settings.transform).name}")
+        is_resized_later = settings.shape and not settings.processor and (settings.presize or 0) >= max(settings.shape)
+        if settings.presize and not is_resized_later:
+            limits.append(f"transformers cannot first shrink an image to the `presize` of {settings.presize}")
+        if settings.processor:
+            self.save(target.folder)
+            return limits
+        return limits + export.write_pixel_settings(settings, export.FOR_IMAGES, target.folder)
+
+    def processor_call(self, sample: Sample) -> ProcessorCall:
+        value = self.values(sample)[0]
+        if isinstance(value, np.ndarray | torch.Tensor):
+            plain = self.variant(size=None, presize=None, transform=None, processor=None)
+            value = PIL.Image.fromarray(plain.load(sample)["pixel_values"].transpose(1, 2, 0))
+        picture = value if isinstance(value, PIL.Image.Image) else Media.of(value, sample.folder).read()
+        return partial(export.process_pictures, [picture])
+
+    def examples(self, folder: Path) -> Examples:
+        pictures = map(export.example_picture, range(EXAMPLE_ROWS))
+        return Examples([{self.name: picture} for picture in pictures], self.variant(column=self.name))
 
 
 def _is_file(value: Any) -> bool:

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from sennit.config.settings import as_list
 from sennit.data.fields.base import Item
+from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
+from sennit.data.fields.text import export
 from sennit.data.fields.text.excerpts import Side
 from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
 from sennit.data.sample import Sample
@@ -85,3 +88,15 @@ class TextField(TokenField):
         if len(item["input_ids"]) < self.max_length:
             return 0
         return self.tokens_over(self.texts(sample))
+
+    def write_processor(self, target: ExportTarget) -> list[str]:
+        settings = {"model_max_length": self.max_length, "model_input_names": list(target.keys)}
+        export.write_tokenizer(self, target.folder, padding_side="right", truncation_side="right", **settings)
+        return []
+
+    def processor_call(self, sample: Sample) -> ProcessorCall:
+        texts, padding = as_list(self.texts(sample)), self.settings.padding
+        return lambda processors: processors.tokenizer(*texts, padding=padding, truncation=True, return_tensors="pt")
+
+    def examples(self, folder: Path) -> Examples:
+        return Examples([{self.name: text} for text in export.example_texts(self)], self.variant(column=self.name))

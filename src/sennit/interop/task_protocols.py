@@ -1,0 +1,16 @@
+"""What the exporter asks of a task. Each protocol is optional."""
+
+from typing import Protocol, runtime_checkable
+
+
+@runtime_checkable
+class Generates(Protocol):
+    def generation_defaults(self) -> dict[str, object]:
+        """Returns the keys of transformers' GenerationConfig under which the task predicts."""
+
+
+@runtime_checkable
+class HasActivation(Protocol):
+    @property
+    def uses_sigmoid(self) -> bool:
+        """Tells whether each logit becomes a probability alone, though its head is not `independent`."""
