@@ -12,7 +12,9 @@ import torch
 
 from sennit.batch import Batch
 from sennit.config.user_code import raised_at
+from sennit.data.fields import queries
 from sennit.data.fields.base import Item
+from sennit.data.fields.protocols import Truncates
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.sample import Sample
 from sennit.doctor.failures import summary
@@ -167,10 +169,12 @@ class Bench:
     def _unreached(self, gradients: dict[str, torch.Tensor]) -> Iterator[Finding]:
         trained = [name for name, each in self.model.named_parameters() if each.requires_grad]
         idle = [name for name in trained if name not in gradients]
-        has_images = any(
-            key.endswith("pixel_values") for _, items in self.encoded_rows for item in items.values() for key in item
+        pictures = (
+            queries.pictures(sample.fields[name], sample, item)
+            for sample, items in self.encoded_rows
+            for name, item in items.items()
         )
-        if getattr(self.model, "is_multimodal", False) and not has_images:
+        if getattr(self.model, "is_multimodal", False) and not any(pictures):
             return
         for prefix, module in self.model.named_modules():
             inside = (
@@ -192,7 +196,9 @@ class Bench:
 
     def largest_batch(self) -> Iterator[Finding]:
         trainer, ranks, largest = self.experiment.settings.trainer, self.experiment.ranks, self.encoded_rows[0]
-        tokens = max((len(item["input_ids"]) for item in largest[1].values() if "input_ids" in item), default=1)
+        sample, items = largest
+        sequences = [item for name, item in items.items() if isinstance(sample.fields[name], Truncates)]
+        tokens = max((len(next(iter(item.values()))) for item in sequences), default=1)
         in_a_step = trainer.batch_tokens / tokens if trainer.batch_tokens else trainer.batch_size
         size = math.ceil(in_a_step / max(ranks.size, trainer.nproc))
         if self.engine.compute.device.type == "cpu":
