@@ -1,6 +1,7 @@
 """Each recipe on a few files of its real layout, with tiny models in place of the pretrained ones."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -107,6 +108,7 @@ LAYOUTS = {
 }
 WHOLE_MODELS = {
     "coco": "siglip",
+    "fashion-retrieval": "siglip",
     "imdb": "bert",
     "sst2": "distilbert",
     "dolly": "llama",
@@ -120,16 +122,19 @@ def test_a_recipe_trains_on_its_layout(recipe, models):
     next((write for start, write in LAYOUTS.items() if recipe.startswith(start)), texts)()
     small = {"text": models.bert, "image": models.vit, "video": models.resnet}
     encoders = read_config(recipe)[0].model.encoders
-    overrides = [f"model.encoders.{field}.name={small[field]}" for field, own in encoders.items() if own.name]
+    overrides = [f"model.encoders.{field}.name={small[field]}" for field, encoder in encoders.items() if encoder.name]
     overrides += [
         f"model.name={getattr(models, name)}" for start, name in WHOLE_MODELS.items() if recipe.startswith(start)
     ]
+    model = read_config(recipe, overrides)[0].model
+    names = [getattr(part, "name", None) for part in (model, *model.encoders.values())]
+    assert [name for name in names if name and not Path(name).is_dir()] == [], "these would be downloaded"
     run = sennit.train(
         recipe, "data.root=.", "trainer.steps=2", "trainer.batch_size=4", "trainer.precision=fp32", *overrides
     )
     assert run.summary["skipped"]["train"] == 0
     scores = run.metrics["test" if recipe == "vqa-rad" else "val"]
-    assert scores["loss"] > 0
+    assert 0 < scores["loss"] < math.inf
     shutil.copytree(run.path / "model", "moved")
     if recipe == "vqa-v2":
         write_results(Path("evalai.json"), sennit.load("moved").stream("v2_OpenEnded_mscoco_val2014_questions.json"))

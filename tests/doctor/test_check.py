@@ -24,12 +24,15 @@ from tests.helpers import (
 
 
 @sennit.register("planted")
-class Planted(Concat):
+class Planted(sennit.Model):
     class Settings(Concat.Settings):
         fault: str = ""
 
     def __init__(self, settings, blueprint):
         super().__init__(settings, blueprint)
+        self.encoders, self.classifier = self.build_encoders(), nn.Linear(3 * settings.hidden, 2)
+        widths = {name: encoder.width for name, encoder in self.encoders.items()}
+        self.projections = nn.ModuleDict({name: nn.Linear(width, settings.hidden) for name, width in widths.items()})
         self.norm = nn.BatchNorm1d(2) if settings.fault == "batch norm" else nn.Identity()
         self.unsaved = torch.rand(2, generator=torch.Generator().manual_seed(int(blueprint.pretrained.is_saved)))
 
@@ -87,6 +90,10 @@ def test_good_data_stays_quiet_and_the_check_changes_nothing(memes):
 )
 def test_faults_in_a_model(memes, fault, code):
     assert code in codes(classify_config(memes, model__type="planted", model__fault=fault))
+
+
+def test_the_same_model_without_a_fault_is_quiet(memes):
+    assert codes(classify_config(memes, model__type="planted")) == {}
 
 
 def test_a_step_that_does_not_fit_or_does_not_add_up(memes):
