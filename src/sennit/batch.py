@@ -32,6 +32,8 @@ class Batch(dict[str, Any]):
         self.samples = list(samples)
         self.positions: dict[str, np.ndarray] = {}
         """By head, the tokens at which it wants an output. The Network sets them."""
+        self.shapes: dict[str, list[tuple[int, ...] | None]] = {}
+        """By key, the shape that each row's array had before batching, or None for a row without one."""
         self._on_host: dict[str, Any] = {}
 
     @property
@@ -60,7 +62,9 @@ class Batch(dict[str, Any]):
         return self.map(torch.Tensor.pin_memory)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        return Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}, self.samples)
+        changed = Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}, self.samples)
+        changed.shapes = self.shapes
+        return changed
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def pretend_cuda(capability=A100, memory=None, index=None):
         mock.patch.object(dist, "init_process_group", lambda backend=None, **options: join_group("gloo", **options)),
         mock.patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")),
         mock.patch.object(torch.accelerator, "is_available", lambda: False),
+        mock.patch.object(torch.accelerator, "current_stream", partial(_Stream, gpu)),
         mock.patch.dict(flash._verdicts, clear=True),  # They are of another GPU.
     ]
     with ExitStack() as stack:

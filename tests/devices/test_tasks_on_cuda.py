@@ -26,7 +26,9 @@ def assert_follows_the_cpu(run, on_cpu):
 
 def assert_waits_once_a_step(name, seen):
     assert len(seen["waits"]) == grid.STEPS - 1
-    for waits in seen["waits"]:
+    ordinary = [waits for waits in seen["waits"] if not any("unpadded/proof.py" in wait for wait in waits)]
+    assert len(seen["waits"]) - len(ordinary) <= (name == "vlm")  # The step with the first picture holds its trial.
+    for waits in ordinary:
         if name == "vlm":  # transformers counts a batch's image tokens.
             waits = [wait for wait in waits if "llava/" not in wait and "utils/" not in wait]
         assert len(waits) == 1, (name, waits)

@@ -22,8 +22,9 @@ from sennit.errors import NOWHERE, Finding, SennitError, listing, plural
 from sennit.experiment import frozen
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.saved import SavedModel, save_model
+from sennit.memory import is_out_of_memory
 from sennit.models.encoders import Encoder
-from sennit.training.devices import Compute, is_out_of_memory
+from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 from sennit.training.nonfinite import first_bad, tensors_in
 

@@ -14,13 +14,13 @@ from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Ledger, Skipped
 from sennit.data.loading.prefetcher import Position, Prefetcher, Step
 from sennit.errors import SennitError, announce, plural
+from sennit.memory import is_out_of_memory
 from sennit.metrics.base import MeanLoss, Measurement
 from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.spool import Spool
 from sennit.progress import Progress
 from sennit.ranks import Ranks
 from sennit.tasks.base import Task
-from sennit.training.devices import is_out_of_memory
 from sennit.training.engine import Engine
 
 _BYTES_GATHERED_AT_ONCE = 1 << 23

@@ -17,7 +17,7 @@ from sennit.training.unused_weights import WeightUse
 def shard(model: Network, blocks: list[nn.Module], compute: Compute, ranks: Ranks) -> WeightUse | None:
     """Shards the model in place. If a batch can leave weights unused, returns the record of their use."""
     device = compute.device
-    _share_what_the_first_rank_found(model, ranks)
+    _share_what_the_first_rank_found(model, blocks, ranks)
     whole = _keep_whole(model, device, ranks)
     loaded = {name: weight.data for name, weight in model.named_parameters() if weight not in whole}
     _broadcast_buffers(model, device)
@@ -31,11 +31,11 @@ def shard(model: Network, blocks: list[nn.Module], compute: Compute, ranks: Rank
     return _allow_unused_weights(model, blocks, whole, ranks) if model.is_multimodal else None
 
 
-def _share_what_the_first_rank_found(model: Network, ranks: Ranks) -> None:
-    bodies = model.backbone.packed_bodies()
-    verdicts, model.pretrained_names = ranks.gather(([body.packed for body in bodies], model.pretrained_names))[0]
-    for body, packed in zip(bodies, verdicts, strict=True):
-        body.set_packed(packed)
+def _share_what_the_first_rank_found(model: Network, blocks: list[nn.Module], ranks: Ranks) -> None:
+    model.pretrained_names = ranks.gather(model.pretrained_names)[0]
+    for packed_body in model.backbone.packed_bodies():
+        if set(packed_body.body.modules()) & set(blocks):
+            packed_body.shard_among(ranks)
 
 
 def _keep_whole(model: Network, device: torch.device, ranks: Ranks) -> set[nn.Parameter]:

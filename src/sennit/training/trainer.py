@@ -12,12 +12,12 @@ from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import Position, Prefetcher, Step
 from sennit.errors import ConfigError, Interrupted, SennitError, listing, log, note, warn
 from sennit.hashing import number
+from sennit.memory import is_out_of_memory
 from sennit.progress import Progress, console
 from sennit.tasks import Task
 from sennit.training import nonfinite
 from sennit.training.callbacks import Callback
 from sennit.training.checkpoints import Checkpoints
-from sennit.training.devices import is_out_of_memory
 from sennit.training.engine import Engine
 from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, with_fillers
 from sennit.training.meter import Meter, metrics_line, speed_text

@@ -290,6 +290,7 @@ class Samples:
         owners: dict[str, str] = {}
         for name, field in self.variants[0].items():
             for key, tensor in field.collate([item[name] for item in items]).items():
+                batch.shapes[field.key(key)] = [getattr(item[name].get(key), "shape", None) for item in items]
                 key = field.key(key)
                 if key in batch:
                     message = f'fields "{owners[key]}" and "{name}" both give the batch key "{key}".'

@@ -13,7 +13,7 @@ from sennit.models.encoders.text import fit_to_tokenizer, rows_to_train, text_ar
 from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
 from sennit.models.pretrained.lora import add_lora, train_rows
 from sennit.models.states import States, StateSizes, Tokens
-from sennit.models.unpadded.body import position_offset, use_packed_attention
+from sennit.models.unpadded.hooks import position_offset, use_packed_attention
 from sennit.models.unpadded.packing import Layout, layout
 
 _BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "visual_bert")

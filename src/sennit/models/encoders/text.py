@@ -10,8 +10,10 @@ from sennit.models.encoders.base import Encoder, EncoderSettings
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.pretrained.lora import add_lora, train_rows
 from sennit.models.states import Tokens
-from sennit.models.unpadded.body import PackedBody, is_causal, position_offset
+from sennit.models.unpadded.body import PackedBody
+from sennit.models.unpadded.hooks import is_causal, position_offset
 from sennit.models.unpadded.packing import Padding
+from sennit.models.unpadded.rows import Rows
 from sennit.padding import align_model
 
 _HEAD_WIDTH = 32
@@ -111,7 +113,7 @@ class TextEncoder(Encoder):
             if getattr(model, "pooler", None) is not None:
                 model.pooler = None
             self.body.config.use_cache = False
-            self.packed_body = PackedBody(self.body, name, self.input.max_length)
+            self.packed_body = PackedBody(self.body, self.body, "states", name, self.input)
         if self.settings.lora:
             self.adapted = (add_lora(self.body, self.settings.lora, trainable_token_indices=new_ids or None),)
         self._rows_to_train = rows_to_train(new_ids, self.input, pretrained)
@@ -139,11 +141,12 @@ class TextEncoder(Encoder):
         arguments, mask = self.arguments(batch), batch.host(self.input.keys[1]).bool()
         device = arguments["input_ids"].device
         if self.packed_body:
-            with self.packed_body.running(mask, device):
-                output = self.body(**arguments)
+            states = self.packed_body(Rows.of(batch, self.input, arguments)).tokens
         else:
             output = self.body(**arguments)
-        tokens = Tokens(output.last_hidden_state, mask)
+            states = output.last_hidden_state
+        assert states is not None
+        tokens = Tokens(states, mask)
         if self.grid:
             return tokens
         if self._pooling in ("cls", "last", "both"):

@@ -1,199 +1,162 @@
-"""Runs the body of a transformers model on unpadded tokens, after proving on that model that samples stay apart."""
+"""Runs a transformers model by the fastest route that is proved for the batch at hand.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+A first trial on made-up rows rules out what the architecture cannot do. After that, each new kind of batch is tried on
+its own rows when it first comes, in training, evaluation and prediction alike. A trial costs about as much as training
+on three rows.
+"""
 
-import numpy as np
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import torch
-from torch import nn
 
-from sennit.errors import first_line, note
-from sennit.models.unpadded.attention import attend
-from sennit.models.unpadded.packing import Layout, Packing, layout
-from sennit.models.unpadded.shortcuts import SharedPrefixes, narrow_last_layer, widened
+from sennit.batch import Input
+from sennit.errors import SennitError, first_line, note
+from sennit.memory import is_out_of_memory
+from sennit.models.unpadded.hooks import position_offset
+from sennit.models.unpadded.proof import Proof, Verdict, failure, on_trial
+from sennit.models.unpadded.routes import Outputs, Purpose, Route, Runner
+from sennit.models.unpadded.rows import Rows
+from sennit.models.unpadded.trials import Kind, made_up_rows, trial_rows
+from sennit.ranks import ALONE, Ranks
 
-ATTENTION = "sennit"
-Reshape = Callable[[torch.Tensor, Layout], torch.Tensor]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-_WINDOW_KEYS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window", "window_size")
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
-_PROBE_LENGTHS = (3, 7, 5)
-
-
-def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    packing: Layout | None = None,
-    prefixes: SharedPrefixes | None = None,
-    **more: Any,
-) -> tuple[torch.Tensor, None]:
-    if packing is None or any(more.get(name) is not None for name in _UNSUPPORTED):
-        raise NotImplementedError("its attention is of a kind that cannot be given the samples' lengths")
-    causal = getattr(module, "is_causal", False) if more.get("is_causal") is None else more["is_causal"]
-    if prefixes:
-        query, key, value = (prefixes.restore(heads.transpose(1, 2)).transpose(1, 2) for heads in (query, key, value))
-    output = attend(query, key, value, packing, scale=scaling, causal=causal, rate=dropout)
-    return prefixes.drop(output) if prefixes else output, None
-
-
-def use_packed_attention(config: Any) -> None:
-    from transformers import AttentionInterface
-
-    AttentionInterface.register(ATTENTION, _attention)
-    config._attn_implementation = ATTENTION
-
-
-def is_causal(model: nn.Module) -> bool:
-    return any(getattr(module, "is_causal", False) is True for module in model.modules())
-
-
-def position_offset(body: Any) -> int:
-    """RoBERTa and its kin count positions from after their pad id."""
-    padding = getattr(getattr(body, "embeddings", None), "padding_idx", None)
-    return 0 if padding is None else padding + 1
-
-
-class _Call(NamedTuple):
-    packing: Layout
-    reshape: Reshape
-    prefixes: SharedPrefixes | None
-    wanted: torch.Tensor | None
+_HOST = torch.device("cpu")
 
 
 class PackedBody:
-    """Hooks around a model's body. They leave its heads, and whatever wraps it, as transformers wrote them."""
+    """It takes no shortcut until `pack_if_safe` is called."""
 
-    def __init__(self, body: Any, name: str, max_length: int | None, whole: Any = None) -> None:
-        """`whole` is the model to try it through, where the body is only its language part."""
-        self.body, self.packed = body, False
+    def __init__(
+        self, model: "PreTrainedModel", body: "PreTrainedModel", purpose: Purpose, name: str, text: Input
+    ) -> None:
+        """`body` is the part of `model` that turns tokens into states, and may be all of it."""
+        self.body, self.runner, self.pad_id = body, Runner(model, body, purpose, name), text.pad_id or 0
+        self.verdicts: dict[Kind, Route] = {}
+        """The route for each kind of batch that has been met."""
         self.why_padded: str | None = None
-        """What stood in the way, once packing has been tried."""
-        self._name, self._max_length, self._whole = name, max_length, body if whole is None else whole
-        self._usual_attention = body.config._attn_implementation
-        self._call: _Call | None = None
-        self._narrows, self._shares_prefixes = narrow_last_layer(body), False
-        body.register_forward_pre_hook(self._before, with_kwargs=True)
-        body.register_forward_hook(self._after)
+        """What stood in the way of packing in the first trial."""
+        self._fastest, self._ranks = Route.PADDED, ALONE
+        self._told: set[bool] = set()
+        positions = getattr(body.config, "max_position_embeddings", None) or 0
+        limits = [limit for limit in (text.max_length or 0, positions - position_offset(body)) if limit > 0]
+        self.max_length = min(limits, default=None)
 
-    @contextmanager
-    def running(
-        self,
-        mask: torch.Tensor,
-        device: torch.device,
-        reshape: Reshape | None = None,
-        ids: torch.Tensor | None = None,
-        wanted: np.ndarray | None = None,
-    ) -> Iterator[None]:
-        """Within this, the body takes padded input. It gives padded output, or what `reshape` makes of it.
-
-        It can save work given `ids` on the host, if they are its whole input, and given `wanted`: where a head reads
-        a BERT's output, beside each first token.
-        """
-        packing, prefixes, places = layout(mask, device, self.packed), None, None
-        if isinstance(packing, Packing) and self._shares_prefixes and ids is not None:
-            prefixes = SharedPrefixes.find(ids.numpy(), packing)
-        if isinstance(packing, Packing) and self._narrows and wanted is not None:
-            places = packing.tensor(np.union1d(np.flatnonzero(wanted[packing.mask]), packing.starts))
-        self._call = _Call(packing, reshape or (lambda hidden, packing: packing.unpack(hidden)), prefixes, places)
-        try:
-            with self.as_written() if self.packed and not isinstance(packing, Packing) else nullcontext():
-                yield
-        finally:
-            self._call = None
-
-    @contextmanager
-    def as_written(self) -> Iterator[None]:
-        """For generation and tracing, which need the model's own attention."""
-        was_packed = self.packed
-        self.set_packed(False)
-        try:
-            yield
-        finally:
-            self.set_packed(was_packed)
+    @property
+    def packed(self) -> bool:
+        """Whether it runs packed: on some batch so far, or by the first trial if there has been none."""
+        return min(self.verdicts.values(), default=self._fastest) <= Route.PACKED
 
     def set_packed(self, packed: bool) -> None:
-        self.packed = packed
-        if packed:
-            use_packed_attention(self.body.config)
-        else:
-            self.body.config._attn_implementation = self._usual_attention
-
-    def _before(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._call is None or not isinstance(packing := self._call.packing, Packing):
-            return None
-        prefixes, wanted = self._call.prefixes, self._call.wanted
-        kwargs = dict(zip(("input_ids",), args, strict=False)) | kwargs
-        mask = kwargs.get("attention_mask")
-        if len(args) > 1 or not (mask is None or getattr(mask, "ndim", 0) == 2):
-            raise NotImplementedError("it builds attention masks of its own")
-        if kwargs.get("position_ids") is None:
-            kwargs["position_ids"] = packing.positions() + position_offset(body)
-        if kwargs["position_ids"].shape != packing.mask.shape:
-            raise NotImplementedError("its positions have several dimensions")
-        for name in ("input_ids", "inputs_embeds", "token_type_ids", "position_ids"):
-            if kwargs.get(name) is not None:
-                kwargs[name] = prefixes.drop(packing.pack(kwargs[name])) if prefixes else packing.pack(kwargs[name])
-        extra = {"packing": packing, "prefixes": prefixes, "wanted": wanted}
-        return (), kwargs | {"attention_mask": None} | {
-            name: value for name, value in extra.items() if value is not None
-        }
-
-    def _after(self, body: nn.Module, args: Any, output: Any) -> Any:
-        if self._call is not None:
-            packing, reshape, prefixes, wanted = self._call
-            hidden = prefixes.restore(output.last_hidden_state) if prefixes else output.last_hidden_state
-            hidden = widened(hidden, wanted, packing) if wanted is not None and isinstance(packing, Packing) else hidden
-            if self.packed and getattr(output, "pooler_output", None) is not None:
-                output.pooler_output = body.pooler(packing.first(hidden)[:, None])  # type: ignore[operator]
-            output.last_hidden_state = reshape(hidden, packing)
-        return output
+        """False leaves the model as transformers wrote it, to be called or saved directly."""
+        self._fastest, self.verdicts = Route.SHARED if packed else Route.PADDED, {}
+        self.runner.hooks.as_written()
 
     def pack_if_safe(self) -> None:
-        self._shares_prefixes = is_causal(self.body)
-        reason = self._obstacle(self._max_length or 0, self._whole)
-        if reason and self._shares_prefixes:
-            self._shares_prefixes = False
-            reason = self._obstacle(self._max_length or 0, self._whole)
-        self.set_packed(reason is None)
-        if reason:
-            self.why_padded = f"{self._name} runs padded, since {reason}"
-            note("runs-padded", f"{self.why_padded}. The results are the same, only slower.")
+        runner = self.runner
+        if runner.model.config.is_encoder_decoder and runner.purpose != "states":
+            self._fastest, cause = Verdict(Route.PADDED, "only a text encoder or a decoder can be packed")
+        else:
+            table = self.body.get_input_embeddings().weight
+            rows = [row.to(table.device) for row in made_up_rows(len(table), self.pad_id)]
+            with on_trial(runner.model, table.device) as tolerance:
+                proof = Proof(runner, rows, self.pad_id, tolerance)
+                self._fastest, cause = proof.verdict(runner.routes(has_media=False)[:-1], swaps_neighbours=True)
+            runner.hooks.as_written()
+        if cause:
+            self.why_padded = f"{runner.name} runs padded, since {cause}"
+            self._tell(Verdict(self._fastest, cause))
 
-    def _obstacle(self, max_length: int, model: Any) -> str | None:
-        windows = [getattr(self.body.config, key, None) for key in _WINDOW_KEYS]
-        if any(isinstance(window, int) and 0 < window < max_length for window in windows):
-            return "it attends within a window that is shorter than max_length"
-        table = self.body.get_input_embeddings().weight
-        mask = torch.arange(max(_PROBE_LENGTHS)) < torch.tensor(_PROBE_LENGTHS)[:, None]
-        ids = (5 + 7 * torch.arange(mask.numel()).view(mask.shape)) % min(len(table), 1000)
-        ids[ids == (getattr(self.body.config, "pad_token_id", None) or 0)] = len(table) // 2
-        other = torch.stack([ids[0].flip(0), ids[1], ids[2].flip(0)])
-        ids[0] = ids[1]  # The first sample is then the beginning of the second.
+    def shard_among(self, ranks: Ranks) -> None:
+        """Sharded layers are gathered for every pass, so from now on all ranks make the same passes."""
+        self._fastest, self.verdicts = ranks.gather((self._fastest, self.verdicts))[0]
+        self._ranks = ranks
 
-        def middle(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-            with self.running(mask, table.device, ids=ids):
-                output = model(input_ids=ids.to(table.device), attention_mask=mask.long().to(table.device))
-            return output.last_hidden_state[len(ids) // 2].float()
+    def __call__(self, rows: Rows) -> Outputs:
+        if torch.compiler.is_exporting():  # A traced model cannot look at values.
+            return self.runner.run(rows, Route.NARROWED if self.runner.pools_last else Route.PADDED)
+        if self._ranks.size > 1:
+            return self._run_in_step(rows)
+        is_unpadded = len(rows) == 1 and rows.is_real.all()
+        if not rows.is_separable or (is_unpadded and rows.positions is None and not self.runner.model.training):
+            return self._run(rows, None, Route.PADDED)
+        kind = Kind.of(rows, self.max_length)
+        if not self._is_decided(kind):
+            self._decide(kind, trial_rows(rows, kind.reach))
+        return self._run(rows, kind, self._route(kind, rows))
 
-        was_training = model.training
+    def _routes(self, kind: Kind) -> list[Route]:
+        return [route for route in self.runner.routes(any(kind.media)) if route >= self._fastest]
+
+    def _is_decided(self, kind: Kind) -> bool:
+        if kind not in self.verdicts:
+            fastest = self._routes(kind)[0]
+            if any(route == fastest and known.covers(kind) for known, route in self.verdicts.items()):
+                self.verdicts[kind] = fastest
+        return kind in self.verdicts
+
+    def _decide(self, kind: Kind, rows: Sequence[Rows]) -> None:
+        with on_trial(self.runner.model, rows[0].device, is_sharded=self._ranks.size > 1) as tolerance:
+            proof = Proof(self.runner, rows, self.pad_id, tolerance)
+            if self.runner.purpose == "next_tokens" and all(known.media != kind.media for known in self.verdicts):
+                proof.require_causality()
+            verdict = proof.verdict(self._routes(kind))
+        verdict = max(self._ranks.gather(verdict), key=lambda verdict: verdict.route)
+        self.verdicts[kind] = verdict.route
+        self._tell(verdict, kind)
+
+    def _route(self, kind: Kind, rows: Rows) -> Route:
+        route = self.verdicts[kind]
+        return route if route <= Route.PACKED or rows.pads_right else Route.ALONE  # No trial pads on the left.
+
+    def _run(self, rows: Rows, kind: Kind | None, route: Route) -> Outputs:
+        """A route can still raise on a later batch, or only in training. It then gives way to the next plain one."""
         try:
-            with torch.no_grad():
-                model.eval()
-                self.set_packed(False)
-                alone = middle(ids[1:2], mask[1:2])
-                self.set_packed(True)
-                packed, beside_others = middle(ids, mask), middle(other, mask)
-        except Exception as error:  # An architecture may object to packed input in any way.
-            return first_line(error) if isinstance(error, NotImplementedError) else "it does not take packed input"
-        finally:
-            model.train(was_training)
-        tolerance = (1e-4 if table.dtype == torch.float32 else 0.08) * alone.norm()
-        if (packed - beside_others).norm() > tolerance / 10:
-            return "packed samples would see each other"
-        return "packing would change its output" if (packed - alone).norm() > tolerance else None
+            return self.runner.run(rows, route)
+        except Exception as error:
+            if isinstance(error, SennitError) or is_out_of_memory(error):
+                raise
+            if kind is None or route == Route.ALONE:
+                raise model_failure(self.runner.name, route, error) from error
+            verdict = Verdict(Route(max(Route.PADDED, route + 1)), failure(route, error))
+        outputs = self._run(rows, kind, verdict.route if rows.pads_right else Route.ALONE)
+        if self.verdicts[kind] < verdict.route:
+            self.verdicts[kind] = verdict.route
+            self._tell(verdict, kind)
+        return outputs
+
+    def _run_in_step(self, rows: Rows) -> Outputs:
+        """Every rank tries the rows of the one that met a new kind. These few values travel on the host."""
+        kind = Kind.of(rows, self.max_length)
+        batches = self._ranks.gather((kind, len(rows)))
+        for rank, (met, _) in enumerate(batches):
+            if not self._is_decided(met):
+                offered = [row.to(_HOST) for row in trial_rows(rows, met.reach)] if rank == self._ranks.rank else []
+                self._decide(met, [row.to(rows.device) for row in self._ranks.gather(offered)[rank]])
+        if all(self.verdicts[met] != Route.ALONE for met, _ in batches):
+            return self._run(rows, None, self.verdicts[kind])
+        outputs = self._run(rows, None, Route.ALONE)
+        for _ in range(max(count for _, count in batches) - len(rows)):
+            idle = self._run(rows.alone(0), None, Route.ALONE)
+            nothing = sum(tensor[..., :0].sum() for tensor in idle if tensor is not None)
+            outputs = Outputs(*(None if tensor is None else tensor + nothing for tensor in outputs))
+        return outputs
+
+    def _tell(self, verdict: Verdict, kind: Kind | None = None) -> None:
+        is_alone = verdict.route == Route.ALONE
+        if verdict.cause and is_alone not in self._told:
+            self._told.add(is_alone)
+            how = ("runs one row at a time" if is_alone else "runs padded") + (f" for {kind}" if kind else "")
+            message = f"{self.runner.name} {how}, since {verdict.cause}. The results are the same, only slower."
+            note("runs-padded", message)
+
+
+def model_failure(name: str, route: Route, error: Exception) -> SennitError:
+    raised = f"{type(error).__name__}: {first_line(error)[:300].rstrip('.')}"
+    if route < Route.PADDED:
+        return SennitError("model-failed", f"{name} raised {raised}.", "set data.layout=padded.")
+    message = f"{name}, called as transformers wrote it, raised {raised}."
+    fix = "check that the model suits the task and takes these rows, or choose another. --debug shows the traceback."
+    return SennitError("model-failed", message, fix)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from sennit.models.unpadded.packing import Packing
 
@@ -26,8 +28,8 @@ class SharedPrefixes(NamedTuple):
     """For each packed token, its place among the distinct ones."""
 
     @classmethod
-    def find(cls, ids: np.ndarray, packing: Packing) -> "SharedPrefixes | None":
-        """`ids` is [batch, length]. None where too little is shared to pay."""
+    def find(cls, ids: np.ndarray, packing: Packing, only_if_it_pays: bool = True) -> "SharedPrefixes | None":
+        """`ids` is [batch, length]. Returns None where too little is shared to pay."""
         rows = [row[real] for row, real in zip(ids, packing.mask, strict=True)]
         origins = np.arange(packing.lengths.sum())
         order = sorted(range(len(rows)), key=lambda at: rows[at].tobytes())  # Each follows the row most like it.
@@ -36,7 +38,7 @@ class SharedPrefixes(NamedTuple):
             common = int((rows[before][:length] == rows[at][:length]).cumprod().sum())
             origins[packing.starts[at] :][:common] = origins[packing.starts[before] :][:common]
         distinct, sources = np.unique(origins, return_inverse=True)
-        if len(distinct) > (1 - _LEAST_SAVING) * len(origins):
+        if only_if_it_pays and len(distinct) > (1 - _LEAST_SAVING) * len(origins):
             return None
         return cls(packing.tensor(distinct), packing.tensor(sources))
 
@@ -48,34 +50,39 @@ class SharedPrefixes(NamedTuple):
         return values[0].index_select(0, self.sources)[None]
 
 
-def narrow_last_layer(body: Any) -> bool:
-    """Let a BERT take `wanted`, the packed tokens to give states for. False for other models."""
-    if body.config.model_type not in _BERTS or body.config.is_decoder or body.config.chunk_size_feed_forward:
-        return False
-    _Narrowing(body.encoder.layer[-1].attention)
-    return True
-
-
-class _Narrowing:
-    """Hooks that drop the unwanted tokens between a layer's attention and its output projection.
+class Narrowing:
+    """Lets a BERT take `wanted`, the packed tokens to give states for, and drops the others after its last attention.
 
     `wanted` comes with the call, so a layer that is computed again in the backward pass gets it too.
     """
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: nn.Module) -> None:
+        self._attention = attention
         self._wanted: torch.Tensor | None = None
-        attention.register_forward_pre_hook(self._take_wanted, with_kwargs=True)
-        attention.output.register_forward_pre_hook(self._narrow)
+        self._handles: list[RemovableHandle] = []
 
-    def _take_wanted(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    @classmethod
+    def of(cls, body: Any) -> "Narrowing | None":
+        if body.config.model_type not in _BERTS or body.config.is_decoder or body.config.chunk_size_feed_forward:
+            return None
+        return cls(body.encoder.layer[-1].attention)
+
+    def switch(self, on: bool) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        if on:
+            self._handles.append(self._attention.register_forward_pre_hook(self._take_wanted, with_kwargs=True))
+            self._handles.append(self._attention.get_submodule("output").register_forward_pre_hook(self._narrow))
+
+    def _take_wanted(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._wanted = kwargs.get("wanted")
 
-    def _narrow(self, output: Any, states: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+    def _narrow(self, output: nn.Module, states: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
         if self._wanted is None:
             return None
         return tuple(values[0].index_select(0, self._wanted)[None] for values in states)
 
 
 def widened(hidden: torch.Tensor, wanted: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """Back to all packed tokens, with zeros for those that were not wanted."""
+    """Goes back to all packed tokens, with zeros for those that were not wanted."""
     return hidden.new_zeros(int(packing.lengths.sum()), hidden.shape[-1]).index_copy_(0, wanted, hidden[0])[None]

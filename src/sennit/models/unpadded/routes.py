@@ -1,0 +1,160 @@
+"""The ways to run a transformers model on a batch, from the fastest to the model as written on one row at a time."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from sennit.batch import to_device
+from sennit.errors import SennitError
+from sennit.models.unpadded.hooks import BodyHooks, Reshape, Shortcut, is_causal
+from sennit.models.unpadded.packing import Packing, Padding
+from sennit.models.unpadded.rows import Rows
+from sennit.models.unpadded.shortcuts import SharedPrefixes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Purpose = Literal["states", "classes", "masked_tokens", "next_tokens"]
+"""What is read from a model: its last states, or the scores of one of its heads."""
+
+
+class Route(IntEnum):
+    SHARED = 0
+    """Packed, and a beginning that rows share is run once."""
+    PACKED = 1
+    """Without padding. The head is narrowed too."""
+    NARROWED = 2
+    """Padded, and the head is given only the states that are needed."""
+    PADDED = 3
+    """As transformers runs it, with nothing attached."""
+    ALONE = 4
+    """The same for each row by itself, without padding. All other routes must equal this one."""
+
+
+class Outputs(NamedTuple):
+    tokens: torch.Tensor | None = None
+    """[wanted tokens, ...] in row order, or [batch, length, ...] where all are wanted."""
+    rows: torch.Tensor | None = None
+    """[batch, ...]"""
+
+
+def _read(output: Any, purpose: Purpose) -> Outputs:
+    if purpose == "states":
+        return Outputs(output.last_hidden_state)
+    if purpose == "classes":
+        return Outputs(rows=output.logits)
+    if "prediction_logits" in output:
+        return Outputs(output.prediction_logits, output.seq_relationship_logits)
+    return Outputs(output.logits)
+
+
+def concatenated(parts: Sequence[Outputs]) -> Outputs:
+    return Outputs(*(None if tensors[0] is None else torch.cat(tensors) for tensors in zip(*parts, strict=True)))
+
+
+class Runner:
+    """Runs a model by any route, whether or not that route is right for it."""
+
+    def __init__(self, model: "PreTrainedModel", body: "PreTrainedModel", purpose: Purpose, name: str) -> None:
+        self.model, self.hooks, self.purpose, self.name = model, BodyHooks(body), purpose, name
+        self.is_causal = is_causal(body)
+        self.pools_last = purpose == "classes" and self.is_causal and not model.config.is_encoder_decoder
+        self._takes_columns = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def routes(self, has_media: bool) -> list[Route]:
+        """Lists the routes that differ for this model, fastest first."""
+        applies = {
+            Route.SHARED: self.is_causal and not has_media,
+            Route.NARROWED: self.pools_last or self.purpose in ("masked_tokens", "next_tokens"),
+        }
+        return [route for route in Route if applies.get(route, True)]
+
+    def run(self, rows: Rows, route: Route, is_trial: bool = False) -> Outputs:
+        if route == Route.ALONE:
+            return self._alone(rows, is_trial)
+        if route == Route.PADDED:
+            return self._plain(rows, is_trial)
+        with self.hooks.taking(self._shortcut(rows, route, is_trial)):
+            outputs = _read(self.model(**rows.arguments), self.purpose)
+        if outputs.tokens is None or rows.positions is None:
+            return outputs
+        return outputs._replace(tokens=outputs.tokens.squeeze(0))
+
+    def audit(self, row: Rows) -> None:
+        """Raises Unpackable if the model's own attention masks say more of this row than packing would."""
+        with self.hooks.auditing():
+            self._called(row, is_trial=True)
+
+    def _shortcut(self, rows: Rows, route: Route, is_trial: bool) -> Shortcut:
+        if route == Route.NARROWED:
+            return Shortcut(Padding(rows.mask, rows.device), self._reshape(rows))
+        packing, prefixes, wanted = Packing(rows.mask, rows.device), None, None
+        if route == Route.SHARED and rows.arguments.keys() == {"input_ids", "attention_mask"}:
+            prefixes = SharedPrefixes.find(rows.ids.numpy(), packing, only_if_it_pays=not is_trial)
+        if self.hooks.narrowing and (rows.positions is not None or self.purpose == "classes"):
+            chosen = np.zeros(0, np.int64) if rows.positions is None else np.flatnonzero(rows.positions[packing.mask])
+            wanted = packing.tensor(np.union1d(chosen, packing.starts))
+        return Shortcut(packing, self._reshape(rows), prefixes, wanted)
+
+    def _reshape(self, rows: Rows) -> Reshape:
+        positions, length = rows.positions, rows.mask.shape[1]
+        if positions is not None:
+            return lambda hidden, layout: layout.select(hidden, positions)[None]
+        if self.pools_last:  # Whichever position the head takes for the last, it finds the last real token there.
+            return lambda hidden, layout: layout.last(hidden)[:, None].expand(-1, length, -1)
+        return lambda hidden, layout: layout.unpack(hidden)
+
+    def _plain(self, rows: Rows, is_trial: bool) -> Outputs:
+        self.hooks.as_written()
+        return self._called(rows, is_trial)
+
+    def _called(self, rows: Rows, is_trial: bool) -> Outputs:
+        """A trial spares memory by asking transformers for the scores of the compared columns only."""
+        positions, options = rows.positions, {}
+        columns = np.flatnonzero(positions.any(0)) if positions is not None else None
+        if is_trial and self._takes_columns and columns is not None:
+            options["logits_to_keep"] = to_device(torch.from_numpy(columns), rows.device)
+        with self._with_last_token_by_mask(rows) as arguments:
+            outputs = _read(self.model(**arguments, **options), self.purpose)
+        if outputs.tokens is None:
+            return outputs
+        count, length = outputs.tokens.shape[1], rows.mask.shape[1]
+        if options and positions is not None and columns is not None and count == len(columns):
+            positions = positions[:, columns]
+        elif count != length:
+            message = f"{self.name} gives {count} outputs for a row of {length} tokens, where one for each is needed."
+            raise SennitError("model-unfit", message, "choose another model.")
+        if positions is None:
+            return outputs
+        return outputs._replace(tokens=Padding(rows.mask, rows.device).select(outputs.tokens, positions))
+
+    @contextmanager
+    def _with_last_token_by_mask(self, rows: Rows) -> Iterator[Mapping[str, torch.Tensor]]:
+        """A decoder's classifier skips pad ids at a row's end. Where they are text, another id pads for this call."""
+        config = self.model.config.get_text_config() if self.pools_last else None
+        last_ids = (
+            set(Padding(rows.mask, rows.ids.device).last(rows.ids[..., None])[:, 0].tolist()) if config else set()
+        )
+        if config is None or config.pad_token_id not in last_ids:
+            yield rows.arguments
+            return
+        pad_id, spare_id = config.pad_token_id, min(set(range(len(last_ids) + 1)) - last_ids)
+        ids = rows.arguments["input_ids"].masked_fill(rows.arguments["attention_mask"] == 0, spare_id)
+        config.pad_token_id = spare_id
+        try:
+            yield {**rows.arguments, "input_ids": ids}
+        finally:
+            config.pad_token_id = pad_id
+
+    def _alone(self, rows: Rows, is_trial: bool) -> Outputs:
+        parts = [self._plain(rows.alone(row), is_trial) for row in range(len(rows))]
+        if rows.positions is not None or parts[0].tokens is None:
+            return concatenated(parts)
+        flat = concatenated([part._replace(tokens=part.tokens[0]) for part in parts if part.tokens is not None])
+        assert flat.tokens is not None
+        return flat._replace(tokens=Packing(rows.mask, rows.device).unpack(flat.tokens[None]))
