@@ -18,7 +18,7 @@ from sennit.training.run_folder import FORMAT
 
 
 def resolved(config: ConfigLike, overrides: Sequence[str]) -> tuple[dict[str, Any], list[tuple[str, Any, str]]]:
-    """The whole tree, and a row for each value with where it comes from."""
+    """Returns the whole tree, and a row for each value with where it comes from."""
     stated, tree = read_config_or_run(config, overrides)
     settings = stated
     with suppress(SennitError):  # Without the model at hand, the fields show their own defaults.
@@ -64,7 +64,7 @@ def _schema_of(settings: type[BaseModel]) -> dict[str, Any]:
 
 
 def _choice(kind: str) -> dict[str, Any]:
-    """A name, or a mapping whose keys depend on its `type`."""
+    """Returns a name, or a mapping whose keys depend on its `type`."""
     cases = []
     for name in registry.built_in(kind):
         condition = {"properties": {"type": {"const": name}}, "required": ["type"]}

@@ -25,7 +25,7 @@ from sennit.tasks import Task
 
 
 def export(run: str | Path, output: str | Path, *, merge: bool = True, trust_code: bool = False) -> Path:
-    """For `hf` models, and CLIP or SigLIP checkpoints. Without `merge`, a LoRA run gives its adapter alone.
+    """Exports an `hf`, CLIP or SigLIP model. Without `merge`, a LoRA run gives its adapter alone.
 
     The folder is loaded by transformers and run on rows of the run's data. If it is another model, nothing is written.
     """
@@ -114,7 +114,7 @@ def _write_adapter(model: Any, base: str, adapter: Any, folder: Path) -> None:
 
 
 def _layers_trained_whole(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The new layers of a head, which trained beside the adapters and which peft does not know of."""
+    """Returns the new layers of a head, which trained beside the adapters and which peft does not know of."""
     layers = {}
     for name, layer in model.named_modules():
         is_plain = plain_name(name) == name and "lora_" not in name and not list(layer.children())

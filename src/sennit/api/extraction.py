@@ -30,7 +30,7 @@ _PART = re.compile(r"[0-9]{6}\.h5")
 def extract(
     images: Any, output: str | Path, *, detector: str = DEFAULT, regions: int = 36, device: str = "auto"
 ) -> int:
-    """Write features for the images that `output` lacks, and return how many could not be read."""
+    """Writes features for the images that `output` lacks, and returns how many could not be read."""
     output, source = Path(output), read(images)
     parts, about = (
         output.with_name(f"{output.name}.parts"),

@@ -46,7 +46,7 @@ class Identities:
         return ids | shown | ({} if names and shown == names else self._line(sample.place))
 
     def of_streamed(self, number: int) -> dict[str, Any]:
-        """For a row that failed, which a stream no longer holds. Files are read again, once for all such rows."""
+        """Identifies a row that failed, which a stream no longer holds. Files are read again, once for all of them."""
         if not (isinstance(self._source, Stream) and self._has_lines):
             return {}
         self._replay = self._replay or self._source.placed()

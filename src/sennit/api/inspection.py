@@ -61,7 +61,7 @@ def check(config: ConfigLike, *overrides: str, full: bool = False) -> Report:
 def show(
     config: ConfigLike, *overrides: str, split: str = "train", step: int = 1, sheet: str | Path | None = None
 ) -> dict[str, Any]:
-    """What the model sees at a step, counted from 1. `sheet` names a PNG file for its pictures."""
+    """Returns what the model sees at a step, counted from 1. `sheet` names a PNG file for its pictures."""
     configured = _read(config, overrides)
     if sheet and not Path(sheet).is_relative_to(cache.sheets()):
         Output(sheet).apart_from_config(configured.stated, configured.tree)
@@ -102,7 +102,7 @@ def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.E
 
 
 def report(run: str | Path, *overrides: str, output: Path | None = None, trust_code: bool = False) -> Path:
-    """Write a run's report.html again, as for a run that is not finished."""
+    """Writes a run's report.html again, as for a run that is not finished."""
     folder = RunFolder(run).require()
     config = _read_with_model(run, overrides, trust_code)
     if output:
@@ -115,7 +115,7 @@ def report(run: str | Path, *overrides: str, output: Path | None = None, trust_c
 
 
 def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> None:
-    """Fill every cache that training would. `pairs` names a file for the first epoch's sentence pairs."""
+    """Fills every cache that training would. `pairs` names a file for the first epoch's sentence pairs."""
     configured = _read(config, overrides)
     if pairs:
         Output(pairs).apart_from_config(configured.stated, configured.tree)

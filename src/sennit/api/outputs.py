@@ -58,7 +58,7 @@ class Output:
             self._apart_from_stored(folder)
 
     def apart_from_run(self, run: str | Path) -> None:
-        """What the run in this folder, or around this model folder, was trained on. Its data need not be here."""
+        """Protects what the run in this folder, or around this model folder, was trained on, present or not."""
         folder = next((path for path in (Path(run), Path(run).absolute().parent) if is_run_folder(path)), None)
         if self._status is None or folder is None:
             return
@@ -74,7 +74,7 @@ class Output:
         self.apart_from_config(settings, {})
 
     def apart_from_config(self, settings: ExperimentSettings, tree: Mapping[str, Any]) -> None:
-        """The config's own files, and all that it names."""
+        """Protects the config's own files, and all that it names."""
         if self._status is None:
             return
         self._apart_from(config_files(tree), "the config")
@@ -89,7 +89,7 @@ class Output:
                 self._apart_from_source(source, fields, f"data.{split}")
 
     def apart_from_rows(self, rows: Any, fields: Mapping[str, Field]) -> None:
-        """What `predict` reads: the settings of a source or a list of rows, and the files that the fields name."""
+        """Protects what `predict` reads: a source or a list of rows, and the files that the fields name."""
         for field in fields.values():
             paths = [value for _, value in field.settings if isinstance(value, str) and Path(value).is_absolute()]
             self._apart_from(paths, f'read by the field "{field.name}"')
@@ -100,7 +100,7 @@ class Output:
             self._apart_from(_media_in(row, str(Path.cwd()), list(fields.values())), "named by the input")
 
     def _apart_from_source(self, settings: Any, fields: Mapping[str, Field], name: str) -> None:
-        """The files of a source and of its joins, and the media that its rows name for `fields`."""
+        """Protects the files of a source and of its joins, and the media that its rows name for `fields`."""
         if self._status is None:
             return
         with listening(Report(), show=False):
@@ -126,7 +126,7 @@ class Output:
             return False
 
     def _is_inside(self, folder: str) -> bool:
-        """Of a folder that is read whole. A run's own files are known one by one."""
+        """Tells whether it is in a folder that is read whole. A run's own files are known one by one."""
         return Path(os.path.realpath(folder)) in self._real.parents and not is_run_folder(folder)
 
     def _refusal(self, reason: str) -> ConfigError:
@@ -135,7 +135,7 @@ class Output:
 
 
 def require_inputs_outside(folder: RunFolder, settings: ExperimentSettings) -> None:
-    """Before a new run replaces the one in `folder`: it must read nothing of that one."""
+    """Raises if a new run would read anything of the run in `folder`, which it replaces."""
     files = [file.resolve() for file in owned_files(folder.path) if file.name != CONFIG]
     model = folder.model.resolve()
     for key, name in named_paths(settings):
@@ -147,7 +147,7 @@ def require_inputs_outside(folder: RunFolder, settings: ExperimentSettings) -> N
 
 
 def named_paths(settings: ExperimentSettings) -> Iterator[tuple[str, str]]:
-    """Each existing file or folder that the settings name as an input, with its key."""
+    """Yields each existing file or folder that the settings name as an input, with its key."""
     for key, value in leaves(settings.model_dump(mode="json")):
         if key in (("output",), ("data", "root")) or "where" in key:
             continue
@@ -158,7 +158,7 @@ def named_paths(settings: ExperimentSettings) -> Iterator[tuple[str, str]]:
 
 
 def config_files(tree: Mapping[str, Any]) -> list[Path]:
-    """The files in which the values of a config were written."""
+    """Returns the files in which the values of a config were written."""
     names = set()
     for key, value in leaves(tree):
         names |= {part.origin.place.file for part in (*key, value) if isinstance(part, Written)}
@@ -187,7 +187,7 @@ def _files_of(settings: Any) -> Iterator[str]:
 
 
 def _media_of(settings: Any, fields: Mapping[str, Field]) -> Iterator[str]:
-    """Each file that a row may name, whether `where` keeps the row or not."""
+    """Yields each file that a row may name, whether `where` keeps the row or not."""
     if not _is_local(settings):
         return
     variants = [field.variant(**settings.fields.get(name, {})) for name, field in fields.items()]
@@ -216,7 +216,7 @@ def _records(source: Any) -> Iterator[tuple[Record, str]]:
 
 
 def _file_names(value: Any) -> Iterator[str]:
-    """The texts that look like a file's name, at any depth, as in a chat's messages."""
+    """Yields the texts that look like a file's name, at any depth, as in a chat's messages."""
     if isinstance(value, str):
         if _FILE_NAME.fullmatch(value.strip()):
             yield value

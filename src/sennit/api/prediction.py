@@ -100,7 +100,7 @@ class Predictor:
     def _detect(self, field: RegionsField, pixels: np.ndarray) -> Regions:
         with self._running:
             if field.name not in self._detectors:
-                self._detectors[field.name] = Detector(**field.settings.detector, device=self._compute.device)
+                self._detectors[field.name] = Detector(**field.settings.detector or {}, device=self._compute.device)
             return Regions(*self._detectors[field.name](pixels))
 
     def predict(self, rows: Any, *, batch_size: int = 32, **options: Any) -> list[Result]:

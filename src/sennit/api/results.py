@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?%?\s*")
 
 
 def write_results(path: Path, results: Iterable[dict[str, Any]]) -> None:
-    """As its extension says: .csv or .tsv, .json, or else JSON Lines."""
+    """Writes the format that the extension names: .csv, .tsv or .json, and otherwise JSON Lines."""
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".parquet"):
         raise ConfigError("config-value", f"results cannot be written as {suffix}.", "use .jsonl, .json or .csv.")

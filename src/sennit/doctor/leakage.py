@@ -59,7 +59,7 @@ def contents(samples: Samples, full: bool, workers: int) -> Contents:
 
 
 def _same_pictures(train: Contents, other: Contents) -> dict[int, int]:
-    """From the other split's images to the training split's, where they look the same."""
+    """Maps the other split's images to those of the training split that look the same."""
     keys = sorted(train.thumbnails, key=lambda key: (train.thumbnails[key].mean(), key))
     if not keys:
         return {}

@@ -77,7 +77,7 @@ def accepted(finding: Finding, codes: Iterable[str]) -> Finding:
 
 @contextmanager
 def listening(report: Report, accept: Iterable[str] = (), show: bool = True) -> Iterator[None]:
-    """Collect the findings that are announced on the way. Each is shown once, unless it is accepted."""
+    """Collects the findings that are announced on the way. Each is shown once, unless it is accepted."""
 
     def hear(finding: Finding) -> bool:
         is_shown = show and finding.code not in accept and finding not in report.findings

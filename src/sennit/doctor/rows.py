@@ -60,7 +60,7 @@ def _in_order(findings: dict[int, Finding]) -> list[Finding]:
 
 
 def spread(total: int, count: int | None) -> np.ndarray:
-    """All ids, or `count` from all over."""
+    """Returns all ids, or `count` from all over."""
     return np.arange(total) if count is None or total <= count else np.sort(permuted(np.arange(count), total, 0))
 
 
@@ -108,7 +108,7 @@ def read(samples: Samples, full: bool, workers: int) -> Reading:
 
 
 def _load(samples: Samples, wanted: Sequence[Sample]) -> tuple[Loaded, list[Skipped]]:
-    """What loads, and the rows that raise an exception, each tried alone so that it hides no other."""
+    """Returns what loads, and the rows that raise an exception, each tried alone so that it hides no other."""
     try:
         return samples.load(wanted), []
     except SennitError as error:
@@ -191,5 +191,5 @@ def judge(reading: Reading, ledger: Ledger) -> Iterator[Finding]:
 
 
 def _at_least(found: int, among: int) -> float:
-    """A share that the true one exceeds with 99% certainty, about."""
+    """Returns a share that the true one exceeds with 99% certainty, about."""
     return max(0.0, math.sqrt(found) - 1.5) ** 2 / max(among, 1)

@@ -60,7 +60,7 @@ def weight_digests(model: torch.nn.Module) -> dict[str, str]:
 
 @torch.no_grad()
 def record_probes(model: Network, checkpoint: Checkpoint, rows: Rows, uses_sigmoid: bool) -> Reference:
-    """Must be called before any adapter is merged."""
+    """Runs the trained model on the rows. It must be called before any adapter is merged."""
     probes = []
     for batch in rows.batches:
         (sample,) = batch.samples

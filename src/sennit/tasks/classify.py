@@ -53,7 +53,7 @@ class Classify(Task):
             warn("setting-unused", *_threshold_problem(settings))  # A subclass may have a use of its own for it.
         self.loss_of = {name: _loss_for(field, settings) for name, field in self.labels.items()}
         self.heads = {
-            name: Logits(len(field.names), tuple(field.names), independent=field.settings.multi)
+            name: Logits(len(field.names), tuple(field.names), independent=field.is_multi_label)
             for name, field in self.labels.items()
         }
         self.weights = {name: field.settings.weight for name, field in self.labels.items()}

@@ -31,7 +31,8 @@ class Field:
     """Turns records into tensors. A subclass gives `load`, whose arrays are padded with `pad_values`, or with 0."""
 
     kind: ClassVar[str] = "field"
-    Settings: ClassVar[Any] = FieldSettings
+    Settings: ClassVar[type[FieldSettings]] = FieldSettings
+    settings: FieldSettings
     modality = "array"
     threadsafe = False
     """False runs `load` in worker processes, with the global random generators seeded for each sample."""

@@ -55,13 +55,13 @@ class EncodedField(Field):
         return {self._key: array} | ({f"{self._key}_mask": np.ones(len(array), np.int64)} if array.ndim > 1 else {})
 
     def absent(self, samples: Iterable[Sample]) -> dict[str, Sample]:
-        """A sample for each input that is not in the store yet."""
+        """Returns a sample for each input that is not in the store yet."""
         wanted = {version: sample for sample in samples if isinstance(version := self._version(sample), str)}
         present = self.store.present(list(wanted))
         return {version: sample for version, sample in wanted.items() if version not in present}
 
     def remember(self, versions: Sequence[Any], items: Sequence[Item | BadSample]) -> dict[Any, Any]:
-        """Encode the inner field's items, and store them."""
+        """Encodes the inner field's items, and stores them."""
         results: dict[Any, Any] = dict(zip(versions, items, strict=True))
         if good := {version: item for version, item in results.items() if not isinstance(item, BadSample)}:
             batch = Batch({self.inner.key(k): v for k, v in self.inner.collate(list(good.values())).items()})

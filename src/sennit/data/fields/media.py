@@ -23,7 +23,8 @@ class MediaSettings(FieldSettings):
 class MediaField(Field):
     """Reads files that a column names, or whose paths are built from several columns."""
 
-    Settings: ClassVar[Any] = MediaSettings
+    Settings: ClassVar[type[FieldSettings]] = MediaSettings
+    settings: MediaSettings
     threadsafe = True
 
     def columns(self) -> list[str]:

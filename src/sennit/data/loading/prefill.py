@@ -22,7 +22,7 @@ _USUAL = 16
 
 
 def fill_features(samples: Samples, workers: int, share: int = 0, shares: int = 1) -> None:
-    """Encode each distinct input of the frozen encoders, or one process's `share` of them."""
+    """Encodes each distinct input of the frozen encoders, or one process's `share` of them."""
     if samples.stream:
         return
     for origin, fields in enumerate(samples.variants):
@@ -41,7 +41,7 @@ def fill_features(samples: Samples, workers: int, share: int = 0, shares: int = 
 def _missing(
     samples: Samples, origin: int, field: EncodedField, share: int, shares: int
 ) -> Iterator[dict[str, Sample]]:
-    """Chunks that come out the same after a restart, so that rounding does too."""
+    """Yields chunks that come out the same after a restart, so that rounding does too."""
     size, source = _ENCODED_AT_ONCE.get(field.inner.modality, _USUAL), samples.sources[origin]
     with Progress(f"Encoding {field.name} of {source.name}", len(source)) as progress:
         for start in range(0, len(source), _LOOKED_UP_AT_ONCE):
@@ -68,7 +68,7 @@ def _fill(field: EncodedField, chunks: Iterator[dict[str, Sample]], workers: int
 
 
 def fill_pixels(samples: Samples, workers: int) -> None:
-    """Decode every image of the fields that have `cache: true`."""
+    """Decodes every image of the fields that have `cache: true`."""
     for origin, fields in enumerate(samples.variants):
         for field in fields.values():
             if not getattr(field.settings, "cache", False):

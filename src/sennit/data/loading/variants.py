@@ -15,7 +15,7 @@ _OF_FINISHING = ("mean", "std")
 
 
 def variants(fields: Mapping[str, Field], sources: Sequence[SourceSettings]) -> list[dict[str, Field]]:
-    """For each source, the fields as it reads them."""
+    """Returns for each source the fields as it reads them."""
     return [
         {
             name: field.variant(**source.fields[name]) if name in source.fields else field
@@ -33,7 +33,7 @@ def require_known(names: Collection[str], sources: Sequence[SourceSettings]) -> 
 
 
 def require_one_batch(fields: Mapping[str, Field], by_source: Sequence[Mapping[str, Field]]) -> None:
-    """Refuse a source's setting that its rows could not keep, in a batch with others or in the model."""
+    """Refuses a source's setting that its rows could not keep, in a batch with others or in the model."""
     for name, field in fields.items():
         for key in (*_OF_THE_MODEL, *_OF_THE_BATCH):
             values = [getattr(read[name].settings, key, None) for read in by_source]
@@ -48,7 +48,7 @@ def require_one_batch(fields: Mapping[str, Field], by_source: Sequence[Mapping[s
 
 
 def finish(by_source: Sequence[Field], batch: Batch) -> None:
-    """`Field.finish`, for each row under the settings of its source."""
+    """Runs `Field.finish` for each row under the settings of its source."""
     first = by_source[0]
     if all(getattr(f.settings, key, 0) == getattr(first.settings, key, 0) for f in by_source for key in _OF_FINISHING):
         first.finish(batch)

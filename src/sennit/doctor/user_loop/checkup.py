@@ -18,7 +18,7 @@ _TEXTS = ["a short one", "and another that is a good deal longer than the first"
 
 
 def checkup(model: Any, tokenizer: Any = None, loader: Any = None) -> Report:
-    """Look for what silently goes wrong in a hand-written loop. Model, tokenizer and loader are left as they were.
+    """Looks for what silently goes wrong in a hand-written loop. Model, tokenizer and loader stay as they were.
 
     A few batches are drawn from `loader`. One that can be read only once, such as a generator, is not touched.
     """
@@ -87,7 +87,8 @@ def _unchanged(tokenizer: Any) -> Iterator[None]:
 
 
 def _weights(model: Any) -> Iterator[Finding]:
-    if half := [name for name, each in model.named_parameters() if each.requires_grad and each.element_size() == 2]:
+    half = [name for name, weight in model.named_parameters() if weight.requires_grad and weight.element_size() == 2]
+    if half:
         message = (
             f"{len(half)} trainable weights are in half precision, where most updates round to nothing: "
             f"{listing(half, 2)}."

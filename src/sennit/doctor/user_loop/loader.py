@@ -29,7 +29,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.
 
 @contextmanager
 def keeping_state(loader: Any) -> Iterator[None]:
-    """Put back every random generator and count of epochs that drawing batches can advance."""
+    """Puts back every random generator and count of epochs that drawing batches can advance."""
     holders = [loader, *(getattr(loader, name, None) for name in ("sampler", "batch_sampler"))]
     dataset = getattr(loader, "dataset", None)
     generators: list[Any] = [random, np.random, *(generator for _, generator in _generators(dataset))]
@@ -67,7 +67,7 @@ def _generators(holder: Any, path: str = "dataset", depth: int = 3) -> Iterator[
 
 
 def _print(batch: Any) -> str:
-    """The same for batches with the same content."""
+    """Returns a fingerprint that is the same for batches with the same content."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         values = batch.to_dense().flatten() if isinstance(batch, torch.Tensor) else batch.flatten()
         return digest(values[:: max(1, len(values) // 4096)].tolist())
@@ -84,7 +84,7 @@ def _is_used_up_by_reading(loader: Any) -> bool:
 
 
 def _copied(loader: Any) -> Any:
-    """So that neither a position nor persistent workers are left behind."""
+    """Copies the loader, so that neither a position nor persistent workers are left behind."""
     if not isinstance(loader, Loader | DataLoader):
         return loader
     copied = copy.copy(loader)
@@ -99,7 +99,7 @@ def _rows(batch: Any) -> int:
 
 
 def draw(loader: Any, report: Report, rows: int = 0) -> list[Any]:
-    """A few batches, and more until they hold `rows` rows."""
+    """Returns a few batches, and more until they hold `rows` rows."""
     if _is_used_up_by_reading(loader):
         report.coverage["loader"] = "not read, since that would use it up"
         return []

@@ -60,7 +60,7 @@ def inspect(batches: list[Any], model: Any, tokenizer: Any) -> Iterator[Finding]
 
 
 def _label_key(batch: Mapping[str, Any], has_head: bool) -> str | None:
-    """Under whatever name, since a wrong one is a fault of its own."""
+    """Finds the labels under whatever name, since a wrong one is a fault of its own."""
     rows = len(batch["input_ids"])
     for key in [_KEY, *batch] if has_head else [_KEY]:
         value = batch.get(key)
@@ -109,14 +109,14 @@ def _inverted(pairs: list[_Pair], model: Any) -> Iterator[Finding]:
 
 
 def _contrast(first: list[float], second: list[float]) -> float:
-    """By how many standard errors the mean of the first values lies above that of the second."""
+    """Returns by how many standard errors the mean of the first values lies above that of the second."""
     if min(len(first), len(second)) < _LEAST_OF_A_KIND or not (spread := float(np.std(first + second))):
         return 0.0
     return float(np.mean(first) - np.mean(second)) / (spread * math.sqrt(1 / len(first) + 1 / len(second)))
 
 
 def _by_head(pairs: list[_Pair], model: Any) -> float:
-    """By how many standard errors the head sides with the labels."""
+    """Returns by how many standard errors the head sides with the labels."""
     device = next(model.parameters()).device
     margins: dict[int, list[float]] = {NEXT: [], NOT_NEXT: []}
     score = 0.0

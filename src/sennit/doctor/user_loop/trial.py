@@ -21,7 +21,7 @@ def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside what torch.compile, data parallelism and peft put around it."""
+    """Returns the model inside what torch.compile, data parallelism and peft put around it."""
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
@@ -128,7 +128,7 @@ def _gradients(model: Any, loss: torch.Tensor) -> Iterator[Finding]:
 
 
 def _alone(model: Any, batch: dict[str, Any], output: Any) -> Iterator[Finding]:
-    """The most padded row, without its padding and neighbours."""
+    """Takes the most padded row, without its padding and neighbours."""
     mask = batch.get("attention_mask")
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask.all() or hasattr(model, "logit_scale"):
         return

@@ -59,6 +59,7 @@ class ChatField(TokenField):
         processor_options: Options = {}
         """Passed to it, such as {do_image_splitting: false}."""
 
+    settings: Settings
     generating = False
     truncation_note = "An answer that is cut loses its stop token."
     _derived = ("cutting", "stop_ids")

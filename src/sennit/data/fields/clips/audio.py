@@ -13,6 +13,7 @@ from sennit.data.fields import defaults
 from sennit.data.fields.base import Field, Item
 from sennit.data.fields.clips import clips, sound
 from sennit.data.fields.clips.timed import TimedField, WindowSettings
+from sennit.data.fields.protocols import Survey
 from sennit.data.fields.unused_settings import further_clips, warn_of_unused
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
@@ -34,6 +35,7 @@ class AudioField(TimedField):
         mels: Annotated[int, pydantic.Field(ge=1)] = 128
         """Frequency bands."""
 
+    settings: Settings
     modality = "audio"
     _has_picture = False
     """Whether a video field reads the same clip."""
@@ -41,9 +43,9 @@ class AudioField(TimedField):
     def link(self, fields: Mapping[str, Field]) -> None:
         super().link(fields)
         videos = [field for field in fields.values() if isinstance(field, TimedField) and field.modality == "video"]
-        self._has_picture = any(_clip_of(video) == _clip_of(self) for video in videos)
+        self._has_picture = any(video.clip_source == self.clip_source for video in videos)
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         rate, mels = self.settings.sample_rate, self.settings.mels
         empty = sum(not len(weights) for _, weights in _filters(rate, mels))
         if example:
@@ -90,16 +92,12 @@ class AudioField(TimedField):
         # Both fields draw a stretch of `seconds` from the same length, or they would draw different ones.
         return picture_end if self.settings.seconds else max(duration, picture_end)
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         return {"files": [str(self.media(sample))], "shape": list(item["input_features"].shape)}
 
     def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
         grey = ((item["input_features"].T[::-1] + 2) * 64).clip(0, 255).astype(np.uint8)
         return [np.repeat(grey[..., None], 3, axis=2)]
-
-
-def _clip_of(field: TimedField) -> Any:
-    return field.settings.path or field.columns()[0]
 
 
 def log_mel(samples: np.ndarray, rate: int, mels: int) -> np.ndarray:
@@ -115,7 +113,7 @@ def log_mel(samples: np.ndarray, rate: int, mels: int) -> np.ndarray:
 
 
 def _points(rate: int) -> int:
-    """The length of the Fourier transform: fine enough that even the lowest filter covers a frequency."""
+    """Returns the length of the Fourier transform: fine enough that even the lowest filter covers a frequency."""
     return 2 << (round(rate * _WINDOW_SECONDS) - 1).bit_length()
 
 

@@ -89,7 +89,7 @@ class Clip:
         return av.open(self._file, "r", container_options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
 
     def _is_shorter_than_stated(self, head: bytes) -> bool:
-        """FFmpeg takes what is left of an AVI, a WAV or a GIF for the whole."""
+        """Tells whether the file is cut off. FFmpeg takes what is left of an AVI, a WAV or a GIF for the whole."""
         if head.startswith(b"RIFF"):
             return self._size + file_kinds.HEAD < int.from_bytes(head[4:8], "little") < _UNKNOWN_RIFF_SIZE
         if head.startswith(b"GIF8"):
@@ -109,7 +109,7 @@ class Clip:
         return self.container.streams
 
     def picture(self) -> int:
-        """The number of the first video stream that is not cover art."""
+        """Returns the number of the first video stream that is not cover art."""
         cover = av.stream.Disposition.attached_pic
         return self._first([stream for stream in self.streams.video if cover not in stream.disposition], "picture")
 
@@ -133,17 +133,17 @@ class Clip:
         return self._ticks[index]
 
     def frame_length(self, index: int) -> float:
-        """In seconds, for a frame that states none."""
+        """Returns the seconds that a frame lasts if it states no length."""
         stream = self.streams[index]
         return 1 / float(stream.guessed_rate or stream.average_rate or 25) if stream.type == "video" else 0.0
 
     def time_of(self, packet: Any) -> float | None:
-        """When a packet is shown or, in formats that do not store that, when it is decoded."""
+        """Returns when a packet is shown or, in formats that do not store that, when it is decoded."""
         ticks = packet.pts if self.has_display_times else packet.dts
         return None if ticks is None else self.seconds(ticks, packet.stream_index)
 
     def from_start(self, *indices: int) -> Iterator[Any]:
-        """The packets of some streams, or of all. Seeking to the start would lose the first in some formats."""
+        """Yields the packets of some streams, or of all. Seeking to the start would lose the first in some formats."""
         if not self._is_fresh:
             self.container.close()
             self.container = self._open()

@@ -28,7 +28,7 @@ _SETTLING = 1.0
 
 
 def frames_at(clip: Clip, index: int, span: Span, times: Sequence[float], max_pixels: int) -> list[np.ndarray]:
-    """The upright frames on show at rising `times`, all of the first one's size."""
+    """Returns the upright frames on show at rising `times`, all of the first one's size."""
     codec = clip.streams[index].codec_context
     check_size(codec.width, codec.height, max_pixels, clip.media)
     times = [max(time, span.start) + _EPSILON for time in times]
@@ -114,7 +114,7 @@ def _from_one_keyframe(clip: Clip, index: int, times: Sequence[float]) -> list[A
 
 
 def _group(clip: Clip, packets: Iterable[Any], times: Sequence[float], reordered: int) -> tuple[list[Timed], float]:
-    """The timed packets from the last keyframe before `times`, and the time from which another keyframe serves.
+    """Returns the timed packets from the last keyframe before `times`, and the time from which another keyframe serves.
 
     They run on past that keyframe, because in an open group some frames that follow it in the file are shown before it.
     """

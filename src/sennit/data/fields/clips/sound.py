@@ -24,7 +24,7 @@ _FORM = 'write it as {"array": [0.0, 0.25, ...], "sampling_rate": 16000}.'
 
 
 def samples_between(clip: Clip, index: int, start: float, end: float, rate: int) -> np.ndarray:
-    """Mono samples from `start` to `end`, or to where the sound stops. Where it has a gap, they are silence."""
+    """Returns mono samples from `start` to `end`, or to where the sound stops. Where it has a gap, they are silence."""
     runs = []
     for time, samples in _runs(clip, index, start, end, rate):
         offset = round((time - start) * rate)
@@ -105,7 +105,7 @@ def holds_samples(cell: Any) -> bool:
 
 
 def as_media(cell: Mapping[str, Any]) -> Media:
-    """The cell as a mono WAV file of floats, so that it is cut, resampled, named and cached as any file is."""
+    """Returns the cell as a mono WAV file of floats, so that it is cut, resampled, named and cached as any file is."""
     rate = _rate(cell.get("sampling_rate"))
     data = _mono(cell["array"]).astype("<f4").tobytes()
     form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)

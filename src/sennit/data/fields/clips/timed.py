@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import pydantic
 
 from sennit.data.columns import as_text
-from sennit.data.fields.base import Field
+from sennit.data.fields.base import Field, FieldSettings
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
@@ -25,7 +25,8 @@ class WindowSettings(MediaSettings):
 
 
 class TimedField(MediaField):
-    Settings: ClassVar[Any] = WindowSettings
+    Settings: ClassVar[type[FieldSettings]] = WindowSettings
+    settings: WindowSettings
 
     def columns(self) -> list[str]:
         return super().columns() + [column for column in (self.settings.start, self.settings.end) if column]
@@ -40,12 +41,14 @@ class TimedField(MediaField):
     def can_share_files(self) -> bool:
         return bool(self.settings.start or self.settings.end)
 
-    def link(self, fields: Mapping[str, Field]) -> None:
-        def clip_of(field: Field) -> Any:
-            return field.settings.path or field.columns()[0]
+    @property
+    def clip_source(self) -> str | list[str]:
+        """The path or column that names the clip, which is the same for fields that read one clip."""
+        return self.settings.path or self.columns()[0]
 
+    def link(self, fields: Mapping[str, Field]) -> None:
         for other in fields.values():
-            if isinstance(other, TimedField) and clip_of(other) == clip_of(self):
+            if isinstance(other, TimedField) and other.clip_source == self.clip_source:
                 stated = {key: value for key in _SHARED if (value := getattr(other.settings, key)) is not None}
                 if clash := [key for key in stated if getattr(self.settings, key) not in (None, stated[key])]:
                     message = f'fields "{self.name}" and "{other.name}" read one clip, but differ in `{clash[0]}`.'
@@ -60,12 +63,13 @@ class TimedField(MediaField):
         if not 0 <= start < end:
             message = f"{media} lasts {duration:.2f} s, and has nothing from {start:g} s to {end:g} s."
             raise BadSample("clip-window", message, "correct the row's start and end.")
-        spare = end - start - (self.settings.seconds or end - start)
+        seconds = self.settings.seconds or end - start
+        spare = end - start - seconds
         if spare <= 0:
             return start, end
         # Keyed on no field's name, so that picture and sound get the same stretch.
         start += spare * (sample.rng("window").random() if sample.training else 0.5)
-        return start, start + self.settings.seconds
+        return start, start + seconds
 
     def _times(self, sample: Sample) -> str:
         return f"{_seconds(sample, self.settings.start, 0)}-{_seconds(sample, self.settings.end, 0)}"

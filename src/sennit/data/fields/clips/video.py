@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
@@ -15,6 +15,7 @@ from sennit.data.fields.clips.frames import frames_at
 from sennit.data.fields.clips.timed import TimedField, WindowSettings
 from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ExportTarget, ProcessorCall
 from sennit.data.fields.image import export, pixels
+from sennit.data.fields.protocols import Survey
 from sennit.data.fields.unused_settings import further_clips, warn_of_unused
 from sennit.data.sample import Sample
 
@@ -28,9 +29,10 @@ class VideoField(TimedField):
         sampling: Literal["uniform", "random"] = "uniform"
         """The picture is cut into equal stretches. Each gives its middle frame, or in training a random one."""
 
+    settings: Settings
     modality = "video"
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         if example:
             warn_of_unused(self.name, [*self.settings.unused(), *further_clips(self.settings)])
 
@@ -65,7 +67,7 @@ class VideoField(TimedField):
         keys = (self.key("pixel_values_videos"),)
         return Input("video", keys, self.settings.prefix, count=count, image_size=(height, width))
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         return {"files": [str(self.media(sample))], "shape": list(item["pixel_values_videos"].shape)}
 
     def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:

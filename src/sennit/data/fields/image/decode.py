@@ -38,7 +38,7 @@ def decode(
     value_range: Range | None = None,
     report: Report = _ignore,
 ) -> np.ndarray:
-    """[height, width, 3] bytes. With `needed`, a large JPEG may come smaller, but with a short side well above it.
+    """Returns [height, width, 3] bytes. With `needed`, a large JPEG may come smaller, though well above that side.
 
     `report` is told of a picture that can be used, but perhaps not as it was meant.
     """
@@ -122,7 +122,7 @@ def _any_format(image: Image.Image, data: bytes, max_pixels: int, depth: Depth, 
 
 
 def _bits(image: Image.Image, data: bytes) -> int:
-    """Of one channel, as the file stores it."""
+    """Returns the bits of one channel, as the file stores it."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
     return data[_PNG_BITS_AT] if image.format == "PNG" else 8

@@ -21,7 +21,7 @@ from sennit.data.fields.image import export, pixels
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.depth import Range
 from sennit.data.fields.media import MediaField, MediaSettings
-from sennit.data.fields.protocols import Tally
+from sennit.data.fields.protocols import Survey, Tally
 from sennit.data.fields.unused_settings import warn_of_unused
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
@@ -51,6 +51,7 @@ class ImageField(MediaField):
                 raise invalid("does not rise.", "write the value of black first, as in [0, 4095].")
             return value_range
 
+    settings: Settings
     modality = "image"
     _count: int | None = None
     _reported: frozenset[str] = frozenset()
@@ -61,13 +62,13 @@ class ImageField(MediaField):
     def threadsafe(self) -> bool:  # type: ignore[override]
         return self.settings.transform is None
 
-    def variant(self, **changes: Any) -> "ImageField":
+    def variant(self, **changes: object) -> "ImageField":
         other = super().variant(**changes)
         for derived in ("_stores", "_processor", "_transform"):
             other.__dict__.pop(derived, None)
         return other
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         with suppress(BadSample):
             self._count = len(self.values(example)) if example else None
         if example:
@@ -75,7 +76,7 @@ class ImageField(MediaField):
             self._awaits_review = True
 
     def decode(self, value: Any, folder: str, needed: int | None = None) -> np.ndarray:
-        """One of a row's images, under this field's limit and range of values."""
+        """Decodes one of a row's images, under this field's limit and range of values."""
         return decode(value, folder, needed, self.settings.max_pixels, self.settings.value_range, self._report_once)
 
     def _report_once(self, finding: Finding) -> None:
@@ -179,6 +180,7 @@ class ImageField(MediaField):
 
     @cached_property
     def _transform(self) -> Any:
+        assert self.settings.transform
         return load_function(self.settings.transform)
 
     @cached_property
@@ -239,7 +241,7 @@ class ImageField(MediaField):
         keys = tuple(map(self.key, example))
         return Input("image", keys, self.settings.prefix, count=count[0] if count else 1, image_size=(height, width))
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         files = [str(Media.of(value, sample.folder)) for value in self.values(sample) if _is_file(value)]
         return {"files": files, "shape": list(item["pixel_values"].shape)}
 

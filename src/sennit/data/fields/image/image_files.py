@@ -57,7 +57,7 @@ def open_image(data: bytes, max_pixels: int, media: Media) -> Image.Image:
 
 
 def lower_bytes(image: Any) -> np.ndarray:
-    """[height, width, 3] of an unread file with colours of 16 bits, got by decoding it in the wrong byte order."""
+    """Returns the lower 8 bits of an unread file's 16-bit colours, by decoding it in the wrong byte order."""
     if image.tile[0].args == "LA;16B":  # It has no other order, but its four bytes can be taken for four channels.
         image.tile = [tile._replace(args="RGBA") for tile in image.tile]
         return np.asarray(image)[..., [1, 1, 1]]
@@ -96,7 +96,7 @@ def _identify(data: bytes, media: Media) -> Image.Image:
 
 
 def _plugins(data: bytes, media: Media) -> Iterator[tuple[str, Callable[..., Any], bool]]:
-    """The formats that the file may be in, each with its reader, and whether the file bears its signature."""
+    """Yields the formats that the file may be in, each with its reader, and whether the file bears its signature."""
     if _HEIF.match(data):
         try:
             heif = require("pillow_heif", "heif")

@@ -62,7 +62,7 @@ class PixelSettings(Settings):
         return std
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """The settings that were changed but cannot act, each with the reason."""
+        """Returns the settings that were changed but cannot act, each with the reason."""
         for key, change in (("crop_area", "crop"), ("color_strength", "color")):
             if getattr(self, key) != type(self).model_fields[key].default and change not in self.augment:
                 yield key, f"`augment` does not include {change}"
@@ -75,7 +75,7 @@ class PixelSettings(Settings):
 
 
 def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Antialiased bicubic. torch's kernel for channels-last bytes matches Pillow's at a quarter of the cost."""
+    """Resizes by antialiased bicubic. torch's kernel for bytes matches Pillow's at a quarter of the cost."""
     if pixels.shape[:2] == size:
         return pixels
     source = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).unsqueeze(0).permute(0, 3, 1, 2)
@@ -160,7 +160,7 @@ def channels_first(pixels: np.ndarray) -> np.ndarray:
 
 
 def normalise(pictures: torch.Tensor, settings: PixelSettings) -> torch.Tensor:
-    """[..., 3, height, width] bytes to floats. Floats, as a user's transform may give, are left as they are."""
+    """Turns [..., 3, height, width] bytes into floats. Floats, as a transform may give, are left as they are."""
     if pictures.dtype != torch.uint8:
         return pictures
     scale = (1 / (255 * np.array(settings.std))).astype(np.float32).reshape(3, 1, 1)
@@ -170,7 +170,7 @@ def normalise(pictures: torch.Tensor, settings: PixelSettings) -> torch.Tensor:
         return torch.addcmul(next(on_device), pictures.float(), next(on_device))
     # A few at a time stay in the processor's cache, and seldom wait for the GIL. NumPy starts no threads of its own.
     result = empty_floats(pictures.shape)
-    source, target = (each.numpy().reshape(-1, *pictures.shape[-3:]) for each in (pictures, result))
+    source, target = (tensor.numpy().reshape(-1, *pictures.shape[-3:]) for tensor in (pictures, result))
     count = 1 + _PIXELS_AT_ONCE // source[0, 0].size
     for at in range(0, len(source), count):
         out = target[at : at + count]
@@ -181,7 +181,7 @@ def normalise(pictures: torch.Tensor, settings: PixelSettings) -> torch.Tensor:
 
 
 def as_pictures(array: np.ndarray, settings: PixelSettings) -> list[np.ndarray]:
-    """Back to [height, width, 3] bytes, for people to look at."""
+    """Turns pixels back into [height, width, 3] bytes, for people to look at."""
     pictures = array.reshape(-1, *array.shape[-3:]).transpose(0, 2, 3, 1)
     if pictures.dtype != np.uint8:
         pictures = ((pictures * settings.std + settings.mean).clip(0, 1) * 255).astype(np.uint8)

@@ -19,6 +19,7 @@ from sennit.data.fields.base import Item
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.pixels import resize
 from sennit.data.fields.media import MediaField, MediaSettings
+from sennit.data.fields.protocols import Survey
 from sennit.data.fields.regions.region_files import RegionFile, Regions, from_npy, open_regions
 from sennit.data.fields.tabular.array import require_finite
 from sennit.data.io.media import Media
@@ -47,6 +48,7 @@ class RegionsField(MediaField):
         detector: dict[str, Any] | None = None
         """How `sennit extract` made the features, so that a trained model can take raw images."""
 
+    settings: Settings
     modality = "regions"
     detect: Callable[[np.ndarray], Regions] | None = None
     """If set, rows name images, and this finds their regions."""
@@ -55,7 +57,7 @@ class RegionsField(MediaField):
     def _file(self) -> RegionFile | None:
         return open_regions(self.settings.file, self.settings.ids) if self.settings.file else None
 
-    def variant(self, **changes: Any) -> "RegionsField":
+    def variant(self, **changes: object) -> "RegionsField":
         other = super().variant(**changes)
         if {"file", "ids"} & set(changes):
             other.__dict__.pop("_file", None)
@@ -68,7 +70,7 @@ class RegionsField(MediaField):
             return self.detect(decode(value, sample.folder))
         return from_npy(Media.of(value, sample.folder))
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         if self._file and self._file.detector and not self.settings.detector:
             self.settings = self.settings.changed(detector=self._file.detector)
         if self.settings.width is None and example:
@@ -115,7 +117,7 @@ class RegionsField(MediaField):
         width = example["region_features"].shape[-1]
         return Input("regions", tuple(map(self.key, example)), self.settings.prefix, width, count)
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         boxes = item["region_boxes"].astype(float).round(3).tolist()
         return {"key": self.identity(sample), "shape": list(item["region_features"].shape), "boxes": boxes}
 

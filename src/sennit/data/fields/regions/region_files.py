@@ -40,7 +40,7 @@ class Regions(NamedTuple):
 
 
 def spellings(key: Any) -> list[str]:
-    """What a feature file may call an image: its path or name, with or without extension, or its number."""
+    """Returns what a feature file may call an image: its path or name, with or without extension, or its number."""
     path = as_text(key).replace("\\", "/")
     parts = re.sub(r"\.[A-Za-z]\w{1,3}$", "", path).split("/")
     tails = ["/".join(parts[start:]) for start in range(len(parts))]
@@ -54,7 +54,7 @@ def dataset_name(key: str, part: str) -> str:
 
 
 def from_npy(media: Media) -> Regions:
-    """MMF's layout: `<stem>.npy`, and perhaps `<stem>_info.npy` beside it."""
+    """Reads MMF's layout: `<stem>.npy`, and perhaps `<stem>_info.npy` beside it."""
     loaded = load_npy(media.read())
     info = loaded if isinstance(loaded, dict) else {"features": loaded}
     if media.data is None and media.size is None:

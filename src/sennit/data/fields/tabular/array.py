@@ -11,6 +11,7 @@ import numpy as np
 from sennit.data.cells import readings
 from sennit.data.fields.base import Item
 from sennit.data.fields.media import MediaField, MediaSettings
+from sennit.data.fields.protocols import Survey
 from sennit.data.io.media import Media
 from sennit.data.io.pickles import load_npy
 from sennit.data.sample import Sample
@@ -35,6 +36,8 @@ class ArrayField(MediaField):
         shape: list[int | None] | None = None
         """With null first for a length that varies. Told from the training split's first rows unless stated."""
 
+    settings: Settings
+
     def _read(self, sample: Sample) -> np.ndarray:
         what = f"field {quote(self.name)}"
         values = self.values(sample) if self.settings.path else [sample[column] for column in self.columns()]
@@ -55,14 +58,14 @@ class ArrayField(MediaField):
     def needs_survey(self) -> bool:
         return self.settings.shape is None
 
-    def survey(self, samples: Iterable[Sample]) -> Any:
+    def survey(self, samples: Iterable[Sample]) -> Survey:
         shapes = []
         for sample, _ in zip(samples, range(_SURVEYED), strict=False):
             with suppress(BadSample):
                 shapes.append(self._read(sample).shape)
         return shapes
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         shapes = [tuple(shape) for survey in surveys for shape in survey]
         if self.settings.shape is None and shapes:
             usual = max(dict.fromkeys(shapes), key=shapes.count)

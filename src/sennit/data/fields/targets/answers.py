@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 import pydantic
@@ -11,7 +11,7 @@ import pydantic
 from sennit.data.cells import as_items
 from sennit.data.columns import as_text, comparable
 from sennit.data.fields.base import Field, FieldSettings, Item
-from sennit.data.fields.protocols import Tally
+from sennit.data.fields.protocols import Survey, Tally
 from sennit.data.fields.targets import vqa_scoring
 from sennit.data.fields.targets.label import Names
 from sennit.data.sample import Sample
@@ -31,13 +31,15 @@ class AnswersField(Field):
         min_count: Annotated[int, pydantic.Field(ge=1)] = 1
         """How often an answer must occur to be in the vocabulary."""
 
+    settings: Settings
     modality = "label"
     threadsafe = True
     is_target = True
 
     @property
     def names(self) -> list[str]:
-        return self.settings.names
+        """The classes, which are known once the field is fitted."""
+        return cast(list[str], self.settings.names)
 
     def values(self, sample: Sample) -> list[str]:
         entries = [entry for column in self.columns() for entry in self._answers_in(sample[column])]
@@ -54,14 +56,14 @@ class AnswersField(Field):
     def needs_survey(self) -> bool:
         return self.settings.names is None
 
-    def survey(self, samples: Iterable[Sample]) -> Any:
+    def survey(self, samples: Iterable[Sample]) -> Survey:
         counts: Counter[str] = Counter()
         for sample in samples:
             with suppress(BadSample):
                 counts.update(vqa_scoring.canonical(self.values(sample)))
         return dict(counts)
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         if self.settings.names is None:
             counts: Counter[str] = sum(map(Counter, surveys), Counter())
             frequent = sorted(counts, key=lambda answer: (-counts[answer], answer))[: self.settings.max_answers]
@@ -81,7 +83,7 @@ class AnswersField(Field):
                 scores[self._numbers[answer]] = vqa_scoring.score(matches, len(answers))
         return {"labels": scores}
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         scores = {self.names[n]: round(float(item["labels"][n]), 2) for n in np.flatnonzero(item["labels"])}
         return {"answers": list(dict.fromkeys(self.values(sample))), "scores": scores}
 

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated, Any, cast
 
 import numpy as np
 import pydantic
@@ -13,7 +13,8 @@ from sennit.config.settings import invalid
 from sennit.data.cells import as_items
 from sennit.data.columns import as_text, comparable, match
 from sennit.data.fields.base import Field, FieldSettings, Item
-from sennit.data.fields.targets.label_doubts import doubt_about
+from sennit.data.fields.protocols import Survey
+from sennit.data.fields.targets import label_review
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.errors import BadSample, ConfigError, Finding, SennitError, listing, quote
@@ -64,6 +65,7 @@ class LabelField(Field):
         weight: Annotated[float, pydantic.Field(ge=0)] = 1.0
         """Of this label's loss, among several label fields."""
 
+    settings: Settings
     modality = "label"
     threadsafe = True
     is_target = True
@@ -72,14 +74,15 @@ class LabelField(Field):
 
     @property
     def names(self) -> list[str]:
-        return self.settings.names
+        """The classes, which are known once the field is fitted."""
+        return cast(list[str], self.settings.names)
 
     @property
     def is_multi_label(self) -> bool:
         return bool(self.settings.multi)
 
     def values(self, sample: Sample) -> list[str]:
-        """A row's labels, as the data spells them."""
+        """Returns a row's labels, as the data spells them."""
         items = self._items(sample)
         if not self.settings.vector:
             return items
@@ -115,7 +118,7 @@ class LabelField(Field):
         return by_column.get(match(self.columns()[0], by_column) or "") if by_column else None
 
     def _named(self, numbers: list[str], class_names: list[str]) -> list[str]:
-        """A ClassLabel's numbers as its names, unless the model's classes have other names."""
+        """Returns a ClassLabel's numbers as its names, unless the model's classes have other names."""
         if numbers == [_NO_LABEL] and _NO_LABEL not in (self.settings.names or ()):
             message = f"column {quote(self.columns()[0])} is -1, which this data set uses for no label."
             raise BadSample("row-unlabelled", message, "drop such rows with `where`.")
@@ -133,7 +136,7 @@ class LabelField(Field):
     def needs_survey(self) -> bool:
         return True
 
-    def survey(self, samples: Iterable[Sample]) -> Any:
+    def survey(self, samples: Iterable[Sample]) -> Survey:
         labels: dict[str, list[int]] = {}
         vectors: Counter[tuple[int, bool]] = Counter()
         class_names, unlabelled = None, list[int]()
@@ -164,10 +167,10 @@ class LabelField(Field):
             "names_stated": self.settings.names is not None,
         }
 
-    def unlabelled_rows(self, survey: Any) -> list[int]:
+    def unlabelled_rows(self, survey: Survey) -> list[int]:
         return survey["unlabelled"]
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         settings, is_table = self.settings, len(self.columns()) > 1
         if is_table and (settings.separator or settings.vector):
             message = f'field "{self.name}" reads a 0 or 1 from each of several columns, so no cell holds a list.'
@@ -190,8 +193,8 @@ class LabelField(Field):
         if settings.numbered and not any(name.lstrip("-").isdigit() for name in self.names):
             self._loose |= {str(number): number for number in range(len(self.names))}
 
-    def _fitted_to_vectors(self, surveys: list[Any]) -> Any:
-        """The settings, filled in for 0/1 vectors if nearly all rows hold one of the same length."""
+    def _fitted_to_vectors(self, surveys: list[Survey]) -> Any:
+        """Returns the settings, filled in for 0/1 vectors if nearly all rows hold one of the same length."""
         settings = self.settings
         vectors = [counted for survey in surveys for counted in survey["vectors"]]
         widths: Counter[int] = Counter()
@@ -220,43 +223,8 @@ class LabelField(Field):
             found = self._loose.get(comparable(label))
         return self._loose.get(_ZERO_DECIMALS.sub("", label), IGNORE) if found is None else found
 
-    def review(self, survey: Any, source: Source, training: bool) -> Iterator[Finding]:
-        if self.settings.vector:
-            return
-        labels, column, key = survey["labels"], quote(self.columns()[0]), f"data.fields.{self.name}"
-        if unknown := [label for label in labels if self.number(label) == IGNORE]:
-            outcome = "" if training else " It counts as a miss."
-            yield Finding(
-                "label-unknown",
-                "error" if training else "warning",
-                f"column {column} is {quote(unknown[0])}, which is not among the model's labels "
-                f"({listing(self.names, 6)}).{outcome}",
-                f"correct the rows, or add it to {key}.names.",
-                *source.place(labels[unknown[0]][1]),
-                sum(labels[label][0] for label in unknown),
-            )
-        if not training and not self.settings.multi and len({self.number(label) for label in labels}) == 1:
-            message = f"column {column} is {listing(labels)} in every row, so scores on this split say little."
-            yield Finding("label-single", "warning", message, "give it rows of each label.", source.name)
-        if training:
-            yield from self._review_reading(survey, source)
-
-    def _review_reading(self, survey: Any, source: Source) -> Iterator[Finding]:
-        labels, column, key = survey["labels"], quote(self.columns()[0]), f"data.fields.{self.name}"
-        for spellings in _spellings([survey]).values():
-            if len(spellings) > 1 and len(set(map(self.number, spellings))) == 1:
-                message = f"{listing(spellings)} in column {column} are read as one label."
-                fix = f"if they differ, list both in {key}.names."
-                yield Finding("label-spellings", "info", message, fix, *source.place(labels[spellings[1]][1]))
-        if survey["names_stated"] or survey["class_names"]:
-            return
-        if doubt := doubt_about({label: count for label, (count, _) in labels.items()}, key):
-            place = source.place(labels[doubt.label][1])
-            yield Finding(doubt.code, "warning", f"column {column} {doubt.message}", doubt.fix, *place)
-        elif 2 * survey["repeating"] > survey["rows"]:
-            message = f"most lists in column {column} repeat a label, as a tag for each word or a vote of each judge"
-            fix = f"give each row its classes once. If this is meant, state {key}.names."
-            yield Finding("label-repeated", "warning", f"{message} would. Each is read as a set.", fix, source.name)
+    def review(self, survey: Survey, source: Source, training: bool) -> Iterable[Finding]:
+        return () if self.settings.vector else label_review.review(self, survey, source, training)
 
     def load(self, sample: Sample) -> Item:
         values, column = self.values(sample), quote(self.columns()[0])
@@ -274,7 +242,7 @@ class LabelField(Field):
             raise BadSample("cell-type", f"column {column} holds {listing(values)}.", "set the field's `multi: true`.")
         return {"labels": np.array(numbers[0], np.int64)}
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         names = [self.names[n] if (n := self.number(value)) != IGNORE else value for value in self.values(sample)]
         if self.settings.multi:
             return {"labels": names}
@@ -285,10 +253,12 @@ def _is_vector(items: list[str]) -> bool:
     return all(item.lower() in _BITS for item in items)
 
 
-def _names_in(surveys: list[Any], class_names: list[str], literal: bool) -> list[str]:
-    """The names that the data set gives its classes, and then each other label in its commonest spelling."""
+def _names_in(surveys: list[Survey], class_names: list[str], literal: bool) -> list[str]:
+    """Returns the names that the data set gives its classes, and then each other label in its commonest spelling."""
     named = set(map(comparable, class_names))
-    others = [spellings[0] for label, spellings in _spellings(surveys).items() if label not in named]
+    others = [
+        spellings[0] for label, spellings in label_review.spellings_by_label(surveys).items() if label not in named
+    ]
     if not literal and all(_ZERO_DECIMALS.search(label) for label in others):  # Whole numbers with a decimal comma.
         others = [_ZERO_DECIMALS.sub("", label) for label in others]
     return list(dict.fromkeys([*class_names, *in_order(others)]))
@@ -299,14 +269,3 @@ def _is_true(value: Any, column: str) -> bool:
     if text not in _TRUTHS:
         raise BadSample("cell-type", f"column {quote(column)} is {quote(value)}.", "write 1 or 0.")
     return _TRUTHS[text]
-
-
-def _spellings(surveys: list[Any]) -> dict[str, list[str]]:
-    """The spellings of each label, the most frequent first."""
-    counts: Counter[str] = Counter()
-    for survey in surveys:
-        counts.update({label: count for label, (count, _) in survey["labels"].items()})
-    groups: dict[str, list[str]] = {}
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        groups.setdefault(comparable(label), []).append(label)
-    return groups

@@ -36,7 +36,7 @@ def normalised(answer: str) -> str:
 
 
 def canonical(answers: Sequence[str]) -> list[str]:
-    """A question's answers as a prediction is compared with them."""
+    """Returns a question's answers as a prediction is compared with them."""
     if len(answers) < _ENOUGH_FOR_VOTES:
         return [comparable(answer) for answer in answers]
     return [normalised(answer) for answer in answers] if len(set(answers)) > 1 else list(answers)

@@ -38,7 +38,7 @@ class _Database:
         return key in self._documents
 
     def select(self, document: "Parts", query: str, *values: int | bytes) -> tuple[int | bytes | None, ...] | None:
-        """The first row that `query` finds. Its first parameter is the document's number."""
+        """Returns the first row that `query` finds. Its first parameter is the document's number."""
         parts = None if document.key in self._documents else list(document.split())  # Other threads need not wait.
         with self._lock:
             try:

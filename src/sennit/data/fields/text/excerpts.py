@@ -57,7 +57,7 @@ def _tokenise(backend: tokenizers.Tokenizer, text: str, cut: _Cut) -> _Tokens:
 def excerpt(
     backend: tokenizers.Tokenizer, text: str, tokens: int, side: Side = "right", contiguous: bool = False
 ) -> str:
-    """A text with the same first `tokens` tokens, or last for `side="left"`, and with more if `text` has more.
+    """Returns a text with the same first `tokens` tokens, or last for `side="left"`, and with more if `text` has more.
 
     `backend` must not truncate. Unless `contiguous`, long stretches that give at most one token are shortened too.
     """
@@ -79,7 +79,7 @@ def excerpt(
 
 
 def _has_a_word_between(window: str, found: _Tokens, tokens: int, cut: _Cut) -> bool:
-    """Whether a whole word stands between the kept tokens and the cut. No token reaches across words."""
+    """Tells whether a whole word stands between the kept tokens and the cut. No token reaches across words."""
     if len(set(found.words[tokens:])) < 3:
         return False
     # Words are found from the left, so a cut there shifts them up to the next space, as it does groups of digits.
@@ -87,7 +87,7 @@ def _has_a_word_between(window: str, found: _Tokens, tokens: int, cut: _Cut) -> 
 
 
 def _condensed(backend: tokenizers.Tokenizer, text: str, window: str, found: _Tokens, cut: _Cut) -> str | None:
-    """`text` without the middle of the blank space or the one unknown word that fills the window's far half."""
+    """Drops the middle of the blank space, or of the one unknown word, that fills the window's far half."""
     # A tokenizer may mark the cut with a token of its own, so the last few characters are not looked at.
     start = max((edge for span in found.spans for edge in span if edge < len(window) - 8), default=0)
     if len(window) - start < max(len(window) // 2, 4 * _MARGIN):
@@ -112,7 +112,7 @@ def _spells_an_added_token(backend: tokenizers.Tokenizer, alphabet: str) -> bool
 def pair_excerpts(
     backend: tokenizers.Tokenizer, first: str, second: str, max_length: int, side: Side = "right"
 ) -> tuple[str, str]:
-    """Two texts that truncate to the same `max_length` tokens as these. The work grows with neither's square."""
+    """Returns two texts that truncate to the same `max_length` tokens as these, in linear time."""
     texts = [first, second]
     parts = [excerpt(backend, text, max_length, side) for text in texts]
     room = max_length - backend.num_special_tokens_to_add(is_pair=True)
@@ -137,14 +137,14 @@ def _has_more_tokens(backend: tokenizers.Tokenizer, first: str, second: str) -> 
 
 
 def _chunk_counts(backend: tokenizers.Tokenizer, text: str) -> Iterator[int]:
-    """How many tokens each chunk adds to the text before it, so that a word on the border counts once."""
+    """Returns how many tokens each chunk adds to the text before it, so that a word on the border counts once."""
     for start in range(0, len(text), _CHUNK):
         before = text[max(0, start - _MARGIN) : start]
         yield _count(backend, before + text[start : start + _CHUNK]) - _count(backend, before)
 
 
 def estimate_tokens(backend: tokenizers.Tokenizer, text: str) -> int:
-    """Without special tokens. Exact up to 65,536 characters, and beyond that from evenly spread probes."""
+    """Counts tokens but for special ones: exactly up to 65,536 characters, and beyond that from spread probes."""
     if len(text) <= _CHUNK:
         return _count(backend, text)
     starts = range(0, len(text) - _PROBE_SIZE, len(text) // _PROBES)

@@ -28,6 +28,8 @@ class TextField(TokenField):
         allow_empty: bool = False
         """Take rows whose text is empty, rather than leave them out."""
 
+    settings: Settings
+
     @property
     def truncation_side(self) -> Side:
         return self.tokenizer.truncation_side

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import pydantic
@@ -15,6 +15,7 @@ from sennit.batch import IGNORE
 from sennit.config.settings import as_list
 from sennit.data.columns import as_text
 from sennit.data.fields.base import Item
+from sennit.data.fields.protocols import Survey
 from sennit.data.fields.text import documents, sentences
 from sennit.data.fields.text.field import TextField
 from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
@@ -73,6 +74,7 @@ class SentencePairsField(TokenField):
         mask_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15
         """The share of tokens that is trained."""
 
+    settings: Settings
     expands = True
 
     def columns(self) -> list[str]:
@@ -112,7 +114,7 @@ class SentencePairsField(TokenField):
     def texts(self, sample: Sample) -> tuple[str, ...]:
         return _written_pair(sample)[:2] if _is_pair(sample) else self._sentences(sample)
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         if example is not None and self.settings.mask == "none":
             self.refuse_idle("mask_rate", "with `mask: none`")
         super().fit(surveys, example)
@@ -187,7 +189,7 @@ class SentencePairsField(TokenField):
         return item | {"labels": self._mask(item["input_ids"], piece, self._rng(sample, "mask"))} | more
 
     def _mask(self, ids: np.ndarray, piece: _Piece, rng: np.random.Generator) -> np.ndarray:
-        """Change `ids` in place, and return the labels."""
+        """Changes `ids` in place, and returns the labels."""
         labels = np.full_like(ids, IGNORE)
         open_ = np.flatnonzero(piece.is_special == 0)
         if self.settings.mask == "none" or not len(open_):
@@ -216,7 +218,7 @@ class SentencePairsField(TokenField):
         key = self._key_if_long(sample, "identity")
         return documents.Sentences(key, content)[0] if key else content()[0]
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         is_next = {"is_next": int(item["next_sentence_label"]) == NEXT} if self.settings.next_sentence else {}
         return super().describe(sample, item) | is_next
 

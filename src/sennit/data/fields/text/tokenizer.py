@@ -48,7 +48,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: Any, added: Iterable[str] = ()) -> "Tokenizer":
-        """From a hub name, a folder or a transformers tokenizer, with `added` as new tokens."""
+        """Takes a hub name, a folder or a transformers tokenizer, with `added` as new tokens."""
         added = list(added)
         if isinstance(source, str) and (Path(source) / _FACTS).is_file() and not added:
             return cls(Path(source))
@@ -73,7 +73,7 @@ class Tokenizer:
 
     @classmethod
     def of_words(cls, counts: Counter[str], size: int) -> "Tokenizer":
-        """A BERT-style tokenizer of the most frequent words, which spells out the others."""
+        """Returns a BERT-style tokenizer of the most frequent words, which spells out the others."""
         special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
         letters = sorted({letter for word in counts for letter in word})
         words = sorted(counts, key=lambda word: (-counts[word], word))[:size]
@@ -95,7 +95,7 @@ class Tokenizer:
         return {name: value for name, value in vars(self).items() if name not in ("whole", "full")}
 
     def backend(self, max_length: int | None = None, side: str = "right") -> tokenizers.Tokenizer:
-        """A copy that pads nothing, and cuts the longer side of a pair to `max_length`."""
+        """Returns a copy that pads nothing, and cuts the longer side of a pair to `max_length`."""
         backend = tokenizers.Tokenizer.from_buffer(self._files["tokenizer.json"])
         backend.no_padding()
         backend.enable_truncation(max_length, direction=side) if max_length else backend.no_truncation()
@@ -140,7 +140,7 @@ def count_words(texts: Iterable[str]) -> Counter[str]:
 
 
 def _chunks(text: str) -> Iterator[str]:
-    """A long text in parts that end between words, since splitting it whole takes a hundred times its size."""
+    """Yields a long text in parts that end between words, since splitting it whole takes a hundred times its size."""
     start = 0
     while border := _BETWEEN_WORDS.search(text, start + _COUNTED_AT_ONCE):
         yield text[start : border.start()]
@@ -185,7 +185,7 @@ def _from_pretrained(name: str) -> Any:
 
 
 def _with_backend(plain: Any) -> Any:
-    """A tokenizer that transformers has in Python alone, as it has SigLIP's, from the checkpoint's tokenizer.json."""
+    """Gives a backend to a tokenizer that transformers has in Python alone, from the checkpoint's tokenizer.json."""
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(plain.name_or_path)

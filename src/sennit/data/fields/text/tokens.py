@@ -17,7 +17,7 @@ from sennit.batch import IGNORE, Input
 from sennit.config.settings import NameOrFolder, as_list
 from sennit.data.fields import defaults
 from sennit.data.fields.base import Field, FieldSettings, Item, pad
-from sennit.data.fields.protocols import Tally
+from sennit.data.fields.protocols import Survey, Tally
 from sennit.data.fields.text import excerpts
 from sennit.data.fields.text.tokenizer import Tokenizer, count_words
 from sennit.data.sample import Sample
@@ -39,7 +39,8 @@ class TokenSettings(FieldSettings):
 
 
 class TokenField(Field):
-    Settings: ClassVar[Any] = TokenSettings
+    Settings: ClassVar[type[FieldSettings]] = TokenSettings
+    settings: TokenSettings
     modality = "text"
     threadsafe = True
     pads_left = False
@@ -67,20 +68,20 @@ class TokenField(Field):
         return self.tokenizer.backend(self.max_length, self.truncation_side)
 
     def shortened(self, texts: str | tuple[str, str]) -> str | tuple[str, str]:
-        """As much of a text or a pair as `cutting` needs, to give the tokens that it would give for the whole."""
+        """Returns as much of a text or a pair as `cutting` needs to give the same tokens as for the whole."""
         backend, side = self.tokenizer.whole, self.truncation_side
         if isinstance(texts, str):
             return excerpts.excerpt(backend, texts, self.max_length, side)
         return excerpts.pair_excerpts(backend, *texts, self.max_length, side)
 
     def tokens_over(self, texts: str | tuple[str, str]) -> int:
-        """By how many tokens a text or a pair passes `max_length`. For a very long text it is an estimate."""
+        """Returns by how many tokens a text or a pair passes `max_length`. For a very long text it is an estimate."""
         backend = self.tokenizer.whole
         special = backend.num_special_tokens_to_add(is_pair=not isinstance(texts, str))
         tokens = sum(excerpts.estimate_tokens(backend, text) for text in as_list(texts))
         return max(0, special + tokens - self.max_length)
 
-    def variant(self, **changes: Any) -> Self:
+    def variant(self, **changes: object) -> Self:
         other = super().variant(**changes)
         other._forget_derived()
         if "tokenizer" in vars(self) and changes.keys() & {"tokenizer", "add_tokens"}:
@@ -93,7 +94,7 @@ class TokenField(Field):
                 raise ConfigError("config-value", message, fix)
         return other
 
-    def fit_as(self, overrides: Mapping[str, Any], surveys: list[Any], example: Sample | None) -> None:
+    def fit_as(self, overrides: Mapping[str, object], surveys: list[Survey], example: Sample | None) -> None:
         defaults.fit_as(self, overrides, surveys, example)
         if overrides:
             self._forget_derived()
@@ -103,7 +104,7 @@ class TokenField(Field):
             vars(self).pop(name, None)
 
     def refuse_idle(self, setting: str, reason: str, fix: str = "remove it.") -> None:
-        """Raise if a setting differs from its default, where the other settings leave it nothing to act on."""
+        """Raises if a setting differs from its default, where the other settings leave it nothing to act on."""
         if getattr(self.settings, setting) != type(self.settings).model_fields[setting].default:
             raise ConfigError("config-value", f'`{setting}` of the field "{self.name}" has no effect {reason}.', fix)
 
@@ -114,10 +115,10 @@ class TokenField(Field):
         return self.settings.tokenizer is None
 
     def texts(self, sample: Sample) -> Any:
-        """The sample's text, or several."""
+        """Returns the sample's text, or several."""
         return [text_of(sample[column], column) for column in self.columns()]
 
-    def survey(self, samples: Iterable[Sample]) -> Any:
+    def survey(self, samples: Iterable[Sample]) -> Survey:
         def all_texts() -> Iterable[str]:
             for sample in samples:
                 with suppress(BadSample):
@@ -125,7 +126,7 @@ class TokenField(Field):
 
         return dict(count_words(all_texts()).most_common(10 * _OWN_VOCABULARY))
 
-    def fit(self, surveys: list[Any], example: Sample | None) -> None:
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         if self.settings.tokenizer is None:
             made = Tokenizer.of_words(sum(map(Counter, surveys), Counter()), _OWN_VOCABULARY)
             self.settings = self.settings.changed(tokenizer=str(made.folder))
@@ -160,7 +161,7 @@ class TokenField(Field):
             added_ids=tuple(self.tokenizer.whole.token_to_id(token) or 0 for token in self.settings.add_tokens),
         )
 
-    def describe(self, sample: Sample, item: Item) -> Any:
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         ids, backend = item["input_ids"].tolist(), self.tokenizer.whole
         shown = {"text": backend.decode(ids, False), "tokens": list(map(backend.id_to_token, ids)), "ids": ids}
         if "labels" in item:
@@ -168,7 +169,7 @@ class TokenField(Field):
         return shown | {"runs": list(self._runs(item)), "cut": self.tokens_cut(sample, item)}
 
     def _runs(self, item: Item) -> Iterator[dict[str, str]]:
-        """The text in stretches that are `plain`, `trained` or `masked`."""
+        """Yields the text in stretches that are `plain`, `trained` or `masked`."""
         ids, decode = item["input_ids"].tolist(), self.tokenizer.whole.decode
         labels = item["labels"].tolist() if "labels" in item else [IGNORE] * len(ids)
         start = 0
@@ -184,7 +185,7 @@ class TokenField(Field):
             start += len(run_labels)
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
-        """How many tokens `max_length` took from a sample."""
+        """Returns how many tokens `max_length` took from a sample."""
         return 0
 
     @property
@@ -213,7 +214,7 @@ class TokenField(Field):
 
 
 def text_of(value: Any, column: str, allow_empty: bool = False) -> str:
-    """A cell as text. "None" and "NA" are words like any other; a missing value never becomes "nan"."""
+    """Returns a cell as text. "None" and "NA" are words like any other; a missing value never becomes "nan"."""
     if not isinstance(value, str):
         if value is not None and not isinstance(value, int | float | np.number):
             message = f"column {quote(column)} is {quote(value)}, not text."
