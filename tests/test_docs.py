@@ -11,7 +11,7 @@ import yaml
 
 import sennit
 import sennit.data
-from sennit import demo
+from sennit import demo, protocols
 from sennit.api.describing import json_schema
 from sennit.config.accepting import CODES_FILE
 from sennit.experiment.schema import read_config
@@ -81,4 +81,4 @@ def test_every_code_is_listed_and_every_listed_code_exists():
 
 def test_the_api_page_lists_what_is_exported():
     first_cells = "".join(line.split("|")[1] for line in text("api.md").splitlines() if line.startswith("| `"))
-    assert set(re.findall(r"`(\w+)", first_cells)) == {*sennit.__all__, *sennit.data.__all__}
+    assert set(re.findall(r"`(\w+)", first_cells)) == {*sennit.__all__, *sennit.data.__all__, *protocols.__all__}

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import sennit
-from sennit import data, protocols, registry
+from sennit import data, registry
 from sennit.data import Loader, Media
 from sennit.data.fields import base
 from sennit.reporting.terminal import step_text
-from tests.helpers import EXACT, ROOT, refused, write_rows
+from tests.helpers import EXACT, refused, write_rows
 
 RELEASED = [
     "load",
@@ -189,8 +189,3 @@ def test_a_built_in_field_keeps_the_released_methods(name):
     for method in RELEASED:
         parameters = [list(inspect.signature(getattr(owner, method)).parameters) for owner in (field_class, data.Field)]
         assert parameters[0] == parameters[1]
-
-
-def test_every_protocol_is_in_the_manual():
-    manual = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("extending-data.md", "api.md"))
-    assert [name for name in protocols.__all__ if f"`{name}`" not in manual] == []
