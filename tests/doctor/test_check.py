@@ -231,3 +231,17 @@ def test_a_run_that_waits_for_data_says_so(memes, monkeypatch, caplog):
     config = classify_config(memes, data__val=None, trainer__steps=2, model__encoders={"image": {"width": 8}})
     sennit.train(config, "data.fields.image.transform=slow.py:slowly")
     assert "data-starved" in caplog.text
+
+
+def test_questions_without_a_known_answer_are_counted(memes):
+    rows = [{"text": f"a cat {number}", "answers": answer} for number, answer in enumerate(["yes", "no"] * 4)]
+    unknown = [row | {"text": "a dog", "answers": "maybe"} for row in rows[:3]]
+    data = {
+        "train": write_rows("train.jsonl", rows),
+        "val": write_rows("val.jsonl", [rows[0] | {"text": "a"}, *unknown]),
+    }
+    config = classify_config(memes, task="vqa")
+    config["data"] |= data | {"fields": {"text": {}, "answers": {}}}
+    del config["model"]["encoders"]["image"]
+    finding = codes(config)["answers-unknown"]
+    assert (finding.message.startswith("75% of the val questions"), finding.line) == (True, 2)

@@ -201,3 +201,14 @@ def test_a_model_folder_alone_is_tried_on_generated_rows_and_replaces_nothing(mo
     assert "export-rows-generated" in caplog.text
     for taken in ("run", "run/model", "texts.jsonl", "out", models.bert):
         refused("output-occupied", sennit.export, run, taken)
+
+
+def test_what_a_caller_must_add_is_said(memes, models, caplog):
+    config = language_config("contrastive", models.clip, memes / "val.jsonl", model__type="dual_encoder", **QUICK)
+    towers = sennit.train(merged(config, data__fields={"image": {"column": "img", "size": 48}, "text": {}}))
+    (warning,), _ = exported(towers.path, caplog)
+    assert "interpolate_pos_encoding=True" in warning
+    shutil.rmtree("out")
+    fields = {"text": {}, "label": {}, "again": {"type": "label", "column": "label", "prefix": "again_"}}
+    (warning,), _ = exported(text_run(models.bert, output="two", data__fields=fields).path, caplog)
+    assert 'the logits of "label", "again" stand side by side' in warning
