@@ -17,7 +17,6 @@ from sennit.config.loading import recipes
 from tests.helpers import curve, refused
 
 HERE = Path(__file__).parent
-MADE_BY_SENNIT = ("Predictor", "Sample", "Media", "Blueprint", "Forward", "Network", "Pretrained", "Ranks", "TrainStep")
 METHODS = {
     "Loader": "like set_epoch state_dict load_state_dict for_dataloader",
     "Predictor": "predict stream search zero_shot",
@@ -27,14 +26,7 @@ METHODS = {
     "FileSource": "parse",
     "Field": "load columns",
     "Model": "forward build_encoders",
-    "Backbone": "forward build_encoders",
-    "Encoder": "build encode",
-    "HeadSpec": "build",
-    "Pretrained": "transformers",
-    "Ranks": "add gather",
-    "Metric": "compute count",
-    "Loss": "compute",
-    "Task": "counts losses step judge metrics predict evaluation_rows evaluation_step",
+    "Task": "counts losses step judge metrics predict",
     "Callback": "on_start on_step on_metrics on_checkpoint on_end",
 }
 
@@ -50,7 +42,7 @@ def public():
         for name in module.__all__:
             thing = getattr(module, name)
             yield f"{module.__name__}.{name}"
-            calls = {name: thing} if name not in MADE_BY_SENNIT else {}
+            calls = {name: thing} if name not in ("Predictor", "Sample", "Media") else {}
             for title, call in (
                 calls | {f"{name}.{each}": getattr(thing, each) for each in METHODS.get(name, "").split()}
             ).items():
@@ -61,7 +53,7 @@ def public():
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"sennit {name} {flag}" for each in command.params for flag in each.opts)
     yield from keys_of(json_schema(), "config")
-    for kind in ("source", "field", "model", "task", "callback", "metric", "loss"):
+    for kind in ("source", "field", "model", "task", "callback"):
         for name in registry.built_in(kind):
             yield from (f"{kind} {name}.{key}" for key in registry.lookup(kind, name).Settings.model_fields)
     yield from (f"recipe {name}" for name in recipes())

@@ -45,6 +45,10 @@ class Task(base.Task):
         """Returns numbers by name, from the dicts of a whole split and the mean of each loss term over it."""
         return {}
 
+    def may_measure(self, name: str) -> bool:
+        """`metrics` may leave out what a few rows do not define."""
+        return type(self).metrics is not Task.metrics and (name.endswith("auroc") or name.startswith("vqa_accuracy_"))
+
     @cached_property
     def added_metrics(self) -> dict[str, Metric]:
         setting = type(self.settings).model_fields.get("metrics")

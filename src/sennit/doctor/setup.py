@@ -83,15 +83,10 @@ def _disk(output: Path, needed: int) -> Iterator[Finding]:
 
 
 def monitor(experiment: Experiment, measured: list[str]) -> Iterator[Finding]:
-    """`measured` comes from a few rows, which may not show every metric, so only a name of no known kind is refused."""
+    """Refuses a monitor that is neither among the metrics of a few rows, nor one that more rows could give."""
     name = experiment.settings.trainer.monitor
     known = [*measured, experiment.task.monitor]
-    if (
-        name
-        and name not in known
-        and not name.startswith("vqa_accuracy_")
-        and not (name.endswith("auroc") and "accuracy" in known)
-    ):
+    if name and name not in known and not experiment.task.may_measure(name):
         message = f'trainer.monitor is "{name}", which this task does not measure.'
         finding = Finding("config-value", "error", message, f"choose one of {listing(dict.fromkeys(known), 20)}.")
         yield experiment.config.placed(finding, ("trainer", "monitor"))

@@ -183,6 +183,10 @@ class Task:
             metrics = {name: build_metric(component("metric", name)) for name in self.default_metrics}
         return {name: Measurement.of(name, metric, rows) for name, metric in (metrics | self.added_metrics).items()}
 
+    def may_measure(self, name: str) -> bool:
+        """Says whether a metric that a few rows do not give could appear on a whole split."""
+        return False
+
     def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
         """Returns a baseline for each target that has a majority to compare with, from a whole split."""
         return []

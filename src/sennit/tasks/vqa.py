@@ -126,6 +126,9 @@ class Vqa(Task):
             warn("setting-unused", message, "name a column with fewer values, or remove it.")
         return measured
 
+    def may_measure(self, name: str) -> bool:
+        return name.startswith("vqa_accuracy_")
+
     def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
         earned: dict[str, float] = defaultdict(float)
         for row in rows:
