@@ -15,10 +15,10 @@ tune()  # As the command does. The peers run in this process too, and gain as mu
 
 import torch  # noqa: E402
 
-from benchmarks import loading, scale, training  # noqa: E402
+from benchmarks import loading, memory, scale, training  # noqa: E402
 from benchmarks.common import DEVICE, ROUNDS  # noqa: E402
 
-ALL = loading.ALL | scale.ALL | training.ALL
+ALL = loading.ALL | memory.ALL | scale.ALL | training.ALL
 
 print(
     f"{platform.machine()}, {os.cpu_count()} cores, {DEVICE}, {training.PRECISION}, torch "

@@ -107,6 +107,17 @@ class Models:
         return hf.Qwen3MoeForCausalLM(config), byte_tokenizer()
 
     @saved
+    def t5(self):
+        tokenizer = byte_tokenizer(None, "</s>", ("<pad>", "</s>"), pad_token="<pad>")
+        ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+        tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="$A </s>", special_tokens=[("</s>", tokenizer.eos_token_id)]
+        )
+        sizes = {"vocab_size": len(tokenizer), "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+        config = hf.T5Config(**sizes, **ids, decoder_start_token_id=tokenizer.pad_token_id)
+        return hf.T5ForConditionalGeneration(config), tokenizer
+
+    @saved
     def gpt2(self):
         config = hf.GPT2Config(**self.bytes, n_embd=32, n_layer=2, n_head=4, n_positions=256)
         return hf.GPT2LMHeadModel(config), byte_tokenizer(template=None)

@@ -39,6 +39,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "array": "compat.fields:ArrayField",
         "sentence_pairs": "compat.fields:SentencePairsField",
         "chat": "compat.fields:ChatField",
+        "seq2seq": "data.fields.chat.seq2seq:Seq2SeqField",
     },
     "model": {
         "concat": "models.backbones.concat:Concat",

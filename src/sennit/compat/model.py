@@ -111,10 +111,10 @@ class FlatNetwork(Network):
         view.__dict__ = network.__dict__
         return view
 
-    def forward(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+    def forward(self, tensors: Mapping[str, torch.Tensor], as_logits: bool = True) -> Any:
         if isinstance(self.backbone, Model):
             return self.backbone(tensors if isinstance(tensors, Batch) else Batch(tensors))
-        outputs, kind = super().forward(tensors), self.head.kind
+        outputs, kind = super().forward(tensors, as_logits), self.head.kind
         first, *others = (outputs[name] for name in self.blueprint.heads)
         if kind == "logits":
             return torch.cat([first, *others], 1) if others else first

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from typing import TypeVar
 
 import torch
@@ -15,10 +15,10 @@ from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import worker_count
 from sennit.data.loading.samples import Samples
-from sennit.doctor import behaviour, content, leakage, rows, setup
+from sennit.doctor import behaviour, content, leakage, memory, rows, setup
 from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted
-from sennit.errors import Finding, Place, SennitError, plural
+from sennit.errors import Finding, Place, SennitError, log, plural
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, fill_in
 from sennit.experiment.data import (
@@ -31,6 +31,7 @@ from sennit.experiment.data import (
     open_sources,
 )
 from sennit.ranks import ALONE, Ranks
+from sennit.tasks import Task
 
 T = TypeVar("T")
 
@@ -75,6 +76,8 @@ class _Examination:
         first = next(iter(self.samples))
         if first not in self.readings or not self.readings[first].examples:
             return None
+        if first == "train" and not self.config.trained and not self._weights_fit(data, task, ranks):
+            return None
         experiment = self._attempt("building the model", lambda: build_experiment(data, task, ranks))
         if experiment is None:
             return None
@@ -84,6 +87,18 @@ class _Examination:
         with self._stage("preparing rows for the model"):
             self._try_model(experiment, first)
         return experiment
+
+    def _weights_fit(self, data: ExperimentData, task: Task, ranks: Ranks) -> bool:
+        """Says what the run will need. If the model cannot be built, the next stage says why."""
+        need = None
+        with suppress(*FAILURES):
+            need = memory.estimate(data, task, self.readings["train"].examples[0][1], ranks)
+        if need is None:
+            return True
+        log.info("Training will need %s.", need)
+        self.report.coverage["memory"] = asdict(need) | {"total": need.total}
+        self._add(self.config.placed(finding, ("model",)) for finding in memory.findings(need, data))
+        return all(finding.code != "memory-low" for finding in self.report.of("error"))
 
     def _check_data(self) -> ExperimentData | None:
         """Checks every split that opens. Without fields, only the rows that cannot be parsed are listed."""

@@ -74,7 +74,7 @@ def _build_model(data: ExperimentData, task: Task, ranks: Ranks) -> Network:
     config, layout = data.config, data.settings.data.layout
     if config.trained:
         return config.trained.model(task, layout != "padded", config.compute)
-    inputs = _inputs(data)
+    inputs = model_inputs(data)
     with config.at("model"):
         model = new_model(data.settings, inputs, task, config.compute, ranks, config.resumes)
     if ranks.is_first:
@@ -82,7 +82,7 @@ def _build_model(data: ExperimentData, task: Task, ranks: Ranks) -> Network:
     return model
 
 
-def _inputs(data: ExperimentData) -> dict[str, Input]:
+def model_inputs(data: ExperimentData) -> dict[str, Input]:
     """Describes each input field to the model, from the first sample that loads."""
     samples = next(iter(data.samples_by_split.values()))
     example = samples.example

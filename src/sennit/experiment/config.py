@@ -80,6 +80,7 @@ def fill_in(config: Config) -> ExperimentSettings:
         with config.at("model", "encoders" if stated.model.encoders else "name", name):
             modality = registry.lookup("field", field.type).modality
             defaults = config.model_class.field_defaults(stated.model, name, modality)
+            field = field.changed(type=config.model_class.field_type(stated.model, field.type))
         known = type(field).model_fields
         changes = {key: value for key, value in defaults.items() if key in known and not _is_stated(field, key)}
         fields[name] = field.changed(**changes)

@@ -42,3 +42,15 @@ def new_model(
         elif settings.model.init_from:
             inheriting.start_from(model, settings.model.init_from, task.fields)
     return model
+
+
+def model_without_weights(
+    settings: ExperimentSettings, inputs: Mapping[str, Input], task: Task, compute: Compute, resumes: bool
+) -> Network:
+    """Builds the same model on the meta device, where it has its shapes and takes no memory. It cannot be run."""
+    heads, network_class = heads_and_network(task, inputs)
+    trains_new = not resumes or starting.recorded_new_weights(RunFolder(settings.output)) is not None
+    pretrained = Pretrained(None, settings.model.dropout, trains_new)
+    blueprint = Blueprint(inputs, heads, pretrained, frozen_dtype=compute.dtype, on_meta_device=True)
+    with torch.random.fork_rng([]):
+        return network_class(registry.lookup("model", settings.model.type).build(settings.model, blueprint))

@@ -15,6 +15,7 @@ from sennit.errors import Place
 from sennit.interop.adapter_base import AdapterBase
 from sennit.interop.export_rows import Rows
 from sennit.models import Network
+from sennit.models.backbones.hf_seq2seq import decoder_arguments
 from sennit.models.base import Checkpoint
 from sennit.models.heads import Logits, TokenLogits
 
@@ -88,9 +89,13 @@ def run_model(model: Any, arguments: dict[str, Tensors]) -> list[torch.Tensor]:
     """Returns a transformers model's embeddings, or its logits, of the last few positions if each token has some."""
     if WHOLE not in arguments:
         return [_embedding(model, tower) for tower in arguments.values()]
-    options = {"logits_to_keep": _POSITIONS} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    options: Tensors = {}
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        options["logits_to_keep"] = _POSITIONS
+    if model.config.is_encoder_decoder and model.can_generate():  # The prompt's beginning stands for an answer.
+        options |= decoder_arguments(model, arguments[WHOLE]["input_ids"][:, :_POSITIONS].contiguous())
     output = model(**arguments[WHOLE], **options)
-    logits = [value for key, value in output.items() if key.endswith("logits")]
+    logits = [value for key, value in output.items() if key.endswith("logits") and "router" not in key]
     return [value[:, -_POSITIONS:].clone() if value.ndim == 3 else value for value in logits]
 
 

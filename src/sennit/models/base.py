@@ -87,6 +87,8 @@ class Backbone(nn.Module):
     """The heads that it holds itself, and whose outputs are in its States."""
     lowers_pretrained_lr = True
     """False for a model that is pretrained as a whole, where the stated rate is meant for those weights."""
+    builds_without_weights = False
+    """Whether it is a transformers model that heeds `on_meta_device`, so that its memory can be told beforehand."""
     is_multimodal = False
     """Whether it has a vision tower that runs only for batches with images."""
     new_weights: tuple[str, ...] = ()
@@ -133,6 +135,11 @@ class Backbone(nn.Module):
     def fields_used(cls, settings: ModelSettings, fields: list[str]) -> list[str]:
         """Says which of the input fields the model reads. The others are not loaded."""
         return [name for name in fields if name in settings.encoders] if settings.encoders else fields
+
+    @classmethod
+    def field_type(cls, settings: ModelSettings, stated: str) -> str:
+        """Names the type of field that gives this model what the stated type gives others. It has the same settings."""
+        return stated
 
     @classmethod
     def field_defaults(cls, settings: ModelSettings, name: str, modality: str) -> dict[str, Any]:

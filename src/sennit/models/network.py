@@ -14,6 +14,7 @@ from sennit.models.base import Backbone
 from sennit.models.dropout import replace_dropouts
 from sennit.models.encoders import Encoder
 from sennit.models.heads import UnfitBackbone
+from sennit.models.heads.token_logits import whole_logits
 
 
 class Network(nn.Module):
@@ -36,7 +37,8 @@ class Network(nn.Module):
                 message = f"the model {self.settings.type} {unfit.lack}, which this task needs."
                 raise ConfigError("model-unfit", message, f"set model.type to {unfit.fitting_type}.") from None
 
-    def forward(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+    def forward(self, tensors: Mapping[str, torch.Tensor], as_logits: bool = False) -> Any:
+        """With `as_logits`, a head over the vocabulary gives logits even where its task asked for scores."""
         batch = tensors if isinstance(tensors, Batch) else Batch(tensors)
         specs = self.blueprint.heads
         # A traced model has outputs of fixed shapes, so it gives them at every position.
@@ -44,9 +46,11 @@ class Network(nn.Module):
         batch.positions = {name: positions for name, positions in wanted.items() if positions is not None}
         states = self.backbone.states(batch)
         outputs = dict(states.outputs)
-        for name in specs:
+        for name, spec in specs.items():
             if name not in outputs:
                 outputs[name] = self.heads[head_key(name)](states, batch)
+            is_training = self.training and torch.is_grad_enabled()
+            outputs[name] = whole_logits(outputs[name]) if as_logits else spec.finish(outputs[name], batch, is_training)
         return outputs
 
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:

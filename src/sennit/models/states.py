@@ -1,6 +1,6 @@
 """What a backbone gives its heads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,33 @@ class Tokens(NamedTuple):
     def mean(self) -> torch.Tensor:
         weights = to_device(self.mask, self.values.device)[..., None]
         return self.values.float().masked_fill(~weights, 0).sum(1) / weights.sum(1)
+
+
+ROUTING = "routing"
+"""The key of a mixture's Routing among the outputs."""
+
+
+class Routing(NamedTuple):
+    """How the routers of a mixture of experts spread a batch's real tokens, summed over tokens and layers."""
+
+    choices: torch.Tensor
+    """[experts]: how often each was chosen."""
+    probabilities: torch.Tensor
+    """[experts]"""
+    decisions: torch.Tensor
+    """Tokens times layers."""
+    weight: float
+    """The model's weight on its balancing loss."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Routing"]) -> "Routing":
+        choices, probabilities, decisions, weights = zip(*parts, strict=True)
+        return cls(sum(choices), sum(probabilities), sum(decisions), weights[0])
+
+    def loss(self, all_choices: torch.Tensor, all_decisions: torch.Tensor) -> torch.Tensor:
+        """Gives this batch's part of the balancing loss of a set of batches, from their totals."""
+        shares, probabilities = all_choices / all_decisions, self.probabilities / all_decisions
+        return self.weight * len(shares) * (shares * probabilities).sum()
 
 
 @dataclass

@@ -31,7 +31,8 @@ class Mlm(Task):
         (self.text,) = self.fields_of(SentencePairsField, "text: {type: sentence_pairs}").values()
         report_targets(settings.type, fields)
         self.has_pairs = self.text.settings.next_sentence
-        tokens = TokenLogits(self.text.name, self.text.key("labels"))
+        # A plugin's subclass may read the logits.
+        tokens = TokenLogits(self.text.name, self.text.key("labels"), scored=type(self) is Mlm)
         self.heads = {"logits": tokens, "next_sentence": Logits(2)} if self.has_pairs else {"logits": tokens}
 
     def counts(self, batch: Batch) -> dict[str, float]:
@@ -68,7 +69,7 @@ class Mlm(Task):
         tokenizer, ids = self.text.tokenizer, batch.host(self.text.key("input_ids"))
         is_mask = ids == tokenizer.ids["mask"]
         batch[self.text.key("labels")] = ids.masked_fill(~is_mask, IGNORE)
-        best = model(batch)["logits"].float().softmax(1).topk(_GUESSES)
+        best = model(batch, as_logits=True)["logits"].float().softmax(1).topk(_GUESSES)
         guesses = iter(zip(best.indices.tolist(), best.values.tolist(), strict=True))
 
         def named(numbers: list[int], probabilities: list[float]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning of a decoder, with or without images."""
+"""Supervised fine-tuning of a decoder, with or without images, or of an encoder-decoder."""
 
 import math
 from collections.abc import Mapping
@@ -10,12 +10,14 @@ import torch
 from sennit.batch import IGNORE, Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.chat.field import ChatField
+from sennit.data.fields.chat.seq2seq import Seq2SeqField
 from sennit.errors import warn
 from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.tokens import Perplexity, TokenAccuracy
 from sennit.models import Network
 from sennit.models.heads import TokenLogits
-from sennit.tasks.base import Outputs, Task
+from sennit.tasks.base import Outputs, Task, TrainStep
+from sennit.tasks.router_loss import RouterLoss
 from sennit.tasks.token_loss import report_targets, token_loss, token_rows
 
 
@@ -42,7 +44,14 @@ class Sft(Task):
         super().__init__(settings, fields)
         (self.chat,) = self.fields_of(ChatField, "chat: {column: messages}").values()
         report_targets(settings.type, fields)
-        self.heads = {"logits": TokenLogits(self.chat.name, self.chat.key("labels"), causal=True)}
+        self._tokens = TokenLogits(
+            self.chat.name,
+            self.chat.key("labels"),
+            causal=True,
+            scored=type(self) is Sft,  # A plugin's subclass may read the logits.
+            labels_apart=isinstance(self.chat, Seq2SeqField),
+        )
+        self.heads = {"logits": self._tokens}
         self._reported: set[str] = set()
         self.generation_options()
 
@@ -62,13 +71,21 @@ class Sft(Task):
         return self.generation_options() | {"eos_token_id": self.chat.stop_ids}
 
     def _next_tokens(self, batch: Batch) -> torch.Tensor:
-        return batch.host(self.chat.key("labels"))[:, 1:]
+        return self._tokens.targets(batch)
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {"loss": int((self._next_tokens(batch) != IGNORE).sum())}
 
     def losses(self, output: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         return {"loss": token_loss(output["logits"], self._next_tokens(batch))}
+
+    def step(self, step: TrainStep) -> dict[str, torch.Tensor]:
+        """A mixture's router loss is a second term, beside which the first is called `token`."""
+        router = RouterLoss(step)
+        shares = super().step(router.step)
+        if router.share is None:
+            return shares
+        return {"token" if term == "loss" else term: share for term, share in shares.items()} | {"router": router.share}
 
     def untrained_loss(self) -> float:
         return math.log(self.chat.tokenizer.vocab_size)

@@ -1,14 +1,14 @@
-"""Loss and accuracy for models that give logits at the labelled positions only."""
+"""Loss and accuracy over the labelled tokens of a batch, from their scores or their logits."""
 
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 
 from sennit.batch import IGNORE, to_device
 from sennit.data.fields.base import Field
 from sennit.errors import warn
 from sennit.metrics.rows import EvaluationRow
+from sennit.models.heads.token_scores import TokenScores, scores_of_logits
 
 
 def report_targets(task: str, fields: Mapping[str, Field]) -> None:
@@ -19,20 +19,23 @@ def report_targets(task: str, fields: Mapping[str, Field]) -> None:
             warn("field-unused", message, f"remove it (data.fields.{name}=false), or use the task classify.")
 
 
-def _targets(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return to_device(labels[labels != IGNORE], logits.device)
-
-
-def token_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def _scores(output: TokenScores | torch.Tensor, labels: torch.Tensor, with_hits: bool) -> TokenScores:
     """`labels` is [batch, length] on the host, where choosing among them makes nobody wait for a GPU."""
-    return F.cross_entropy(logits.float(), _targets(logits, labels), reduction="sum")
+    if isinstance(output, TokenScores):
+        return output
+    return scores_of_logits(output, to_device(labels[labels != IGNORE], output.device), with_hits)
 
 
-def token_rows(logits: torch.Tensor, labels: torch.Tensor) -> list[EvaluationRow]:
+def token_loss(output: TokenScores | torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Returns the sum over the labelled tokens."""
+    return _scores(output, labels, with_hits=False).losses.sum()
+
+
+def token_rows(output: TokenScores | torch.Tensor, labels: torch.Tensor) -> list[EvaluationRow]:
     """Returns each sample's number of labelled tokens, with their hits and their loss."""
-    targets, lengths = _targets(logits, labels), (labels != IGNORE).sum(1).tolist()
-    hits = (logits.argmax(1) == targets).cpu().split(lengths)
-    losses = F.cross_entropy(logits.float(), targets, reduction="none").cpu().double().split(lengths)
+    scores, lengths = _scores(output, labels, with_hits=True), (labels != IGNORE).sum(1).tolist()
+    assert scores.hits is not None
+    hits, losses = scores.hits.cpu().split(lengths), scores.losses.detach().cpu().double().split(lengths)
     rows = []
     for row_hits, row_losses in zip(hits, losses, strict=True):
         rows.append(EvaluationRow(tokens=len(row_hits), hits=int(row_hits.sum()), token_loss=float(row_losses.sum())))

@@ -15,7 +15,7 @@ _MOST_NAMED = 5
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.dtype != torch.bool:  # Rounding alone can turn a hit into a miss.
         yield value
     elif isinstance(value, dict | list | tuple):
         for inner in value.values() if isinstance(value, dict) else value:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from pydantic import model_validator
@@ -11,15 +11,18 @@ from torch import nn
 
 from sennit.batch import Batch
 from sennit.config.settings import NameOrFolder, Options, invalid_at
-from sennit.errors import ConfigError, SennitError, listing, quote
+from sennit.errors import ConfigError, listing, quote
 from sennit.models.backbones.hf_config import TransformersHeads, trained_labels, update_config
+from sennit.models.backbones.hf_language import LanguageModel
+from sennit.models.backbones.hf_seq2seq import answers, decoder_arguments, require_fitting_labels
 from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings, repeated_layers
 from sennit.models.encoders.text import fit_to_tokenizer, text_arguments
+from sennit.models.heads import TokenLogits
 from sennit.models.ignored import Ignored, changed_keys, ignored_by_lora
 from sennit.models.pretrained.loading import has_dropout_setting, read_json
 from sennit.models.pretrained.lora import LoraSettings, add_lora, plain_name
 from sennit.models.pretrained.preprocessing import expected_by
-from sennit.models.states import States
+from sennit.models.states import ROUTING, States
 from sennit.models.unpadded.body import PackedBody
 from sennit.models.unpadded.generation import Generation
 from sennit.models.unpadded.routes import Outputs
@@ -56,10 +59,16 @@ class Hf(Backbone):
 
     settings: Settings
     lowers_pretrained_lr = False
+    builds_without_weights = True
 
     @classmethod
     def fields_used(cls, settings: ModelSettings, fields: list[str]) -> list[str]:
         return fields
+
+    @classmethod
+    def field_type(cls, settings: Any, stated: str) -> str:
+        is_seq2seq = stated == "chat" and (read_json(settings.name, "config.json") or {}).get("is_encoder_decoder")
+        return "seq2seq" if is_seq2seq else stated
 
     @classmethod
     def field_defaults(cls, settings: Any, name: str, modality: str) -> dict[str, Any]:
@@ -80,7 +89,9 @@ class Hf(Backbone):
         config = pretrained.config(name, "model")
         update_config(config, settings.config, "model.config")
         heads.name_labels(config, settings.pretrained)
-        self.is_multimodal = heads.predicts_next and hasattr(config, "vision_config")
+        token_head = cast(TokenLogits | None, blueprint.heads.get(heads.tokens or ""))
+        self._is_seq2seq = bool(token_head and require_fitting_labels(config, token_head, name))
+        self.is_multimodal = heads.predicts_next and hasattr(config, "vision_config") and not self._is_seq2seq
         self.auto_class = heads.auto_class(config, self.inputs)
         self.text = next((field_input for field_input in self.inputs.values() if field_input.modality == "text"), None)
         dtype = pretrained.frozen_dtype(config, blueprint.frozen_dtype) if settings.lora else None
@@ -90,13 +101,13 @@ class Hf(Backbone):
             self.model = pretrained.transformers(name, "model", self.auto_class, config, weights, dtype, **options)
             new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else []
         self.packed_body = None
-        if self.text and len(self.inputs) == 1:
+        if self.text and len(self.inputs) == 1 and not self._is_seq2seq:
             body = self.model.get_decoder() if self.is_multimodal else self.model.base_model
-            if config.is_encoder_decoder and heads.tokens:
-                raise SennitError("model-unfit", f'"{name}" is an encoder-decoder.', "use a BERT or a decoder.")
             body.config.use_cache = False
             self.packed_body = PackedBody(self.model, body, heads.purpose, name, self.text)
             self._generation = Generation(self.packed_body)
+        if token_head:
+            self._language = LanguageModel(self.model, self.packed_body, token_head, name, pretrained.is_saved)
         for key, parameter in self.model.named_parameters():
             parameter.requires_grad_(parameter.requires_grad and "mask_token" not in key)
         self.adapted = (self._add_lora(new_ids),) if settings.lora else ()
@@ -190,11 +201,18 @@ class Hf(Backbone):
 
     def forward(self, batch: Batch) -> States:
         heads, arguments = self.transformers_heads, self.arguments(batch)
+        positions = batch.positions.get(heads.tokens or "")
+        if self._is_seq2seq and self.text:
+            arguments |= decoder_arguments(self.model, batch[f"{self.text.prefix}labels"])
+            return States(outputs=heads.by_name(self._language.run_encoder_decoder(arguments, positions)))
         if not (self.packed_body and self.text):
             return States(outputs=heads.by_name(Outputs(rows=self.model(**arguments).logits)))
-        rows = Rows.of(batch, self.text, arguments, batch.positions.get(heads.tokens or ""))
-        return States(outputs=heads.by_name(self.packed_body(rows)))
+        rows = Rows.of(batch, self.text, arguments, positions)
+        outputs, routing = self._language.run(rows) if heads.tokens else (self.packed_body(rows), None)
+        return States(outputs={**heads.by_name(outputs), **({ROUTING: routing} if routing else {})})
 
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:
         assert self.text
+        if self._is_seq2seq:
+            return answers(self.model, self.arguments(batch), options)
         return self._generation(Rows.of(batch, self.text, self.arguments(batch)), **options)

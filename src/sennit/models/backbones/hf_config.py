@@ -86,6 +86,8 @@ class TransformersHeads:
         config.problem_type = "multi_label_classification" if all(spec.independent for spec in specs) else None
 
     def auto_class(self, config: "PreTrainedConfig", inputs: Mapping[str, Input]) -> str:
+        if self.tokens and config.is_encoder_decoder:
+            return "AutoModelForSeq2SeqLM"
         if self.predicts_next:
             return "AutoModelForImageTextToText" if hasattr(config, "vision_config") else "AutoModelForCausalLM"
         if self.tokens and self.rows:

@@ -1,6 +1,7 @@
 """The description of a head, from which its layers are built once the backbone's sizes are known."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -34,3 +35,7 @@ class HeadSpec:
     def positions(self, batch: Batch) -> np.ndarray | None:
         """Marks the tokens, as [batch, length], at which an output is wanted. None asks for all."""
         return None
+
+    def finish(self, output: Any, batch: Batch, is_training: bool) -> Any:
+        """Turns what the head's layers gave into what the task reads."""
+        return output

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from sennit.batch import IGNORE, Batch, Input
+from sennit.batch import IGNORE, Batch, Input, to_device
 from sennit.models.heads.base import HeadSpec, UnfitBackbone
+from sennit.models.heads.token_scores import DeferredLogits, TokenScores, scores_in_chunks, scores_of_logits
 from sennit.models.states import States, StateSizes
 from sennit.models.unpadded.packing import Padding
 
@@ -21,6 +22,10 @@ class TokenLogits(HeadSpec):
     labels_key: str = "labels"
     causal: bool = False
     """Whether each position predicts the next token, rather than its own."""
+    scored: bool = False
+    """Whether to give TokenScores for a batch with labels, for which the logits need never exist all at once."""
+    labels_apart: bool = False
+    """Whether the labels are a sequence of their own, which the decoder of an encoder-decoder writes."""
 
     reads_vectors = False
 
@@ -32,7 +37,25 @@ class TokenLogits(HeadSpec):
         if self.labels_key not in batch:
             return None
         is_labelled = batch.host(self.labels_key).numpy() != IGNORE
-        return np.pad(is_labelled[:, 1:], ((0, 0), (0, 1))) if self.causal else is_labelled
+        return np.pad(is_labelled[:, 1:], ((0, 0), (0, 1))) if self._is_shifted else is_labelled
+
+    @property
+    def _is_shifted(self) -> bool:
+        return self.causal and not self.labels_apart
+
+    def targets(self, batch: Batch) -> torch.Tensor:
+        """Gives, on the host, the labels that some position predicts."""
+        return batch.host(self.labels_key)[:, int(self._is_shifted) :]
+
+    def finish(
+        self, output: torch.Tensor | DeferredLogits, batch: Batch, is_training: bool
+    ) -> torch.Tensor | TokenScores:
+        if not self.scored or self.labels_key not in batch or torch.compiler.is_exporting():
+            return whole_logits(output)
+        labels, with_hits = self.targets(batch), not is_training
+        if isinstance(output, DeferredLogits):
+            return scores_in_chunks(output, to_device(labels[labels != IGNORE], output.states.device), with_hits)
+        return scores_of_logits(output, to_device(labels[labels != IGNORE], output.device), with_hits)
 
     def build(self, name: str, sizes: StateSizes, inputs: Mapping[str, Input]) -> nn.Module:
         if self.causal:
@@ -42,18 +65,23 @@ class TokenLogits(HeadSpec):
         return VocabularyHead(name, self.field, sizes.tokens[self.field], inputs[self.field].vocab_size or 0)
 
 
+def whole_logits(output: torch.Tensor | DeferredLogits) -> torch.Tensor:
+    return output.logits(output.states) if isinstance(output, DeferredLogits) else output
+
+
 class VocabularyHead(nn.Module):
     """Has the layers of BERT's head for masked tokens."""
 
     def __init__(self, name: str, field: str, width: int, vocab_size: int) -> None:
         super().__init__()
-        self.name, self.field = name, field
+        self.name, self.field, self.vocab_size = name, field, vocab_size
         self.layers = nn.Sequential(
             nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, vocab_size)
         )
 
-    def forward(self, states: States, batch: Batch) -> torch.Tensor:
+    def forward(self, states: States, batch: Batch) -> torch.Tensor | DeferredLogits:
         tokens, positions = states.tokens[self.field], batch.positions.get(self.name)
         if positions is None:
             return self.layers(tokens.values)
-        return self.layers(Padding(tokens.mask, tokens.values.device).select(tokens.values, positions))
+        selected = Padding(tokens.mask, tokens.values.device).select(tokens.values, positions)
+        return DeferredLogits(self.layers[:-1](selected), self.layers[-1], self.vocab_size)

@@ -38,7 +38,7 @@ class PackedBody:
         """The route for each kind of batch that has been met."""
         self.why_padded: str | None = None
         """What stood in the way of packing in the first trial."""
-        self._fastest, self._ranks = Route.PADDED, ALONE
+        self._fastest, self.ranks = Route.PADDED, ALONE
         self._told: set[bool] = set()
         positions = getattr(body.config, "max_position_embeddings", None) or 0
         limits = [limit for limit in (text.max_length or 0, positions - position_offset(body)) if limit > 0]
@@ -72,12 +72,12 @@ class PackedBody:
     def shard_among(self, ranks: Ranks) -> None:
         """Sharded layers are gathered for every pass, so from now on all ranks make the same passes."""
         self._fastest, self.verdicts = ranks.gather((self._fastest, self.verdicts))[0]
-        self._ranks = ranks
+        self.ranks = ranks
 
     def __call__(self, rows: Rows) -> Outputs:
         if torch.compiler.is_exporting():  # A traced model cannot look at values.
             return self.runner.run(rows, Route.NARROWED if self.runner.pools_last else Route.PADDED)
-        if self._ranks.size > 1:
+        if self.ranks.size > 1:
             return self._run_in_step(rows)
         is_unpadded = len(rows) == 1 and rows.is_real.all()
         if not rows.is_separable or (is_unpadded and rows.positions is None and not self.runner.model.training):
@@ -98,12 +98,12 @@ class PackedBody:
         return kind in self.verdicts
 
     def _decide(self, kind: Kind, rows: Sequence[Rows]) -> None:
-        with on_trial(self.runner.model, rows[0].device, is_sharded=self._ranks.size > 1) as tolerance:
+        with on_trial(self.runner.model, rows[0].device, is_sharded=self.ranks.size > 1) as tolerance:
             proof = Proof(self.runner, rows, self.pad_id, tolerance)
             if self.runner.purpose == "next_tokens" and all(known.media != kind.media for known in self.verdicts):
                 proof.require_causality()
             verdict = proof.verdict(self._routes(kind))
-        verdict = max(self._ranks.gather(verdict), key=lambda verdict: verdict.route)
+        verdict = max(self.ranks.gather(verdict), key=lambda verdict: verdict.route)
         self.verdicts[kind] = verdict.route
         self._tell(verdict, kind)
 
@@ -130,11 +130,11 @@ class PackedBody:
     def _run_in_step(self, rows: Rows) -> Outputs:
         """Every rank tries the rows of the one that met a new kind. These few values travel on the host."""
         kind = Kind.of(rows, self.max_length)
-        batches = self._ranks.gather((kind, len(rows)))
+        batches = self.ranks.gather((kind, len(rows)))
         for rank, (met, _) in enumerate(batches):
             if not self._is_decided(met):
-                offered = [row.to(_HOST) for row in trial_rows(rows, met.reach)] if rank == self._ranks.rank else []
-                self._decide(met, [row.to(rows.device) for row in self._ranks.gather(offered)[rank]])
+                offered = [row.to(_HOST) for row in trial_rows(rows, met.reach)] if rank == self.ranks.rank else []
+                self._decide(met, [row.to(rows.device) for row in self.ranks.gather(offered)[rank]])
         if all(self.verdicts[met] != Route.ALONE for met, _ in batches):
             return self._run(rows, None, self.verdicts[kind])
         outputs = self._run(rows, None, Route.ALONE)

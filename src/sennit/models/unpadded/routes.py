@@ -1,7 +1,7 @@
 """The ways to run a transformers model on a batch, from the fastest to the model as written on one row at a time."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -62,17 +62,27 @@ class Runner:
 
     def __init__(self, model: "PreTrainedModel", body: "PreTrainedModel", purpose: Purpose, name: str) -> None:
         self.model, self.hooks, self.purpose, self.name = model, BodyHooks(body), purpose, name
-        self.is_causal = is_causal(body)
+        self.is_causal = self.shares_prefixes = is_causal(body)
+        self._call: Callable[..., Any] = model
         self.pools_last = purpose == "classes" and self.is_causal and not model.config.is_encoder_decoder
         self._takes_columns = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def routes(self, has_media: bool) -> list[Route]:
         """Lists the routes that differ for this model, fastest first."""
         applies = {
-            Route.SHARED: self.is_causal and not has_media,
+            Route.SHARED: self.shares_prefixes and not has_media,
             Route.NARROWED: self.pools_last or self.purpose in ("masked_tokens", "next_tokens"),
         }
         return [route for route in Route if applies.get(route, True)]
+
+    @contextmanager
+    def calling(self, call: Callable[..., Any]) -> Iterator[None]:
+        """Within this, every pass but a trial's goes through `call`, which stands for the model."""
+        self._call = call
+        try:
+            yield
+        finally:
+            self._call = self.model
 
     def run(self, rows: Rows, route: Route, is_trial: bool = False) -> Outputs:
         if route == Route.ALONE:
@@ -80,7 +90,7 @@ class Runner:
         if route == Route.PADDED:
             return self._plain(rows, is_trial)
         with self.hooks.taking(self._shortcut(rows, route, is_trial)):
-            outputs = _read(self.model(**rows.arguments), self.purpose)
+            outputs = _read((self.model if is_trial else self._call)(**rows.arguments), self.purpose)
         if outputs.tokens is None or rows.positions is None:
             return outputs
         return outputs._replace(tokens=outputs.tokens.squeeze(0))
@@ -120,7 +130,7 @@ class Runner:
         if is_trial and self._takes_columns and columns is not None:
             options["logits_to_keep"] = to_device(torch.from_numpy(columns), rows.device)
         with self._with_last_token_by_mask(rows) as arguments:
-            outputs = _read(self.model(**arguments, **options), self.purpose)
+            outputs = _read((self.model if is_trial else self._call)(**arguments, **options), self.purpose)
         if outputs.tokens is None:
             return outputs
         count, length = outputs.tokens.shape[1], rows.mask.shape[1]
