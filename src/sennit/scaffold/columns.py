@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from sennit.data.columns import Record, advice, as_text, comparable, match
-from sennit.data.fields.chat import conversations
+from sennit.data.fields.chat.conversations import Conversation
+from sennit.data.fields.chat.layouts import Layout
 from sennit.data.io.media import Media
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
@@ -60,7 +61,8 @@ class Columns:
     def is_chat(self) -> bool:
         answered = 0
         for row in self.rows:
-            answered += any(message["role"] == "assistant" for message in _conversation(row) or ())
+            conversation = _conversation(row)
+            answered += bool(conversation and conversation.answers)
         return 2 * answered > len(self.rows)
 
     def chat_columns(self) -> list[str]:
@@ -113,9 +115,9 @@ class Columns:
         return len(text.encode("ascii", "ignore")) > 0.97 * len(text)
 
 
-def _conversation(row: Record) -> list[dict[str, Any]] | None:
+def _conversation(row: Record) -> Conversation | None:
     with suppress(BadSample):
-        return conversations.recognise(row)
+        return Layout(ignore=("video", "videos", "audio", "audios")).read(row)
     return None
 
 

@@ -99,7 +99,5 @@ class Sft(Task):
         results = []
         for ids in model.generate(batch, eos_token_id=stops, **self.generation_options(**options)).tolist():
             end = next((at for at, token in enumerate(ids) if token in stops), None)
-            results.append(
-                {"response": self.chat.tokenizer.whole.decode(ids[:end]).strip(), "stopped": end is not None}
-            )
+            results.append({"response": self.chat.response(ids[:end]), "stopped": end is not None})
         return results

@@ -67,6 +67,12 @@ class HasLengths(Protocol):
         """Returns for each record the most tokens that each of its samples can have, or None if it cannot tell."""
 
 
+@runtime_checkable
+class CountsSamples(Protocol):
+    def count_samples(self, sample: Sample) -> int:
+        """Returns how many samples a record gives, for a field that expands and can tell that without `measure`."""
+
+
 # What a sample's content is.
 
 

@@ -15,7 +15,7 @@ from sennit.batch import Batch
 from sennit.data import cache
 from sennit.data.fields import queries
 from sennit.data.fields.base import Field, Item
-from sennit.data.fields.protocols import FindsUnlabelled, Links, ReviewsSurvey, Survey, Surveys
+from sennit.data.fields.protocols import CountsSamples, FindsUnlabelled, Links, ReviewsSurvey, Survey, Surveys
 from sennit.data.loading import variants
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Skipped
@@ -186,6 +186,11 @@ class Samples:
 
     def _sample_ends(self, origin: int) -> np.ndarray | None:
         expanding = [field for field in self.variants[origin].values() if field.expands]
+        if expanding and isinstance(expanding[0], CountsSamples):
+            counts = map(expanding[0].count_samples, self._watched(origin, "Counting"))
+            key = self._key(origin, expanding[0], "counted ends")
+            ends = cache.array(key, lambda: np.cumsum(np.fromiter(counts, np.int64)))
+            return ends if ends[-1] > len(ends) else None
         return self._measured(origin, expanding[0], "ends", lambda sizes: [len(sizes)]) if expanding else None
 
     @property

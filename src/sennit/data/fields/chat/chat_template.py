@@ -5,22 +5,16 @@ not assume that rendering the first turns gives the start of the whole.
 """
 
 import re
-from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 
-from sennit.data.fields.chat.conversations import Message
 from sennit.data.fields.text.excerpts import excerpt
-from sennit.data.fields.text.tokens import well_formed
-from sennit.errors import BadSample, first_line
+from sennit.errors import BadSample
 
-Render = Callable[[list[Message], bool], str]
-"""Messages, and whether to end on the opening of an answer -> text."""
-
-_MARKER = "\ue000answer\ue001"
+MARKER = "\ue000answer\ue001"
 _AROUND_A_START = 128
 """Characters that decide whether a token spans the start of an answer."""
 
@@ -31,8 +25,8 @@ class Rendered(NamedTuple):
     """Character ranges, each from an answer's first character to the end of its stop token."""
     unread: str = ""
     """What follows `text`, where that alone gives more tokens than are kept."""
-    merges_later: bool = False
-    """Whether a token spans the start of an answer in what is unread."""
+    merges: bool = False
+    """Whether an answer is known to change the tokens before it, as one in what is unread may."""
 
 
 def plain_template(bos: str, eos: str) -> str:
@@ -44,24 +38,14 @@ def plain_template(bos: str, eos: str) -> str:
     )
 
 
-def checked(render: Render, messages: list[Message], opening: bool = False) -> str:
-    try:
-        return well_formed(render(messages, opening))
-    except Exception as error:  # A template raises what it likes, as on roles that do not take turns.
-        message = f"the chat template refuses this conversation: {first_line(error)}."
-        raise BadSample("chat-template", message, "correct the row, or set the field's `template`.") from error
-
-
-def locate(render: Render, messages: list[Message], special: re.Pattern[str], eos: str) -> Rendered:
-    whole = checked(render, messages)
-    answers = [message for message in messages if message["role"] == "assistant"]
-    marked = [{"role": "assistant", "content": _MARKER} if each["role"] == "assistant" else each for each in messages]
-    around = checked(render, marked).split(_MARKER)
+def locate(whole: str, marked: str, answers: int, special: re.Pattern[str], eos: str) -> Rendered:
+    """Finds the answers in `whole`. `marked` is the same conversation with MARKER in place of each."""
+    around = marked.split(MARKER)
     # A template may trim an answer or add tool calls to it. Whatever stands between two known parts is the answer.
-    found = _between(around, whole) if len(around) == len(answers) + 1 else None
+    found = _between(around, whole) if len(around) == answers + 1 else None
     if found is None:
         message = "the chat template drops or rewrites answers here, so the tokens to train cannot be told."
-        raise BadSample("chat-template", message, "make a row of each answer, or set the field's `template`.")
+        raise BadSample("chat-template", message, "set the field's `literal: false`, or its `template`.")
     parts, length, ranges = [around[0]], len(around[0]), []
     for answer, after in zip(found, around[1:], strict=True):
         start = length - len(parts[-1]) + len(parts[-1].rstrip(" "))  # A word's token takes the space before it.
@@ -104,13 +88,21 @@ def beginning(backend: tokenizers.Tokenizer, rendered: Rendered, tokens: int) ->
         return rendered
     answers = [(start, min(end, size)) for start, end in rendered.answers if start + _AROUND_A_START < size]
     later = (start for start, _ in rendered.answers[len(answers) :])
-    return Rendered(text[:size], answers, text[size:], any(_merges_at(backend, text, start) for start in later))
+    merges = rendered.merges or any(_merges_at(backend, text, start) for start in later)
+    return Rendered(text[:size], answers, text[size:], merges)
 
 
 def _merges_at(backend: tokenizers.Tokenizer, text: str, start: int) -> bool:
     first = max(0, start - _AROUND_A_START)
     encoding = backend.encode(text[first : start + _AROUND_A_START], add_special_tokens=False)
     return any(begin < start - first < end for begin, end in encoding.offsets)
+
+
+def changes_prompt(backend: tokenizers.Tokenizer, prompt: str, answer: str) -> bool:
+    """Tells whether the last tokens of a prompt are others once its answer follows."""
+    end = prompt[-_AROUND_A_START:]
+    alone = backend.encode(end, add_special_tokens=False).ids
+    return backend.encode(end + answer[:_AROUND_A_START], add_special_tokens=False).ids[: len(alone)] != alone
 
 
 def tokenise(backend: tokenizers.Tokenizer, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
@@ -120,7 +112,7 @@ def tokenise(backend: tokenizers.Tokenizer, rendered: Rendered) -> tuple[np.ndar
     offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
     starts = np.array([start for start, _ in answers])
     spans_a_start = np.searchsorted(starts, offsets[:, 0], "right") < np.searchsorted(starts, offsets[:, 1], "left")
-    if not (rendered.merges_later or spans_a_start.any()):
+    if not (rendered.merges or spans_a_start.any()):
         in_an_answer = np.zeros(len(text) + 1, bool)
         for start, end in answers:
             in_an_answer[start:end] = True

@@ -1,103 +1,129 @@
-"""Chat rows in their usual layouts, as one list of messages."""
+"""The conversation that every layout of chat rows is read into. It knows no template and no tokenizer."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
-from sennit.config.settings import as_list
-from sennit.data.columns import Record, find, match
-from sennit.data.fields.text.tokens import text_of
-from sennit.errors import BadSample, listing, quote
+from sennit.errors import BadSample, Severity, plural
 
+Json = dict[str, Any]
 Message = dict[str, Any]
+"""A turn as a chat template takes it."""
+Role = Literal["system", "user", "assistant", "tool"]
 
 IMAGE = "<image>"
-_ROLES = {
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "bot", "model", "chatgpt"], "assistant"),
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["tool", "observation"], "tool"),
-}
-_MESSAGES = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question")
-_CONTEXTS = ("input", "context")
-_RESPONSES = ("output", "response", "completion", "answer")
+THINK, END_THINK = "<think>", "</think>"
+IN_COLUMN = ...
+"""Stands for the image of a content part that names none."""
 
 
-def _first(record: Record, names: tuple[str, ...]) -> str | None:
-    return next((found for name in names if (found := match(name, record)) is not None), None)
+class Unused(NamedTuple):
+    """Names something that a row holds and the model will not see."""
+
+    message: str
+    fix: str
+    severity: Severity = "warning"
 
 
-def has_messages(record: Record) -> bool:
-    return _first(record, _MESSAGES) is not None
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Json
+    id: str | None = None
 
 
-def recognise(record: Record, response: str | None = None) -> list[Message] | None:
-    """The messages of a chat, ShareGPT, Alpaca, Dolly or Self-Instruct row. None if it is none of these.
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: Role
+    content: str = ""
+    """The text without its reasoning. IMAGE stands where an image goes."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    images: tuple[object, ...] = ()
+    """A path or a picture for each IMAGE. Until `Conversation.with_images` it may also be None or IN_COLUMN."""
+    trained: bool = True
+    """False keeps an answer as context only."""
+    inline: tuple[str, str] | None = None
+    """What stood before and after the reasoning, if the row wrote it into the text."""
+    keys: Mapping[str, object] = field(default_factory=dict)
+    """The message's other keys, such as `name`, which the template is given as they are."""
 
-    `response` names the column of the answer, for the layouts that have one.
-    """
-    if column := _first(record, _MESSAGES):
-        return from_list(record[column], column)
-    if instances := record.get("instances"):
-        instance = instances[0] if isinstance(instances, list) else instances
-        if not isinstance(instance, Mapping):
-            fix = 'write [{"input": ..., "output": ...}].'
-            raise BadSample("cell-type", f'"instances" holds {quote(instance)}.', fix)
-        record = {**record, **instance}
-    prompts = [name for name in (_first(record, _PROMPTS), _first(record, _CONTEXTS)) if name]
-    if not prompts:
-        return None
-    messages = []
-    if system := text_of(record.get("system"), "system", allow_empty=True):
-        messages.append({"role": "system", "content": system})
-    for turn in as_list(record.get("history") or None):
-        if not isinstance(turn, list | tuple) or len(turn) != 2:
-            raise BadSample("cell-type", f'"history" holds {quote(turn)}.', "write each turn as [question, answer].")
-        messages += from_columns([turn[0]], turn[1], "history", "history")
-    response = response or _first(record, _RESPONSES)
-    asked = from_columns([record[name] for name in prompts], response and find(record, response), prompts[0], response)
-    return messages + asked
+    @property
+    def text(self) -> str:
+        """The content as the row wrote it, with any inline reasoning."""
+        return f"{self.inline[0]}{self.reasoning}{self.inline[1]}{self.content}" if self.inline else self.content
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.tool_calls or (self.inline and self.reasoning))
 
 
-def from_columns(prompts: list[Any], response: Any, prompt_column: str, response_column: str | None) -> list[Message]:
-    if isinstance(prompts[0], list):
-        messages = from_list(prompts[0], prompt_column)
-    else:
-        parts = [text for part in prompts if (text := text_of(part, prompt_column, allow_empty=True)).strip()]
-        messages = [{"role": "user", "content": text_of("\n\n".join(parts), prompt_column)}]
-    if response_column is None:
-        return messages
-    if isinstance(response, list):
-        return messages + from_list(response, response_column)
-    return [*messages, {"role": "assistant", "content": text_of(response, response_column, allow_empty=True)}]
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+    tools: tuple[Json, ...] = ()
+    """Each as {"type": "function", "function": {...}}."""
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    """The row's own arguments of the template, such as `enable_thinking`."""
+    folder: str = ""
+    """Where the relative paths of images start."""
+    unused: tuple[Unused, ...] = field(default=(), compare=False)
+    """What the row held that was not read."""
+
+    @property
+    def answers(self) -> list[int]:
+        """The positions of the turns that are trained."""
+        return [index for index, turn in enumerate(self.turns) if turn.role == "assistant" and turn.trained]
+
+    @property
+    def images(self) -> list[object]:
+        return [image for turn in self.turns for image in turn.images]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no tools, no reasoning and no arguments for the template."""
+        if self.tools or self.arguments:
+            return False
+        return not any(turn.role == "tool" or turn.tool_calls or turn.reasoning or turn.inline for turn in self.turns)
+
+    def before(self, index: int) -> Self:
+        """Returns the conversation up to a turn, which is the prompt of that turn."""
+        return replace(self, turns=self.turns[:index])
+
+    def followed_by(self, *turns: Turn) -> Self:
+        return replace(self, turns=self.turns + turns)
+
+    def prompt_and_answer(self) -> tuple[Self, Turn | None]:
+        """Takes off the last turn, if that is an answer."""
+        if self.turns[-1].role == "assistant":
+            return self.before(-1), self.turns[-1]
+        return self, None
+
+    def with_system(self, text: str | None) -> Self:
+        """Puts a system message first, unless there is one."""
+        if not text or self.turns[0].role == "system":
+            return self
+        return replace(self, turns=(Turn("system", text), *self.turns))
+
+    def with_images(self, column: Sequence[object]) -> Self:
+        """Puts a column's images where the turns mark them, or with no marks before the user's first words."""
+        marks = self.images
+        if column and not marks and (users := [turn for turn in self.turns if turn.role == "user"]):
+            shown = replace(users[0], content=IMAGE * len(column) + users[0].content, images=tuple(column))
+            return replace(self, turns=tuple(shown if turn is users[0] else turn for turn in self.turns))
+        if len(column) == len(marks):
+            return self._showing(iter(column)) if column else self
+        vacant = sum(map(_is_vacant, marks))
+        if len(column) != vacant:
+            message = f"the row has {plural(len(column), 'image')} and {plural(vacant, f'{IMAGE} placeholder')}."
+            raise BadSample("chat-images", message, f"write {IMAGE} once for each image.")
+        waiting = iter(column)
+        return self._showing(next(waiting) if _is_vacant(mark) else mark for mark in marks)
+
+    def _showing(self, images: Iterator[object]) -> Self:
+        turns = [replace(turn, images=tuple(next(images) for _ in turn.images)) for turn in self.turns]
+        return replace(self, turns=tuple(turns))
 
 
-def from_list(value: Any, column: str) -> list[Message]:
-    if isinstance(value, str):  # As a CSV cell holds it.
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            value = None
-    if not isinstance(value, list) or not value or not all(isinstance(message, Mapping) for message in value):
-        fix = 'write [{"role": "user", "content": ...}, ...], or set the field\'s `prompt` and `response`.'
-        raise BadSample("cell-type", f"column {quote(column)} is not a list of messages.", fix)
-    return [_message(message, column) for message in value]
-
-
-def _message(message: Mapping[str, Any], column: str) -> Message:
-    role = message.get("role", message.get("from"))
-    if str(role).strip().lower() not in _ROLES:
-        fix = f"use one of {listing(dict.fromkeys(_ROLES.values()))}."
-        raise BadSample("chat-role", f"a message has the role {quote(role)}.", fix)
-    content = message.get("content", message.get("value"))
-    if isinstance(content, list):
-        content = "".join(_part(part, column) for part in content)
-    rest = {key: value for key, value in message.items() if key not in ("from", "value") and value is not None}
-    return rest | {"role": _ROLES[str(role).strip().lower()], "content": text_of(content, column, allow_empty=True)}
-
-
-def _part(part: Any, column: str) -> str:
-    if isinstance(part, Mapping) and str(part.get("type")).startswith("image"):
-        return IMAGE
-    return text_of(part.get("text") if isinstance(part, Mapping) else part, column, allow_empty=True)
+def _is_vacant(mark: object) -> bool:
+    return mark is None or mark is IN_COLUMN

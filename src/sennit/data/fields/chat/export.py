@@ -1,15 +1,13 @@
 """Writes a chat field as transformers' tokenizer, template and processor, and gives conversations to try them on."""
 
 import json
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from sennit.data.fields.chat.chat_images import with_placeholders
-from sennit.data.fields.chat.conversations import IMAGE, Message
 from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ProcessorCall, Processors
+from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.export import example_picture
 from sennit.data.fields.text.export import SENTENCE, write_tokenizer
 from sennit.data.sample import Sample
@@ -29,6 +27,9 @@ def write_processor(field: "ChatField", folder: Path) -> list[str]:
         message = json.dumps({"role": "system", "content": content}, ensure_ascii=False)
         opening = "{% if messages[0]['role'] != 'system' %}{% set messages = [" + message + "] + messages %}{% endif %}"
         template = opening + template
+    for name, value in settings.template_arguments.items():
+        default = f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        template = default + template if name in field.template.words else template
     if processor and settings.processor_options:
         for key, value in settings.processor_options.items():
             holders = [part for part in (processor, processor.image_processor) if hasattr(part, key)]
@@ -42,29 +43,20 @@ def write_processor(field: "ChatField", folder: Path) -> list[str]:
 
 
 def processor_call(field: "ChatField", sample: Sample) -> ProcessorCall:
-    """Leaves out the last answer, and the field's system message, which the exported template must add."""
-    messages = field.variant(system=None).messages(sample)
-    if isinstance(messages, str):
-        return lambda processors: processors.tokenizer(messages, return_tensors="pt")
-    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    """Leaves out the last answer. The exported template must add the field's system message and arguments."""
+    conversation = field.variant(system=None).conversation(sample)
+    if isinstance(conversation, str):
+        return lambda processors: processors.tokenizer(conversation, return_tensors="pt")
+    prompt, _ = conversation.prompt_and_answer()
+    messages = field.template.dialect.messages(prompt)
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    options = {**options, **prompt.arguments, "tools": list(prompt.tools) or None}
     if not field.settings.processor:
-        return lambda processors: processors.tokenizer.apply_chat_template(asked, **options)
-    conversation = _in_parts(asked, [Image.fromarray(picture) for picture in field.pictures(sample, {})])
-    return lambda processors: processors.processor.apply_chat_template(conversation, **options)
-
-
-def _in_parts(messages: list[Message], pictures: list[Image.Image]) -> list[dict[str, Any]]:
-    """Writes each message's content as a list of texts and images."""
-    conversation, unused = [], iter(pictures)
-    for message in with_placeholders(messages, len(pictures)):
-        parts: list[dict[str, object]] = []
-        for piece in filter(None, re.split(rf"\n?({IMAGE})\n?", message["content"])):
-            parts.append(
-                {"type": "image", "image": next(unused)} if piece == IMAGE else {"type": "text", "text": piece}
-            )
-        conversation.append(message | {"content": parts})
-    return conversation
+        return lambda processors: processors.tokenizer.apply_chat_template(messages, **options)
+    parts = [part for message in messages for part in message["content"] or () if part["type"] == "image"]
+    for part, image in zip(parts, prompt.images, strict=True):
+        part["image"] = Image.fromarray(decode(image, prompt.folder))
+    return lambda processors: processors.processor.apply_chat_template(messages, **options)
 
 
 def examples(field: "ChatField") -> Examples:

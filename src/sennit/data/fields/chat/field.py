@@ -1,11 +1,12 @@
 """Conversations for fine-tuning. Only the answers and their stop tokens are trained."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,56 +14,41 @@ import xxhash
 from PIL import Image
 
 from sennit.batch import IGNORE
-from sennit.config.settings import NameOrFolder, OneOrMore, Options, as_list
-from sennit.data.columns import Template, advice, has_column
+from sennit.config.settings import as_list
 from sennit.data.fields.base import Item
-from sennit.data.fields.chat import chat_images, chat_template, conversations, export
-from sennit.data.fields.chat.conversations import Message
+from sennit.data.fields.chat import chat_images, chat_template, checks, export, rows
+from sennit.data.fields.chat.conversations import Conversation, Message, Turn, Unused
+from sennit.data.fields.chat.dialect import ANSWER, QUESTION, Dialect
+from sennit.data.fields.chat.encoding import ChatEncoder, Draft, Encoded
+from sennit.data.fields.chat.serving import ChatTemplate
 from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.text import excerpts
-from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
+from sennit.data.fields.text.tokens import TokenField
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, ConfigError, Place, SennitError, closest, listing, note, quote, warn
+from sennit.errors import NOWHERE, BadSample, Finding, SennitError, announce, note, quote
 
 _TOKEN_KEYS = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
 _LONGEST_BY_DEFAULT = 2048
-
-
-class _Encoded(NamedTuple):
-    """A row before it is cut to `max_length`."""
-
-    ids: np.ndarray
-    trained: np.ndarray
-    image_arrays: Item
-    unread: str
-    """The end of a long text, which lies past `max_length` and was not tokenised."""
+_MOST_OMISSIONS_NAMED = 20
 
 
 class ChatField(TokenField):
     """`labels` are unshifted, as transformers takes them. A row of plain `text` is trained whole."""
 
-    class Settings(TokenSettings):
-        prompt: OneOrMore | None = None
-        """The column of the question. Several are joined by a blank line."""
-        response: str | None = None
-        """The column of the answer."""
-        system: str | None = None
-        """A system message for the rows that have none."""
-        template: str | None = None
-        """A Jinja chat template, in place of the tokenizer's."""
-        images: str | None = None
-        """The column of a row's images, or a path such as "images/{image}". `images` or `image` unless stated."""
-        processor: NameOrFolder | None = None
-        """What prepares images. A vision-language model's own unless stated."""
-        processor_options: Options = {}
-        """Passed to it, such as {do_image_splitting: false}."""
-
-    settings: Settings
+    Settings = rows.ChatSettings
+    settings: rows.ChatSettings
     generating = False
     truncation_note = "An answer that is cut loses its stop token."
-    _derived = ("cutting", "stop_ids")
+    _derived = ("cutting", "template", "_encoder", "expands", "stop_ids", "_hidden_ids")
+
+    def __init__(self, column: str | int | Sequence[str] | None = None, **settings: object) -> None:
+        super().__init__(column, **settings)
+        self._named: set[Unused] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._derived}
 
     @property
     def max_length(self) -> int:
@@ -72,47 +58,19 @@ class ChatField(TokenField):
         response = [] if self.generating else as_list(self.settings.response)
         return as_list(self.settings.column) + as_list(self.settings.prompt) + response
 
-    def messages(self, sample: Sample) -> list[Message] | str:
-        """The conversation, or a plain text."""
-        settings, record = self.settings, sample.record
-        if settings.prompt:
-            prompts, column = as_list(settings.prompt), None if self.generating else settings.response or "response"
-            found = conversations.from_columns(
-                [sample[c] for c in prompts], column and sample[column], prompts[0], column
-            )
-        elif column := self._column(sample):
-            value = sample[column]
-            if isinstance(value, str) and not re.match(r"\s*\[\s*\{", value):
-                return text_of(value, column)
-            found = conversations.from_list(value, column)
-        elif not (found := conversations.recognise(record, None if self.generating else settings.response) or []):
-            if has_column("text", record):
-                return text_of(sample["text"], "text")
-            message = f"the row's columns {listing(record)} are no known layout of a conversation."
-            raise BadSample("column-missing", message, "set the field's `column`, or its `prompt` and `response`.")
-        if settings.system and found[0]["role"] != "system":
-            found = [{"role": "system", "content": settings.system}, *found]
-        return found
-
-    def _column(self, sample: Sample) -> str | None:
-        columns = as_list(self.settings.column)
-        if len(columns) > 1:
-            message = f'the field "{self.name}" reads conversations from one column, and is given {listing(columns)}.'
-            raise ConfigError("config-value", message, "name one, or set the field's `prompt` and `response` instead.")
-        return columns[0] if columns else self.name if self.name in sample.record else None
-
     def variant(self, **changes: Any) -> Self:
         # A source's own layout takes the place of the field's.
         replaced: dict[str, Any] = {"column": None} if changes.get("prompt") else {}
         replaced |= {"prompt": None, "response": None} if changes.get("column") else {}
         other = super().variant(**replaced | changes)
         if changes.keys() & {"processor", "processor_options"}:
-            vars(other).pop("_processor", None)
+            vars(other).pop("processor", None)
         return other
 
-    def texts(self, sample: Sample) -> list[str]:
-        messages = self.messages(sample)
-        return [messages] if isinstance(messages, str) else [message["content"] for message in messages]
+    def for_prediction(self) -> "ChatField":
+        other = self.variant(padding="longest")
+        other.generating = other.pads_left = True  # A decoder goes on from the last position, so padding goes first.
+        return other
 
     def needs_survey(self) -> bool:
         return False
@@ -125,80 +83,115 @@ class ChatField(TokenField):
             raise SennitError(
                 "tokenizer-missing", message, "give a decoder's, as the model or the field's `tokenizer`."
             )
-        if example is not None:
-            self._check_settings(example)
-        if not (self.settings.template or self.tokenizer.full.chat_template or self._processor):
+        if not (self.settings.template or self.tokenizer.full.chat_template or self.processor):
             starts = self.tokenizer.whole.encode("a").ids[0] == self.tokenizer.ids["bos"]
             template = chat_template.plain_template(self._token("bos") if starts else "", self._token("eos"))
             self.settings = self.settings.changed(template=template)
             message = 'the tokenizer has no chat template, so turns are written as "User: ..." and "Assistant: ...".'
             note("chat-template-plain", message, f"for another, set data.fields.{self.name}.template.")
+        if example is not None:
+            checks.check_settings(self, example)
 
-    def _check_settings(self, example: Sample) -> None:
-        settings = self.settings
-        if settings.prompt:
-            self.refuse_idle("column", "beside `prompt`", "keep one of them.")
-        elif self._column(example) or conversations.has_messages(example.record):
-            self.refuse_idle("response", "without `prompt`", "name the column of the question as `prompt`.")
-        if self._processor is None:
-            self.refuse_idle("processor_options", "without a `processor`", "use a vision-language model, or remove it.")
-        elif settings.processor_options:
-            known = self._processor.option_names()
-            for option in sorted(settings.processor_options.keys() - known):
-                message = f'the processor of "{self.name}" has no option {quote(option)}, so it has no effect.'
-                fix = f'did you mean "{near}"?' if (near := closest(option, known)) else "remove it."
-                warn("setting-unused", message, fix)
-        if settings.images:
-            column, names = self._image_column(example), example.source.columns()
-            if not has_column(column, names):  # No error, since rows and sources without images may be mixed in.
-                message = (
-                    f'has no column {quote(column)} in its first rows, so "{self.name}" reads them without images.'
-                )
-                warn("column-missing", message, advice(column, names), Place(example.source.name))
+    # The template and the processor.
 
     def _token(self, role: str) -> str:
         return self.tokenizer.whole.id_to_token(self.tokenizer.ids[role]) or ""
 
     @cached_property
-    def _processor(self) -> chat_images.Processor | None:
-        settings = self.settings
-        if not settings.processor:
-            return None
-        return chat_images.Processor(settings.processor, settings.processor_options, settings.add_tokens)
+    def processor(self) -> chat_images.Processor | None:
+        name, settings = self.settings.processor, self.settings
+        return chat_images.Processor(name, settings.processor_options, settings.add_tokens) if name else None
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
+    def template(self) -> ChatTemplate:
+        owner = self.processor.inner if self.processor else self.tokenizer.full
         added = [token.content for token in self.tokenizer.whole.get_added_tokens_decoder().values()]
         tokens = sorted({*filter(str.strip, added), self._token("eos")}, key=len, reverse=True)
-        return re.compile(rf"\s*({'|'.join(map(re.escape, tokens))})")
-
-    def _render(self, messages: list[Message], opening: bool) -> str:
-        if self._processor:
-            return self._processor.render(messages, opening, self.settings.template)
-        return self.tokenizer.full.apply_chat_template(
-            messages, chat_template=self.settings.template, tokenize=False, add_generation_prompt=opening
+        source = self.settings.template or owner.chat_template
+        return ChatTemplate(
+            partial(owner.apply_chat_template, chat_template=self.settings.template),
+            " ".join(source.values()) if isinstance(source, dict) else source or "",
+            self.settings.template_arguments,
+            re.compile(rf"\s*({'|'.join(map(re.escape, tokens))})"),
+            self._token("eos"),
+            parts=self.processor is not None,
         )
 
     @cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.template, self.tokenizer.whole, self.max_length, self.processor)
+
+    @cached_property
+    def expands(self) -> bool:  # type: ignore[override]
+        if self.generating or self.settings.literal:
+            return False
+        return self.settings.split_answers or self._encoder.splitter.rewrites_turns
+
+    @cached_property
     def stop_ids(self) -> list[int]:
-        """What ends an answer: the tokenizer's end token, and the template's."""
-        example = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        rendered = chat_template.locate(self._render, example, self._special, self._token("eos"))
-        ids, trained = chat_template.tokenise(self.tokenizer.whole, rendered)
-        return list(dict.fromkeys([int(ids[trained][-1]), self.tokenizer.ids["eos"]]))
+        """What ends an answer: the template's tokens for that, and the tokenizer's end token."""
+        backend = self.tokenizer.whole
+        if self.settings.literal:
+            ids, trained = chat_template.tokenise(backend, self.template.whole(Conversation((QUESTION, ANSWER))))
+            return list(dict.fromkeys([int(ids[trained][-1]), self.tokenizer.ids["eos"]]))
+        return [found for token in self.template.stop_tokens if (found := backend.token_to_id(token)) is not None]
 
-    def _image_column(self, sample: Sample) -> str:
-        where = self.settings.images or next((name for name in ("images", "image") if name in sample.record), "")
-        return next(iter(Template(where).columns), where)
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        added = self.tokenizer.whole.get_added_tokens_decoder()
+        return {
+            number for number, token in added.items() if token.special and token.content not in self.template.markup
+        }
 
-    def _image_values(self, sample: Sample) -> list[Any]:
-        column, path = self._image_column(sample), Template(self.settings.images or "")
-        cell = sample[column] if column and has_column(column, sample.record) else None
-        if isinstance(cell, np.ndarray | torch.Tensor):  # Pixels, or a list as pandas holds it.
-            values = [cell] if cell.ndim > 1 else as_list(cell.tolist())
-        else:
-            values = as_list(cell) if cell and cell == cell else []  # An empty cell is NaN in pandas.
-        return [path.fill({**sample.record, column: value}) for value in values] if path.columns else values
+    def response(self, ids: Sequence[int]) -> str:
+        """Returns generated tokens as text. Of the special ones, those that mark reasoning and tool calls stay."""
+        text = self.tokenizer.whole.decode([number for number in ids if number not in self._hidden_ids], False).strip()
+        return text if self.settings.literal else text.removeprefix(self.template.filler.strip()).lstrip()
+
+    def written(self, prompt: Conversation, answer: Turn) -> str:
+        """Returns the `response` of a model that gives exactly this answer to this prompt."""
+        conversation = rows.under_settings(prompt.followed_by(answer), self.settings)
+        text = self.template.served(conversation, len(conversation.turns) - 1).answer
+        ids = self.tokenizer.whole.encode(text, add_special_tokens=False).ids
+        return self.response(ids[:-1] if ids[-1] in self.stop_ids else ids)
+
+    # Rows.
+
+    def conversation(self, sample: Sample) -> Conversation | str:
+        """Returns a row's conversation with its images and the field's system message, or its plain text."""
+        found = rows.read(sample, self.settings, self.name, with_answer=not self.generating)
+        return found if isinstance(found, str) else self.with_images(found, sample)
+
+    def with_images(self, conversation: Conversation, sample: Sample) -> Conversation:
+        """Completes a conversation that was read from a row, with the row's images and under the field's settings."""
+        conversation = rows.under_settings(conversation, self.settings)
+        column = rows.image_values(sample, self.settings)
+        if not (column or conversation.images):
+            return conversation
+        if self.settings.processor:
+            return replace(conversation.with_images(column), folder=sample.folder)
+        if column or any(image is not None for image in conversation.images):
+            message = "the row has images, and the model takes none."
+            raise BadSample("chat-images", message, "use a vision-language one.")
+        return replace(conversation, turns=tuple(replace(turn, images=()) for turn in conversation.turns))
+
+    def messages(self, sample: Sample) -> list[Message] | str:
+        """Returns a row's conversation as OpenAI's messages, or its plain text."""
+        found = rows.read(sample, self.settings, self.name, with_answer=not self.generating)
+        return found if isinstance(found, str) else Dialect().messages(rows.under_settings(found, self.settings))
+
+    def texts(self, sample: Sample) -> list[str]:
+        messages = self.messages(sample)
+        if isinstance(messages, str):
+            return [messages]
+        return [message["content"] + str(message.get("tool_calls", "")) for message in messages]
+
+    def images(self, sample: Sample) -> list[object]:
+        """Returns the paths or pictures of a row, from its column or else from its content parts."""
+        if (column := rows.image_values(sample, self.settings)) or not self.settings.processor:
+            return column
+        found = self.conversation(sample)
+        return [] if isinstance(found, str) else found.images
 
     @property
     def can_share_files(self) -> bool:
@@ -207,17 +200,62 @@ class ChatField(TokenField):
     def files(self, sample: Sample) -> list[str]:
         names = []
         with suppress(BadSample):  # Loading names the row.
-            for value in self._image_values(sample):
+            for value in self.images(sample):
                 if isinstance(value, Image.Image | np.ndarray | torch.Tensor):
                     names.append(xxhash.xxh3_128_hexdigest(np.asarray(value).tobytes()))
                 else:
                     names.append(Media.of(value, sample.folder).name().removeprefix(sample.folder))
         return names
 
-    def _encode_text(self, sample: Sample, text: str) -> _Encoded:
-        if self._processor:
-            self._processor.refuse_placeholders([text])
-        if (self._processor or self.settings.images) and self._image_values(sample):
+    def identity(self, sample: Sample) -> str:
+        return "\n".join([*self.texts(sample), *map(str, self.images(sample))])
+
+    def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
+        return [decode(value, sample.folder) for value in self.images(sample)]
+
+    # Items.
+
+    def load(self, sample: Sample) -> Item:
+        return self._item(self._encode(sample), is_prompt=self.generating)
+
+    def prompt_item(self, prompt: Conversation, sample: Sample | None = None) -> Item:
+        """Returns what the model goes on from to answer a conversation. It is never cut. `sample` places findings."""
+        draft = self._encoder.prompt(rows.under_settings(prompt, self.settings))
+        return self._item(self._encoded(draft, sample), is_prompt=True)
+
+    def answer_item(self, prompt: Conversation, answer: Turn, sample: Sample | None = None) -> Item:
+        """Returns the sample that trains this one answer after this prompt, cut to `max_length`."""
+        conversation = rows.under_settings(prompt.followed_by(answer), self.settings)
+        draft = self._encoder.answer(conversation, len(conversation.turns) - 1)
+        return self._item(self._encoded(draft, sample), is_prompt=False)
+
+    def _encode(self, sample: Sample) -> Encoded:
+        conversation, encoder = self.conversation(sample), self._encoder
+        if isinstance(conversation, str):
+            return self._encode_text(sample, conversation)
+        if self.generating:
+            return self._encoded(encoder.prompt(conversation.prompt_and_answer()[0]), sample)
+        if self.settings.literal:
+            return self._encoded(encoder.literal(conversation), sample)
+        draft = encoder.part(conversation, sample.part) if self.expands else encoder.single(conversation)
+        return self._encoded(draft, sample)
+
+    def _encoded(self, draft: Draft, sample: Sample | None) -> Encoded:
+        self._name([*draft.shown.unused, *draft.unused], sample)
+        return self._encoder.encode(draft)
+
+    def _name(self, omissions: Iterable[Unused], sample: Sample | None) -> None:
+        """Says each kind of omission once, at the first row that is seen to have it."""
+        for unused in omissions:
+            if unused not in self._named and len(self._named) < _MOST_OMISSIONS_NAMED:
+                self._named.add(unused)
+                place = sample.place if sample else NOWHERE
+                announce(Finding("chat-unused", unused.severity, unused.message, unused.fix, *place))
+
+    def _encode_text(self, sample: Sample, text: str) -> Encoded:
+        if self.processor:
+            self.processor.refuse_placeholders([text])
+        if (self.processor or self.settings.images) and rows.image_values(sample, self.settings):
             message = "the row has images and a plain text, which has no turn to show them in."
             raise BadSample("chat-images", message, "write it as messages, or set the field's `prompt` and `response`.")
         backend, special = self.tokenizer.whole, self.tokenizer.ids
@@ -227,85 +265,56 @@ class ChatField(TokenField):
             raise BadSample("cell-empty", "the row's text gives no tokens.", "fill it in, or remove the row.")
         ids = ids[1:] if ids[:2] == [special["bos"]] * 2 else ids
         ids += [] if self.generating or ids[-1] == special["eos"] else [special["eos"]]
-        return _Encoded(np.array(ids, np.int64), np.arange(len(ids)) > 0, {}, text[len(read) :])
+        return Encoded(np.array(ids, np.int64), np.arange(len(ids)) > 0, {}, text[len(read) :])
 
-    def _encode(self, sample: Sample) -> _Encoded:
-        messages, backend = self.messages(sample), self.tokenizer.whole
-        if isinstance(messages, str):
-            return self._encode_text(sample, messages)
-        images = self._image_values(sample)
-        if images and not self._processor:
-            raise BadSample(
-                "chat-images", "the row has images, and the model takes none.", "use a vision-language one."
-            )
-        if self._processor:
-            self._processor.refuse_placeholders(chat_images.plain_texts(messages))
-            messages = chat_images.with_placeholders(messages, len(images))
-        if self.generating:
-            asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-            rendered = chat_template.Rendered(chat_template.checked(self._render, asked, True).rstrip(" "), [])
-        else:
-            answers = [message for message in messages if message["role"] == "assistant"]
-            if not answers or not all(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
-                raise BadSample("chat-no-answer", "an answer is missing or empty.", "add it, or remove the row.")
-            rendered = chat_template.locate(self._render, messages, self._special, self._token("eos"))
-            rendered = chat_template.beginning(backend, rendered, self.max_length)
-        ids, trained = chat_template.tokenise(backend, rendered)
-        encoded = _Encoded(ids, trained, {}, rendered.unread)
-        if not (self._processor and images):
-            return encoded
-        token = self._processor.image_token
-        if rendered.unread and token in rendered.text[1 - len(token) :] + rendered.unread:
-            raise self._truncated(encoded, "part of an image")
-        pictures = [decode(value, sample.folder) for value in images]
-        return _Encoded(*self._processor.expand(rendered.text, pictures, ids, trained), rendered.unread)
-
-    def _length(self, encoded: _Encoded) -> int:
-        return len(encoded.ids) + excerpts.estimate_tokens(self.tokenizer.whole, encoded.unread)
-
-    def _truncated(self, encoded: _Encoded, lost: str) -> BadSample:
-        length = f"{'about ' if encoded.unread else ''}{self._length(encoded):,}"
-        message = f"the row has {length} tokens, and max_length {self.max_length:,} would cut {lost}."
-        return BadSample("chat-truncated", message, f"raise data.fields.{self.name}.max_length.")
-
-    def load(self, sample: Sample) -> Item:
-        encoded = self._encode(sample)
-        ids, trained, extra, _ = encoded
+    def _item(self, encoded: Encoded, is_prompt: bool) -> Item:
+        ids, trained = encoded.ids, encoded.trained
         # An answer that is cut gets no stop token: the model would learn to break off.
-        kept = len(ids) if self.generating else self.max_length
-        loses_images = self._processor and (ids[kept:] == self._processor.image_id).any()
-        if loses_images or not (self.generating or trained[:kept].any()):
-            raise self._truncated(encoded, "part of an image" if loses_images else "all of the answer")
-        item = self.as_item(ids[:kept]) | {k: v[0, :kept] if k in _TOKEN_KEYS else v for k, v in extra.items()}
-        return item if self.generating else item | {"labels": np.where(trained, ids, IGNORE)[:kept]}
+        kept = len(ids) if is_prompt else self.max_length
+        loses_images = encoded.has_unread_image or (self.processor and (ids[kept:] == self.processor.image_id).any())
+        if loses_images or not (is_prompt or trained[:kept].any()):
+            length = f"{'about ' if encoded.unread else ''}{self._length(encoded):,}"
+            lost = "part of an image" if loses_images else "all of the answer"
+            message = f"the row has {length} tokens, and max_length {self.max_length:,} would cut {lost}."
+            raise BadSample("chat-truncated", message, f"raise data.fields.{self.name}.max_length.")
+        item = self.as_item(ids[:kept])
+        item |= {key: array[0, :kept] if key in _TOKEN_KEYS else array for key, array in encoded.image_arrays.items()}
+        return item if is_prompt else item | {"labels": np.where(trained, ids, IGNORE)[:kept]}
 
-    def collate(self, items: Sequence[Item]) -> dict[str, torch.Tensor]:
-        keys = list(dict.fromkeys(key for item in items for key in item))
-        tokens = [{k: item.get(k, 0 * item["input_ids"]) for k in keys if k in _TOKEN_KEYS} for item in items]
-        return super().collate(tokens) | {k: chat_images.collate(items, k) for k in keys if k not in _TOKEN_KEYS}
-
-    def measure(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return [[0 if isinstance(item, BadSample) else len(item["input_ids"])] for item in self.load_many(samples)]
-
-    def identity(self, sample: Sample) -> str:
-        return "\n".join([*self.texts(sample), *map(str, self._image_values(sample))])
+    def _length(self, encoded: Encoded) -> int:
+        return len(encoded.ids) + excerpts.estimate_tokens(self.tokenizer.whole, encoded.unread)
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         is_full = len(item["input_ids"]) >= self.max_length
         return self._length(self._encode(sample)) - len(item["input_ids"]) if is_full else 0
 
-    def pictures(self, sample: Sample, item: Item) -> list[np.ndarray]:
-        return [decode(value, sample.folder) for value in self._image_values(sample)]
+    def count_samples(self, sample: Sample) -> int:
+        """A row that cannot be used is one sample, which is named when it is loaded."""
+        with suppress(BadSample):
+            if self.expands and not isinstance(conversation := self.conversation(sample), str):
+                return self._encoder.count(conversation)
+        return 1
+
+    def measure(self, samples: Sequence[Sample]) -> list[list[int]]:
+        sizes = []
+        for sample in samples:
+            items = self.load_many([replace(sample, part=part) for part in range(self.count_samples(sample))])
+            sizes.append([0 if isinstance(item, BadSample) else len(item["input_ids"]) for item in items])
+        return sizes
+
+    def collate(self, items: Sequence[Item]) -> dict[str, torch.Tensor]:
+        keys = list(dict.fromkeys(key for item in items for key in item))
+        tokens = [{key: item.get(key, 0 * item["input_ids"]) for key in keys if key in _TOKEN_KEYS} for item in items]
+        return super().collate(tokens) | {
+            key: chat_images.collate(items, key) for key in keys if key not in _TOKEN_KEYS
+        }
+
+    # Saving and exporting.
 
     def save(self, folder: Path) -> dict[str, Any]:
-        if self._processor:
-            self._processor.inner.save_pretrained(folder)
-        return super().save(folder) | {"processor": folder if self._processor else None}
-
-    def for_prediction(self) -> "ChatField":
-        other = self.variant(padding="longest")
-        other.generating = other.pads_left = True  # A decoder goes on from the last position, so padding goes first.
-        return other
+        if self.processor:
+            self.processor.inner.save_pretrained(folder)
+        return super().save(folder) | {"processor": folder if self.processor else None}
 
     def write_processor(self, target: ExportTarget) -> list[str]:
         return export.write_processor(self, target.folder)

@@ -76,6 +76,7 @@ class SentencePairsField(TokenField):
 
     settings: Settings
     expands = True
+    masks_tokens = True
 
     def columns(self) -> list[str]:
         return super().columns() if self.settings.column else []

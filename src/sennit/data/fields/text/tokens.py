@@ -44,6 +44,8 @@ class TokenField(Field):
     modality = "text"
     threadsafe = True
     pads_left = False
+    masks_tokens = False
+    """Whether `labels` hold tokens that were hidden in the input."""
     _derived: ClassVar[tuple[str, ...]] = ("cutting",)
     """What is worked out from the settings, and must be again under others."""
 
@@ -178,7 +180,7 @@ class TokenField(Field):
             # Decoded with what comes before, since the spaces depend on it.
             text = decode(ids[max(0, start - 1) : start + len(run_labels)], False)
             text = text.removeprefix(decode(ids[max(0, start - 1) : start], False))
-            if is_plain or not self.expands:
+            if is_plain or not self.masks_tokens:
                 yield {"text": text, "role": "plain" if is_plain else "trained"}
             else:
                 yield {"text": f"{text} → {decode(run_labels, False)}", "role": "masked"}

@@ -1,0 +1,179 @@
+"""Renders one answer as it is served: the template's prompt, and what the model must then write to give that answer."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from os.path import commonprefix
+from typing import NamedTuple
+
+from sennit.data.fields.chat import chat_template
+from sennit.data.fields.chat.chat_template import Rendered
+from sennit.data.fields.chat.conversations import END_THINK, THINK, Conversation, Message, Turn
+from sennit.data.fields.chat.dialect import ANSWER, CALL, QUESTION, RESULT, THOUGHTFUL, TOOL, Dialect
+from sennit.data.fields.text.tokens import well_formed
+from sennit.errors import BadSample, first_line
+
+_LONGEST_OPENING = 200
+"""Characters. No template puts more between the last turn and the first word of an answer."""
+
+
+class Served(NamedTuple):
+    prompt: str
+    answer: str
+    """It ends with its stop token."""
+    tail: str = ""
+    """What the template writes after the stop token."""
+
+
+class _Ending(NamedTuple):
+    stop: str
+    tail: str = ""
+    is_written: bool = False
+    """Whether the template writes `stop` after a last answer. Some leave it to the opening of the next turn."""
+
+
+class ChatTemplate:
+    """Wraps transformers' `apply_chat_template`, which `apply` is, with a tokenizer's special tokens."""
+
+    def __init__(
+        self,
+        apply: Callable[..., object],
+        source: str,
+        arguments: Mapping[str, object],
+        special: re.Pattern[str],
+        eos: str,
+        parts: bool = False,
+    ) -> None:
+        self._apply, self._arguments, self.special, self.eos = apply, arguments, special, eos
+        self.words = set(re.findall(r"\w+", source))
+        """Every name that the template could read."""
+        self.dialect = Dialect.of(self._applied, parts)
+
+    def _applied(self, messages: list[Message], opening: bool, arguments: Mapping[str, object]) -> str:
+        given = {name: value for name, value in {**self._arguments, **arguments}.items() if name in self.words}
+        try:
+            return well_formed(str(self._apply(messages, add_generation_prompt=opening, tokenize=False, **given)))
+        except Exception as error:  # A template raises what it likes, as on roles that do not take turns.
+            message = f"the chat template refuses this conversation: {first_line(error)}."
+            raise BadSample("chat-template", message, "correct the row, or set the field's `template`.") from error
+
+    def render(self, conversation: Conversation, opening: bool = False) -> str:
+        arguments = conversation.arguments
+        if conversation.tools:
+            arguments = {**arguments, "tools": list(conversation.tools)}
+        return self._applied(self.dialect.messages(conversation), opening, arguments)
+
+    def prompt(self, conversation: Conversation) -> str:
+        """Returns the text that the model goes on from. A last space is left to the token of the first word."""
+        return self.render(conversation, opening=True).rstrip(" ")
+
+    def whole(self, conversation: Conversation) -> Rendered:
+        """Returns the finished conversation as the template writes it, with the range of every answer."""
+        marker = Turn("assistant", chat_template.MARKER)
+        turns = tuple(marker if turn.role == "assistant" else turn for turn in conversation.turns)
+        text, marked = self.render(conversation), self.render(replace(conversation, turns=turns))
+        return chat_template.locate(text, marked, turns.count(marker), self.special, self.eos)
+
+    def served(self, conversation: Conversation, index: int) -> Served:
+        """Renders the answer at a position of the conversation, after the turns before it."""
+        turn = conversation.turns[index]
+        prompt, rest = self._cut(conversation.before(index), turn)
+        ending = self._call_ending if turn.tool_calls else self._ending
+        stops = "|".join(re.escape(found.stop) for found in (ending, self._ending) if found.is_written)
+        body = rest.removesuffix(self._ending.tail)
+        if stops and (stop := re.search(rf"({stops})(?:{self.special.pattern})*\s*\Z", body[-_LONGEST_OPENING:])):
+            end = len(body) - len(stop[0]) + len(stop[1])
+            return Served(prompt, rest[:end], rest[end:])
+        return Served(prompt, body + ending.stop, rest[len(body) :])
+
+    def _cut(self, asked: Conversation, turn: Turn) -> tuple[str, str]:
+        """Returns the prompt, and all that the template writes of the answer to it."""
+        prompt, text = self.prompt(asked), self.render(asked.followed_by(turn))
+        leaves_thinking_open = prompt.rstrip().endswith(THINK)
+        if text.startswith(prompt):
+            rest = text[len(prompt) :]
+        else:
+            start, unmatched = self._start(asked, prompt, text)
+            if turn.reasoning and unmatched.strip() and not leaves_thinking_open:  # The prompt rules reasoning out.
+                return self._cut(asked, replace(turn, reasoning="", inline=None))
+            rest = text[start:]
+        if leaves_thinking_open and END_THINK not in rest:
+            return prompt, f"{turn.reasoning}\n{END_THINK}\n\n{rest.lstrip()}"
+        if leaves_thinking_open and rest.lstrip().startswith(THINK):
+            return prompt, rest.lstrip().removeprefix(THINK)
+        return prompt, rest
+
+    def _start(self, asked: Conversation, prompt: str, text: str) -> tuple[int, str]:
+        """Returns where the answer starts in a text that departs from the prompt, and what of the opening it lacks."""
+        marked = self.render(asked.followed_by(Turn("assistant", chat_template.MARKER)))
+        history = _shared(prompt, self.render(asked))
+        shared = _before_tag(prompt, _shared(prompt, text, marked))
+        if shared >= _before_tag(prompt, history):
+            return shared, prompt[shared:]
+        # The earlier turns are written otherwise once there is an answer.
+        start, opening = _before_tag(text, _shared(text, marked)), prompt[history:]
+        found = text.rfind(opening, max(0, start - _LONGEST_OPENING), start + len(opening)) if opening else -1
+        return (found + len(opening) if found >= 0 else len(text[:start].rstrip(" "))), ""
+
+    @cached_property
+    def _ending(self) -> _Ending:
+        with suppress(BadSample):
+            _, found, after = self.render(Conversation((QUESTION, ANSWER))).rpartition(ANSWER.content)
+            if found and (stop := self.special.search(after)) and not after[: stop.start()].strip(" \n\"'"):
+                return _Ending(stop[1], after[stop.end() :], is_written=True)
+            text, ranges, *_ = self.whole(Conversation((QUESTION, ANSWER) * 2))
+            stop_token = text[slice(*ranges[0])].rpartition(ANSWER.content)[2].strip()
+            return _Ending(stop_token or self.eos, after if found else "")
+        return _Ending(self.eos)
+
+    @cached_property
+    def _call_ending(self) -> _Ending:
+        """Some templates end a call with a token of its own, and some with the one that opens the result."""
+        ending, asked = self._ending, Conversation((QUESTION,), (TOOL,))
+        with suppress(BadSample):
+            _, rest = self._cut(asked, CALL)
+            if not ending.is_written:
+                following = self.prompt(asked.followed_by(CALL, RESULT)).rpartition(rest.strip()[-20:])[2]
+                stop = self.special.match(following)
+                return _Ending(stop[1]) if stop and ending.stop != self.eos else ending
+            body = rest.removesuffix(ending.tail).rstrip()
+            for token in self.special.findall(body)[-1:]:
+                if ending.stop not in rest and body.endswith(token) and not token.startswith(("</", "[/")):
+                    return _Ending(token, is_written=True)
+        return ending
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        return list(dict.fromkeys([self._ending.stop, self._call_ending.stop, self.eos]))
+
+    @cached_property
+    def markup(self) -> set[str]:
+        """The special tokens that the template writes within answers, around reasoning and calls."""
+        tokens: set[str] = set()
+        for turn in (THOUGHTFUL, CALL, replace(CALL, tool_calls=CALL.tool_calls * 2)):
+            with suppress(BadSample):
+                asked = Conversation((QUESTION,), (TOOL,) if turn.tool_calls else ())
+                for arguments in ({}, {"enable_thinking": True}):
+                    served = self.served(replace(asked, arguments=arguments).followed_by(turn), 1)
+                    tokens.update(self.special.findall(served.answer))
+        return {*tokens, THINK, END_THINK} - set(self.stop_tokens)
+
+    @cached_property
+    def filler(self) -> str:
+        """What the model writes before the first word of a plain answer, such as empty reasoning."""
+        with suppress(BadSample):
+            return self.served(Conversation((QUESTION, ANSWER)), 1).answer.rpartition(ANSWER.content)[0]
+        return ""
+
+
+def _shared(*texts: str) -> int:
+    """Returns how many characters some texts begin alike with."""
+    return len(commonprefix(texts))  # noqa: RUF071 - These are no paths.
+
+
+def _before_tag(text: str, position: int) -> int:
+    """Moves a position that lies within a tag, such as <think>, to its start."""
+    tag = re.search(r"[<\[][^\s<>\[\]]*\Z", text[max(0, position - 40) : position])
+    return position - len(tag[0]) if tag else position
