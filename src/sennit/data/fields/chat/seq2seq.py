@@ -1,12 +1,13 @@
 """Conversations for an encoder-decoder, such as T5: the encoder reads the prompt, and the decoder learns the answer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from sennit.data.fields.base import Item
-from sennit.data.fields.chat import chat_template
-from sennit.data.fields.chat.conversations import Message
+from sennit.data.fields.chat import checks
+from sennit.data.fields.chat.conversations import Conversation, Turn, Unused
 from sennit.data.fields.chat.field import ChatField
 from sennit.data.fields.exporting import ExportTarget, ProcessorCall
 from sennit.data.fields.text import excerpts
@@ -15,10 +16,13 @@ from sennit.data.fields.text.tokens import TokenField
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, SennitError, quote
 
+_REASONING = Unused("an answer's reasoning is not trained.", "set the field's `reasoning` to inline or to drop.")
+
 
 class Seq2SeqField(ChatField):
     """`labels` hold the last answer alone, as transformers takes them. `max_length` bounds it and the prompt apart."""
 
+    expands = False
     truncation_note = "A prompt loses its end, and an answer that is cut loses its stop token."
 
     def fit(self, surveys: list[Any], example: Sample | None) -> None:
@@ -26,10 +30,10 @@ class Seq2SeqField(ChatField):
             found = quote(self.settings.tokenizer)
             message = f'field "{self.name}" needs a tokenizer with an end token, and has {found}.'
             raise SennitError("tokenizer-missing", message, "give an encoder-decoder's, as the field's `tokenizer`.")
-        for setting in ("images", "processor"):
+        for setting in ("images", "processor", "split_answers"):
             self.refuse_idle(setting, "with an encoder-decoder", "remove it, or use a vision-language decoder.")
         if example is not None:
-            self._check_settings(example)
+            checks.check_settings(self, example)
         TokenField.fit(self, surveys, example)
 
     @property
@@ -38,39 +42,51 @@ class Seq2SeqField(ChatField):
 
     def prompt_and_answer(self, sample: Sample) -> tuple[str, str]:
         """A row of plain text can only be a prompt. The answer is empty when predicting."""
-        messages = self.messages(sample)
-        if self._image_values(sample):
-            message = "the row has images, and the model takes none."
-            raise BadSample("chat-images", message, "use a vision-language one.")
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        has_answer = messages[-1]["role"] == "assistant"
-        asked = messages[:-1] if has_answer else messages
-        if not self.generating and not (has_answer and messages[-1]["content"].strip()):
+        conversation = self.conversation(sample)
+        if isinstance(conversation, str):
+            conversation = self.with_images(Conversation((Turn("user", conversation),)), sample)
+        asked, answer = conversation.prompt_and_answer()
+        if not self.generating and not (answer and answer.trained and not answer.is_empty):
             fix = "end it with an answer, or set the field's `prompt` and `response`."
             raise BadSample("chat-no-answer", "the row has no answer for the decoder to learn.", fix)
-        if not asked:
+        if not asked.turns:
             raise BadSample("cell-empty", "the row has an answer and no prompt.", "add it, or remove the row.")
-        if any(message.get("tool_calls") for message in messages):
+        if conversation.tools or any(turn.tool_calls for turn in conversation.turns):
             fix = "write them into the text, or use a decoder."
-            raise BadSample("chat-template", "the row has tool calls, which an encoder-decoder has no form for.", fix)
-        return self._prompt(asked), "" if self.generating else messages[-1]["content"]
+            raise BadSample(
+                "chat-template", "the row has tools or calls, which an encoder-decoder has no form for.", fix
+            )
+        loses_reasoning = bool(answer and answer.reasoning and not answer.inline)
+        self._name([*conversation.unused, *[_REASONING] * loses_reasoning], sample)
+        return self._prompt(asked), answer.text if answer and not self.generating else ""
+
+    def response(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.whole.decode(list(ids)).strip()
+
+    def written(self, prompt: Conversation, answer: Turn) -> str:
+        return answer.text.strip()
 
     @property
     def _has_template(self) -> bool:
         """A template writes the special tokens itself."""
         return bool(self.settings.template or self.tokenizer.full.chat_template)
 
-    def _prompt(self, messages: list[Message]) -> str:
+    def _prompt(self, asked: Conversation) -> str:
         if self._has_template:
-            return chat_template.checked(self._render, messages, opening=True)
-        if [message["role"] for message in messages] in (["user"], ["system", "user"]):
-            return "\n\n".join(message["content"] for message in messages)
-        return "\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
+            return self.template.render(asked, opening=True)
+        if [turn.role for turn in asked.turns] in (["user"], ["system", "user"]):
+            return "\n\n".join(turn.text for turn in asked.turns)
+        return "\n".join(f"{turn.role.capitalize()}: {turn.text}" for turn in asked.turns)
+
+    def prompt_item(self, prompt: Conversation, sample: Sample | None = None) -> Item:
+        return self._encoder_item(self._prompt(prompt.with_system(self.settings.system)))
+
+    def _encoder_item(self, prompt: str) -> Item:
+        return self.as_item(self.cutting.encode(self.shortened(prompt), add_special_tokens=not self._has_template).ids)
 
     def load(self, sample: Sample) -> Item:
         prompt, answer = self.prompt_and_answer(sample)
-        item = self.as_item(self.cutting.encode(self.shortened(prompt), add_special_tokens=not self._has_template).ids)
+        item = self._encoder_item(prompt)
         if self.generating:
             return item
         backend, stop = self.tokenizer.whole, self.tokenizer.ids["eos"]
