@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,15 +16,18 @@ from sennit.errors import Place, SennitError
 
 PARTIAL = ".partial"
 _LARGEST_SUMMARY = 64 << 20
+_ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
+_PAUSES_FOR_AN_OPEN_FILE = (0.05, 0.1, 0.25, 0.5, 1, 2, 2, 4)
+"""In seconds, about ten in all."""
 
 
 def scratch_for(target: Path) -> Path:
-    """A new name beside `target`, for something that is not whole yet."""
+    """Returns a new name beside `target`, for something that is not whole yet."""
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 
 def scratch_target(path: Path) -> str | None:
-    """The name that `scratch_for` made this one from. None for any other name, such as a user's `.notes.partial`."""
+    """Returns the name that `scratch_for` made this one from, or None for another, such as `.notes.partial`."""
     match = re.fullmatch(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL)}", path.name)
     if match is None:
         return None
@@ -32,7 +36,7 @@ def scratch_target(path: Path) -> str | None:
 
 @contextmanager
 def atomically(target: Path, folder: bool = False, durable: bool = True) -> Iterator[Path]:
-    """Yield a scratch path beside `target` that takes its place once the block has ended well.
+    """Yields a scratch path beside `target` that takes its place once the block has ended well.
 
     A file replaces an earlier one. A folder must be new. `durable` waits for the disk, which caches need not do.
     """
@@ -46,17 +50,39 @@ def atomically(target: Path, folder: bool = False, durable: bool = True) -> Iter
                     if path.is_file():
                         with path.open("rb+") as file:
                             os.fsync(file.fileno())
-            scratch.replace(target)
+            move(scratch, target)
     finally:
         remove(scratch)
 
 
+def move(source: Path, target: Path) -> None:
+    """Renames a file or folder, in place of any file at `target`.
+
+    Windows refuses while another program has either open. A virus scanner or an indexer soon lets go, so this waits.
+    """
+    for pause in _PAUSES_FOR_AN_OPEN_FILE:
+        try:
+            source.replace(target)
+            return
+        except OSError as error:
+            if not _is_held_open(error):
+                raise
+        time.sleep(pause)
+    source.replace(target)
+
+
+def _is_held_open(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in (_ACCESS_DENIED, _SHARING_VIOLATION)
+
+
 @contextmanager
 def writing(target: Path, fix: str = "") -> Iterator[None]:
-    """Turn a failed write into a message."""
+    """Turns a failed write into a message."""
     try:
         yield
     except OSError as error:
+        if _is_held_open(error):
+            fix = "close any program that has it open, or choose a folder that you may write to, then run it again."
         raise SennitError(
             "write-failed",
             f"cannot be written: {error.strerror or error}.",
@@ -66,7 +92,7 @@ def writing(target: Path, fix: str = "") -> Iterator[None]:
 
 
 def display(path: str | Path) -> str:
-    """A path as short as it can be while it stays right from the working folder."""
+    """Makes a path as short as it can be while it stays right from the working folder."""
     return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
@@ -78,19 +104,19 @@ def remove(path: Path) -> None:
 
 
 def remove_files(folder: Path, files: Iterable[Path]) -> None:
-    """Remove these files, and the folders inside `folder` that they leave empty."""
+    """Removes these files, and the folders inside `folder` that they leave empty."""
     for file in files:
         file.unlink(missing_ok=True)
         _remove_empty_parents(file, folder)
 
 
 def move_files(folder: Path, files: Iterable[Path], target: Path) -> None:
-    """Move these files of `folder`, in order, to the same places in `target`. All else stays where it is."""
+    """Moves these files of `folder`, in order, to the same places in `target`. All else stays where it is."""
     for file in files:
         moved = target / file.relative_to(folder)
         moved.parent.mkdir(parents=True, exist_ok=True)
         try:
-            file.replace(moved)
+            move(file, moved)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
@@ -113,18 +139,18 @@ def write_text(path: Path, text: str, private: bool = False) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    """As JSON Lines."""
+def write_lines(path: Path, rows: Iterable[object]) -> None:
+    """Writes JSON Lines."""
     with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 
 def is_run_folder(path: str | Path) -> bool:
-    """Whether sennit made this folder for a run. Other tools write a summary.json too, so its content decides."""
+    """Tells whether sennit made this folder for a run, by its summary.json's content: other tools write one too."""
     file = Path(path) / "summary.json"
     try:
         if not file.is_file() or file.stat().st_size > _LARGEST_SUMMARY:
@@ -141,7 +167,7 @@ def is_run_folder(path: str | Path) -> bool:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Read a JSON file that sennit stored, refusing one whose `format` is later than this release knows."""
+    """Reads a JSON file that sennit stored, refusing one whose `format` is later than this release knows."""
     try:
         stored: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         version = int(stored["format"])

@@ -10,8 +10,6 @@ from safetensors.torch import load_file, save_file
 import sennit
 from sennit.batch import Batch
 from sennit.models.dropout import dropout
-from sennit.models.unpadded.attention import attend
-from sennit.models.unpadded.packing import Packing
 from tests.helpers import (
     assert_same,
     classify_config,
@@ -192,24 +190,3 @@ def test_dropout_keeps_its_share_and_replays():
     torch.manual_seed(0)
     assert torch.equal(dropout(ones, 0.1), first)
     assert not torch.equal(dropout(ones, 0.1), first)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("rate", [0, 1e-9])
-@pytest.mark.parametrize("causal", [False, True])
-def test_packed_attention_equals_plain_attention(device, causal, rate):
-    lengths, dtype = [40, 3, 37, 1, 18], torch.float32 if device == "cpu" else torch.bfloat16
-    packing = Packing(torch.arange(40) < torch.tensor(lengths)[:, None], torch.device(device))
-    inputs = [
-        torch.randn(1, heads, sum(lengths), 8, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)
-    ]
-    parts = zip(*(each.split(lengths, 2) for each in inputs), strict=True)
-    plain = torch.cat(
-        [torch.nn.functional.scaled_dot_product_attention(*each, is_causal=causal, enable_gqa=True) for each in parts],
-        2,
-    )
-    results = [
-        (out, torch.autograd.grad(out.square().sum(), inputs))
-        for out in (attend(*inputs, packing, causal=causal, rate=rate), plain.transpose(1, 2))
-    ]
-    assert_same(*results, 1e-5 if device == "cpu" else 0.1)

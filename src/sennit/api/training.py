@@ -31,6 +31,7 @@ from sennit.reporting.html import write_report
 from sennit.training import distributed, replacing
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
+from sennit.training.launching import launch
 from sennit.training.meter import metrics_line
 from sennit.training.optimizer import build_optimizer
 from sennit.training.run_folder import FORMAT, RunFolder
@@ -114,7 +115,8 @@ def _launch(settings: ExperimentSettings, tree: dict[str, Any], overwrite: bool)
         config = Path(scratch) / "config.yaml"
         write_text(config, settings.as_yaml(only_stated=True))
         try:
-            distributed.launch(settings.trainer.nproc, ["train", str(config), *overrides, *["--overwrite"] * overwrite])
+            arguments = ["train", str(config), *overrides, *["--overwrite"] * overwrite]
+            launch(settings.trainer.nproc, arguments, settings.trainer.timeout)
         except SennitError:
             if folder.exists():  # The first rank may have been ended before it could do this.
                 with suppress(SennitError), folder.locked():

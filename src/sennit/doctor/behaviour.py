@@ -1,50 +1,46 @@
-"""Experiments on the real model with real samples. They hold for any architecture, a user's own included."""
+"""Trials of the real model with real samples. They hold for any architecture, a user's own included."""
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from sennit.batch import Batch
 from sennit.config.user_code import raised_at
 from sennit.data.fields import queries
 from sennit.data.fields.base import Item
-from sennit.data.fields.protocols import Truncates
-from sennit.data.loading.causes import grouped_by_cause
-from sennit.data.sample import Sample
+from sennit.doctor import setup
+from sennit.doctor.bench import Bench
 from sennit.doctor.failures import summary
 from sennit.errors import NOWHERE, Finding, SennitError, listing, plural
-from sennit.experiment import frozen
-from sennit.experiment.assembly import Experiment
 from sennit.experiment.saved import SavedModel, save_model
 from sennit.memory import is_out_of_memory
 from sennit.models.encoders import Encoder
-from sennit.training.devices import Compute
 from sennit.training.engine import Engine
-from sennit.training.nonfinite import first_bad, tensors_in
-
-Rows = list[tuple[Sample, dict[str, Item]]]
+from sennit.training.nonfinite import first_bad
 
 _MOST_TOKENS_TRIED_ON_A_CPU = 1024  # More would take minutes, to learn what the trainer finds out at no cost.
 
 
 def difference(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
-    """The largest between matching tensors, as a share of their size."""
+    """Returns the largest difference between tensors of matching shape, as a share of their size."""
     pairs = [(a.float(), b.float().to(a.device)) for a, b in zip(first, second, strict=True) if a.shape == b.shape]
     return max((float((a - b).norm() / (a.norm() + 1e-3)) for a, b in pairs), default=0.0)
 
 
 @contextmanager
 def leaving_no_trace(model: torch.nn.Module) -> Iterator[None]:
+    """Puts back the model's modes, buffers and gradients, and the state of torch's random numbers."""
     modes = [(module, module.training) for module in model.modules()]
-    buffers = [(each, each.clone()) for each in model.buffers()]
-    gradients = [(each, each.grad) for each in model.parameters()]
-    devices = sorted({each.device.index for each in model.parameters() if each.is_cuda})
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    devices = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
     try:
         with torch.random.fork_rng(devices):
             model.zero_grad()
@@ -52,210 +48,186 @@ def leaving_no_trace(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
+        for name, buffer in model.named_buffers():  # By name, since moving a model makes new buffers.
+            if name in buffers:
+                buffer.data.copy_(buffers[name])
+        for weight, gradient in gradients:
+            weight.grad = gradient
 
 
-class Bench:
-    def __init__(self, experiment: Experiment, split: str, rows: Rows) -> None:
-        self.experiment, self.task, self.rows = experiment, experiment.task, rows
-        compute = experiment.compute
-        self.model = experiment.model.to(compute.device).eval()
-        # Rounding would hide a small fault, so the comparisons run in fp32 wherever the weights allow it.
-        is_exact = all(each.dtype == torch.float32 for each in self.model.parameters())
-        self.engine = Engine(self.model, Compute(compute.device, "fp32") if is_exact else compute)
-        self.tolerance = 0.15 if not is_exact else 1e-3 if compute.device.type == "cpu" else 2e-2
-        self.raw = experiment.samples(split)
-        self.encoded = self.raw.wrapped(frozen.through_frozen(self.model, compute, on_disk=False))
-        loaded = self.encoded.load([sample for sample, _ in rows])
-        if not loaded.samples:
-            raise SennitError.of(grouped_by_cause(skipped.finding for skipped in loaded.skipped))
-        self.encoded_rows = list(zip(loaded.samples, loaded.items, strict=True))
-
-    def batch(self, rows: Rows, raw: bool = False) -> Batch:
-        samples = self.raw if raw else self.encoded
-        return samples.finish(
-            samples.collate([row[0] for row in rows], [row[1] for row in rows]).to(self.engine.compute.device)
+def alone_equals_batched(bench: Bench) -> Iterator[Finding]:
+    """Alone, a sample has neither padding nor neighbours."""
+    *larger, smallest = bench.encoded_rows
+    rows = [*larger[: max(1, bench.rows_at_once - 1)], smallest]  # Two rows without gradients cost less than one with.
+    together = bench.outputs(bench.batch(rows))
+    alone = []
+    for parts in zip(*(bench.outputs(bench.batch([row])) for row in rows), strict=True):
+        alone.append(torch.cat(parts) if len({part.shape[1:] for part in parts}) == 1 else parts[0])
+    if (gap := difference(together, alone)) > bench.tolerance:
+        message = (
+            f"a sample's output changes by {gap:.1%} with the others in its batch, so padding or neighbours reach it."
         )
+        fix = "apply the masks in attention and pooling. For a built-in model, set data.layout=padded."
+        yield Finding("batch-dependent", "error", message, fix)
+    modules = bench.model.train().named_modules()
+    if norms := [name for name, module in modules if isinstance(module, _BatchNorm) and module.training]:
+        message = (
+            f"{listing(norms, 2)} normalise over the micro-batch, so its size and the number of ranks "
+            "change the result."
+        )
+        yield Finding("batch-norm", "warning", message, "use GroupNorm or LayerNorm, or keep those two fixed.")
 
-    def shapes(self) -> str:
-        return ", ".join(f"{key} {list(value.shape)}" for key, value in self.batch(self.encoded_rows).items())
 
-    def outputs(self, rows: Rows, engine: Engine | None = None, raw: bool = False) -> list[torch.Tensor]:
+def each_field_matters(bench: Bench) -> Iterator[Finding]:
+    if len(bench.model.inputs) < 2:
+        return
+    rows = bench.encoded_rows
+    before = [output for batch in bench.micro_batches(rows) for output in bench.outputs(batch)]
+    for name in bench.model.inputs if before else ():
+        values = [items[name] for _, items in rows]
+        if all(_is_same(value, values[0]) for value in values):
+            continue
+        swapped = [(sample, items | {name: values[at - 1]}) for at, (sample, items) in enumerate(rows)]
+        after = [output for batch in bench.micro_batches(swapped) for output in bench.outputs(batch)]
+        if all(map(torch.equal, before, after)):
+            message = f'the output stays the same when the samples swap their "{name}".'
+            yield Finding("field-ignored", "warning", message, "use the field in the model's forward, or remove it.")
+
+
+def _is_same(first: Item, second: Item) -> bool:
+    return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def _step(bench: Bench, batches: list[Batch], engine: Engine | None = None) -> tuple[float, dict[str, torch.Tensor]]:
+    """Returns the loss, and two numbers for each gradient, since a copy might not fit."""
+    bench.model.zero_grad()
+    loss = float(bench.task.total(bench.task.step((engine or bench.engine).step(batches))))
+    found = ((name, weight.grad) for name, weight in bench.model.named_parameters() if weight.grad is not None)
+    return loss, {name: torch.stack([gradient.norm(), gradient.flatten()[::7].norm()]) for name, gradient in found}
+
+
+def gradients(bench: Bench) -> Iterator[Finding]:
+    rows = bench.encoded_rows
+    loss, whole = _step(bench, bench.micro_batches(rows))
+    if not (math.isfinite(loss) and all(norms.isfinite().all() for norms in whole.values())):
+        yield _nonfinite(bench)
+        return
+    usual = bench.task.untrained_loss()
+    if usual and loss > 4 * usual + 1:
+        message = f"the first loss is {loss:.1f}, where guessing would give {usual:.1f}."
+        fix = "normalise large inputs, and check that labels and tokenizer are those of the model."
+        yield Finding("loss-high", "warning", message, fix)
+    yield from _unreached(bench, whole)
+    if bench.rows_at_once > 1:
+        _, parted = _step(bench, [bench.batch([row]) for row in rows[:2]] + bench.micro_batches(rows[2:]))
+        names = [name for name in whole if name in parted]
+        first, second = ([torch.stack([norms[name] for name in names])] for norms in (whole, parted))
+        if (gap := difference(first, second)) > 5 * bench.tolerance:
+            message = f"the gradient changes by {gap:.1%} when a step is cut into micro-batches."
+            yield Finding("accumulation-differs", "error", message, "return sums from the task's `losses`, not means.")
+
+
+def _nonfinite(bench: Bench) -> Finding:
+    place, where = bench.encoded_rows[0][0].place, "the backward pass"
+    for row in bench.encoded_rows:
+        if culprit := first_bad(bench.engine, bench.task, bench.batch([row])):
+            place, where = row[0].place, culprit
+            break
+    message = f"the loss or its gradient is not finite before any training, first in {where}."
+    return Finding("loss-nonfinite", "error", message, "mend that input or module.", *place)
+
+
+def _unreached(bench: Bench, norms: dict[str, torch.Tensor]) -> Iterator[Finding]:
+    rows = bench.encoded_rows
+    pictures = (queries.pictures(sample.fields[name], sample, items[name]) for sample, items in rows for name in items)
+    if bench.model.is_multimodal and not any(pictures):
+        return
+    idle = [name for name, weight in bench.model.named_parameters() if weight.requires_grad and name not in norms]
+    moved = {name for name, values in norms.items() if values.any()}
+    for prefix, module in bench.model.named_modules():
+        if isinstance(module, Encoder) and moved:
+            inside = [name for name in norms if name.startswith(f"{prefix}.")]
+            if moved.isdisjoint(inside):
+                idle += inside
+    if idle:
+        count = plural(len(idle), "trainable weight")
+        message = f"{count} get no gradient, and will stay as they are: {listing(idle, 3)}."
+        fix = "use them in forward without `detach` or `no_grad`, or freeze them."
+        yield Finding("no-gradient", "warning", message, fix)
+
+
+def largest_batch(bench: Bench) -> Iterator[Finding]:
+    """Trains on a micro-batch of copies of the largest row, which is halved until it fits."""
+    largest, wanted = bench.encoded_rows[0], bench.micro_batch_size
+    engine = Engine(bench.model.train(), bench.experiment.compute)
+    if engine.compute.device.type == "cpu":
+        wanted = min(wanted, max(1, _MOST_TOKENS_TRIED_ON_A_CPU // bench.largest_row_tokens))
+    size = wanted
+    while size:
+        try:
+            with bench.without_shared_prefixes():
+                _step(bench, [bench.batch([largest] * size)], engine)
+            break
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        bench.model.zero_grad()
+        engine.compute.release_memory()
+        size //= 2
+    if not size:
+        fix = "use LoRA, a lower max_length or trainer.strategy=fsdp."
+        if not bench.experiment.settings.trainer.activation_checkpointing:
+            fix = f"set trainer.activation_checkpointing=true, or {fix}"
+        yield Finding("out-of-memory", "error", "this sample alone does not fit in memory.", fix, *largest[0].place)
+    elif size < wanted:
+        message = f"{wanted} samples as large as this one do not fit in memory at once, and {size} do."
+        fix = f"none: such a step is split when it comes. trainer.micro_batch_size={size} does so from the start."
+        yield Finding("micro-batch-shrunk", "info", message, fix, *largest[0].place)
+
+
+def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
+    batch, compute = bench.batch(bench.rows[-1:], raw=True), bench.engine.compute
+    before = bench.outputs(batch)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, bench.vacated():
+        save_model(Path(scratch) / "model", bench.engine, bench.task, [], 0)
+        try:
+            stored = SavedModel(scratch, trust_code=True)
+            reloaded = stored.model(bench.task, packed=False, compute=bench.experiment.compute)
+            stored.fields()
+        except SennitError as error:
+            message = f"the model could not be used after training: {error.findings[0].message}"
+            fix = "make its settings JSON, and name functions as file.py:name."
+            yield Finding("reload-differs", "error", message, fix)
+            return
+        try:
+            after = bench.outputs(batch, Engine(reloaded.to(compute.device), compute))
+        finally:
+            reloaded.cpu()  # Its hooks refer to it, so letting go of it would not free its memory yet.
+    if (gap := difference(before, after)) > bench.tolerance:
+        message = f"the output changes by {gap:.1%} when the model is saved and loaded."
+        yield Finding("reload-differs", "error", message, "keep every tensor as a parameter or a persistent buffer.")
+
+
+def evaluation(bench: Bench) -> Iterator[Finding]:
+    """Evaluates the rows, and checks that trainer.monitor is among what is measured."""
+    task, scored, terms = bench.task, [], {}
+    for batch in bench.micro_batches(bench.encoded_rows):
         with torch.no_grad():
-            return [each for each in tensors_in((engine or self.engine)(self.batch(rows, raw))) if each.ndim]
-
-    def experiments(self) -> dict[str, Callable[[], Iterator[Finding]]]:
-        return {
-            "alone == batched": self.alone_equals_batched,
-            "output depends on each field": self.each_field_matters,
-            "loss, gradients, accumulated == whole": self.gradients,
-            "largest batch fits": self.largest_batch,
-            "reloaded == saved": self.reloaded_equals_saved,
-        }
-
-    def alone_equals_batched(self) -> Iterator[Finding]:
-        """Alone, a sample has neither padding nor neighbours, so this also shows packed == padded."""
-        together = self.outputs(self.encoded_rows)
-        parts = zip(*(self.outputs([row]) for row in self.encoded_rows), strict=True)
-        alone = [torch.cat(each) if len({t.shape[1:] for t in each}) == 1 else each[0] for each in parts]
-        if (gap := difference(together, alone)) > self.tolerance:
-            message = (
-                f"a sample's output changes by {gap:.1%} with the others in its batch, so padding or "
-                "neighbours reach it."
-            )
-            fix = "apply the masks in attention and pooling. For a built-in model, set data.layout=padded."
-            yield Finding("batch-dependent", "error", message, fix)
-        self.model.train()
-        norms = [
-            name
-            for name, each in self.model.named_modules()
-            if isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and each.training
-        ]
-        self.model.eval()
-        if norms:
-            message = (
-                f"{listing(norms, 2)} normalise over the micro-batch, so its size and the number of ranks "
-                "change the result."
-            )
-            yield Finding("batch-norm", "warning", message, "use GroupNorm or LayerNorm, or keep those two fixed.")
-
-    def each_field_matters(self) -> Iterator[Finding]:
-        rows = self.encoded_rows
-        before = self.outputs(rows) if len(self.model.inputs) > 1 else []
-        for name in self.model.inputs if before else ():
-            swapped = [(sample, items | {name: rows[at - 1][1][name]}) for at, (sample, items) in enumerate(rows)]
-            changes = any(not _same(old[1][name], new[1][name]) for old, new in zip(rows, swapped, strict=True))
-            if changes and all(map(torch.equal, before, self.outputs(swapped))):
-                message = f'the output stays the same when the samples swap their "{name}".'
-                yield Finding(
-                    "field-ignored", "warning", message, "use the field in the model's forward, or remove it."
-                )
-
-    def _step(self, batches: list[Batch], engine: Engine | None = None) -> tuple[float, dict[str, torch.Tensor]]:
-        """The loss, and a few numbers for each gradient, since a copy might not fit."""
-        self.model.zero_grad()
-        loss = float(self.task.total(self.task.step((engine or self.engine).step(batches))))
-        gradients = ((name, each.grad) for name, each in self.model.named_parameters() if each.grad is not None)
-        return loss, {name: torch.stack([each.norm(), each.flatten()[::7].norm()]) for name, each in gradients}
-
-    def gradients(self) -> Iterator[Finding]:
-        rows = self.encoded_rows
-        loss, whole = self._step([self.batch(rows)])
-        if not (math.isfinite(loss) and all(each.isfinite().all() for each in whole.values())):
-            found = [
-                (row[0].place, where) for row in rows if (where := first_bad(self.engine, self.task, self.batch([row])))
-            ]
-            place, where = found[0] if found else (rows[0][0].place, "the backward pass")
-            message = f"the loss or its gradient is not finite before any training, first in {where}."
-            yield Finding("loss-nonfinite", "error", message, "mend that input or module.", *place)
-            return
-        usual = self.task.untrained_loss()
-        if usual and loss > 4 * usual + 1:
-            message = f"the first loss is {loss:.1f}, where guessing would give {usual:.1f}."
-            fix = "normalise large inputs, and check that labels and tokenizer are those of the model."
-            yield Finding("loss-high", "warning", message, fix)
-        yield from self._unreached(whole)
-        if len(rows) > 1:
-            _, parted = self._step([self.batch(rows[:1]), self.batch(rows[1:])])
-            both = [torch.stack([each[name] for name in whole if name in parted]) for each in (whole, parted)]
-            if (gap := difference(both[:1], both[1:])) > 5 * self.tolerance:
-                message = f"the gradient changes by {gap:.1%} when a step is cut into micro-batches."
-                yield Finding(
-                    "accumulation-differs", "error", message, "return sums from the task's `losses`, not means."
-                )
-
-    def _unreached(self, gradients: dict[str, torch.Tensor]) -> Iterator[Finding]:
-        trained = [name for name, each in self.model.named_parameters() if each.requires_grad]
-        idle = [name for name in trained if name not in gradients]
-        pictures = (
-            queries.pictures(sample.fields[name], sample, item)
-            for sample, items in self.encoded_rows
-            for name, item in items.items()
-        )
-        if getattr(self.model, "is_multimodal", False) and not any(pictures):
-            return
-        for prefix, module in self.model.named_modules():
-            inside = (
-                [name for name in gradients if name.startswith(f"{prefix}.")] if isinstance(module, Encoder) else []
-            )
-            idle += (
-                []
-                if any(gradients[name].any() for name in inside) or not any(each.any() for each in gradients.values())
-                else inside
-            )
-        if idle:
-            message = (
-                f"{plural(len(idle), 'trainable weight')} get no gradient, and will stay as they are: "
-                f"{listing(idle, 3)}."
-            )
-            yield Finding(
-                "no-gradient", "warning", message, "use them in forward without `detach` or `no_grad`, or freeze them."
-            )
-
-    def largest_batch(self) -> Iterator[Finding]:
-        trainer, ranks, largest = self.experiment.settings.trainer, self.experiment.ranks, self.encoded_rows[0]
-        sample, items = largest
-        sequences = [item for name, item in items.items() if isinstance(sample.fields[name], Truncates)]
-        tokens = max((len(next(iter(item.values()))) for item in sequences), default=1)
-        in_a_step = trainer.batch_tokens / tokens if trainer.batch_tokens else trainer.batch_size
-        size = math.ceil(in_a_step / max(ranks.size, trainer.nproc))
-        if self.engine.compute.device.type == "cpu":
-            size = min(size, max(1, _MOST_TOKENS_TRIED_ON_A_CPU // tokens))
-        size = wanted = min(size, trainer.micro_batch_size) if isinstance(trainer.micro_batch_size, int) else size
-        engine = Engine(self.model.train(), self.experiment.compute)
-        while size:
-            try:
-                self._step([self.batch([largest] * size)], engine)
-                break
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            self.model.zero_grad()
-            engine.compute.release_memory()
-            size //= 2
-        self.model.eval()
-        if not size:
-            fix = "set trainer.activation_checkpointing=true, or use LoRA, a lower max_length or trainer.strategy=fsdp."
-            severity: Any = "warning" if trainer.activation_checkpointing else "error"
-            yield Finding(
-                "out-of-memory", severity, "this sample alone does not fit in memory.", fix, *largest[0].place
-            )
-        elif size < wanted:
-            message = f"{wanted} samples as large as this one do not fit in memory at once, and {size} do."
-            fix = f"none: such a step is split when it comes. trainer.micro_batch_size={size} does so from the start."
-            yield Finding("micro-batch-shrunk", "info", message, fix, *largest[0].place)
-
-    def reloaded_equals_saved(self) -> Iterator[Finding]:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            save_model(Path(scratch) / "model", self.engine, self.task, [], 0)
-            try:
-                stored = SavedModel(scratch, trust_code=True)
-                again = stored.model(self.task, packed=False, compute=self.experiment.compute)
-                stored.fields()
-            except SennitError as error:
-                message = f"the model could not be used after training: {error.findings[0].message}"
-                yield Finding(
-                    "reload-differs", "error", message, "make its settings JSON, and name functions as file.py:name."
-                )
-                return
-            rows = self.rows[-1:]
-            other = Engine(again.to(self.engine.compute.device), self.engine.compute)
-            gap = difference(self.outputs(rows, raw=True), self.outputs(rows, other, raw=True))
-        if gap > self.tolerance:
-            message = f"the output changes by {gap:.1%} when the model is saved and loaded."
-            yield Finding(
-                "reload-differs", "error", message, "keep every tensor as a parameter or a persistent buffer."
-            )
-
-
-def _same(first: Item, second: Item) -> bool:
-    return all(np.array_equal(first[key], second[key]) for key in first)
+            rows, _ = task.evaluation_step(bench.engine, batch)
+        if len(rows) != len(batch.samples):
+            counts = f"{plural(len(rows), 'row')} for {plural(len(batch.samples), 'sample')}"
+            fix = "return one row for each sample of the batch."
+            raise SennitError("model-failed", f"the task's evaluation gave {counts}.", fix)
+        scored += rows
+        terms |= task.counts(batch)
+    for number, row in enumerate(scored):
+        row.id = number
+    names = ["loss", *(f"{term}_loss" for term in terms), *task.measurements(scored, defaultdict(float))]
+    yield from setup.monitor(bench.experiment, names)
 
 
 def crashed(name: str, error: BaseException, shapes: str) -> Finding:
     message = f'in the trial "{name}", the model or task raised {summary(error)}. The batch has {shapes}.'
-    fix = "mend the code. `--debug` with trainer.check=false shows the traceback."
-    return Finding("model-failed", "error", message, fix, *(raised_at(error) or NOWHERE))
+    place, traceback = raised_at(error), "`--debug` with trainer.check=false shows the traceback."
+    fix = f"mend the code. {traceback}" if place else f"check that the model takes these fields. {traceback}"
+    return Finding("model-failed", "error", message, fix, *(place or NOWHERE))

@@ -1,12 +1,9 @@
 """The order of the checks. A fault in one part, of whatever kind, hides only the checks that need that part."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import TypeVar
-
-import torch
 
 from sennit.config.user_code import raised_at
 from sennit.data.fields.base import Field
@@ -18,7 +15,8 @@ from sennit.data.loading.samples import Samples
 from sennit.doctor import behaviour, content, leakage, memory, rows, setup
 from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted
-from sennit.errors import Finding, Place, SennitError, log, plural
+from sennit.doctor.trials import run_trials
+from sennit.errors import Finding, Place, SennitError, log
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, fill_in
 from sennit.experiment.data import (
@@ -34,8 +32,6 @@ from sennit.ranks import ALONE, Ranks
 from sennit.tasks import Task
 
 T = TypeVar("T")
-
-_MOST_BYTES_RELOADED = 2_000_000_000
 
 
 def examine(
@@ -199,47 +195,15 @@ class _Examination:
         }
 
     def _try_model(self, experiment: Experiment, split: str) -> None:
-        model, device = experiment.model, experiment.compute.device
-        if experiment.settings.trainer.strategy == "fsdp" and device.type != "cpu":
-            self.report.coverage["experiments"] = {"all": "skipped: a sharded model need not fit on one device"}
-            return
-        is_large = sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES_RELOADED
-        with behaviour.leaving_no_trace(model.to(device)):
-            bench = behaviour.Bench(experiment, split, self.readings[split].examples)
-            shapes = bench.shapes()
-            trials = bench.experiments() | {"an evaluation": lambda: setup.monitor(experiment, _measured(bench))}
-            outcomes = self.report.coverage["experiments"] = {}
-            for name, trial in trials.items():
-                is_too_slow = name.startswith("reloaded") and is_large and not self.full
-                is_for_training = name.startswith(("loss", "largest")) and split != "train"
-                model.eval()  # A trial that raised may have left it training.
-                outcomes[name] = "skipped" if is_too_slow or is_for_training else self._outcome(name, trial, shapes)
-        outcomes["packed == padded"] = outcomes["alone == batched"] if model.runs_packed else "skipped"
-
-    def _outcome(self, name: str, trial: Callable[[], Iterable[Finding]], shapes: str) -> str:
-        outcome = "passed"
-        try:
-            for finding in trial():
-                self._add([self.config.placed(finding, ("model",))])
-                if finding.severity != "info":
-                    outcome = "failed"
-        except SennitError as error:
-            self._add_errors(explained(error, name))
-            return "failed"
-        except FAILURES as error:
-            if self._is_new(error):
-                self._add_errors([self.config.placed(behaviour.crashed(name, error, shapes), ("model",))])
-            return "failed"
-        return outcome
-
-
-def _measured(bench: behaviour.Bench) -> list[str]:
-    batch, task = bench.batch(bench.encoded_rows), bench.task
-    with torch.no_grad():
-        scored, _ = task.evaluation_step(bench.engine, batch)
-    if len(scored) != len(batch.samples):
-        message = f"the task's evaluation gave {plural(len(scored), 'row')} for {plural(len(batch.samples), 'sample')}."
-        raise SennitError("model-failed", message, "return one row for each sample of the batch.")
-    for number, row in enumerate(scored):
-        row.id = number
-    return ["loss", *(f"{term}_loss" for term in task.counts(batch)), *task.measurements(scored, defaultdict(float))]
+        outcomes = {}
+        for result in run_trials(experiment, split, self.readings[split].examples, self.full):
+            outcomes[result.name] = result.outcome
+            self.report.coverage["experiments"] = outcomes
+            self._add(self.config.placed(finding, ("model",)) for finding in result.findings)
+            if isinstance(result.error, SennitError):
+                self._add_errors(explained(result.error, result.name))
+            elif result.error and self._is_new(result.error):
+                finding = behaviour.crashed(result.name, result.error, result.shapes)
+                self._add_errors([self.config.placed(finding, ("model",))])
+        if "alone == batched" in outcomes:
+            outcomes["packed == padded"] = outcomes["alone == batched"] if experiment.model.runs_packed else "skipped"

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ def through_frozen(
 ) -> Callable[[Field], Field]:
     """Returns a function that wraps a field to give its frozen encoder's output. Encoders run under `lock`."""
     encoders = model.cacheable()
-    prints = {name: _fingerprint(encoder, compute) for name, encoder in encoders.items() if on_disk}
+    fingerprints = {name: _fingerprint(encoder, compute) for name, encoder in encoders.items() if on_disk}
     running = lock or threading.Lock()  # Each encoder already uses every core, and keeps state while it runs.
 
     def wrap(field: Field) -> Field:
@@ -38,18 +37,19 @@ def through_frozen(
                 field.finish(batch)
                 return encoder.to(compute.device).eval().rows(batch)
 
-        return EncodedField(field, encoder.input.encoded_key, encode, prints.get(field.name))
+        return EncodedField(field, encoder.input.encoded_key, encode, fingerprints.get(field.name))
 
     return wrap
 
 
 def _fingerprint(encoder: Encoder, compute: Compute) -> str:
-    """Of all that determines its output. Hashing the weights takes 20 ms for each 100 MB."""
+    """Returns a digest of all that determines the output. Hashing the weights takes 20 ms for each 100 MB."""
     weights = xxhash.xxh3_128()
     for tensor in encoder.state_dict().values():
         weights.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
-    config: Any = getattr(getattr(encoder, "body", None), "config", None)
-    kept = {k: v for k, v in (config.to_dict() if config else {}).items() if not k.startswith("_") and "drop" not in k}
+    config = getattr(getattr(encoder, "body", None), "config", None)
+    settings = config.to_dict() if config else {}
+    kept = {key: value for key, value in settings.items() if not key.startswith("_") and "drop" not in key}
     libraries = [version(name) for name in ("torch", "transformers", "timm")]
     about = [type(module).__name__ for module in encoder.modules()], kept, encoder.settings.pooling, encoder.grid
     return digest(weights.hexdigest(), about, compute.precision, libraries, code_digest(type(encoder)))

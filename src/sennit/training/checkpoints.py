@@ -12,7 +12,7 @@ import torch
 
 from sennit.compat.weights import migrated_checkpoint
 from sennit.errors import Place, SennitError, first_line, warn
-from sennit.files import PARTIAL, display, move_files, read_versioned, remove, remove_files, write_json, writing
+from sennit.files import PARTIAL, display, move, move_files, read_versioned, remove, remove_files, write_json, writing
 from sennit.hashing import file_digest
 from sennit.models.heads.logits import logit_sizes
 from sennit.training.engine import Engine, fill
@@ -63,7 +63,7 @@ class Checkpoints:
                     move_files(scratch, checkpoint_files(scratch), target)
                     remove(scratch)
                 else:
-                    scratch.rename(target)
+                    move(scratch, target)
                 for old in self._listed()[: -self.keep]:
                     _remove_checkpoint(old)
 
@@ -160,4 +160,4 @@ def _set_aside(path: Path) -> None:
         if aside.exists():
             move_files(path, checkpoint_files(path), aside)
         else:
-            path.rename(aside)
+            move(path, aside)

@@ -1,33 +1,26 @@
-"""Joins the processes that torchrun started, starts them for `trainer.nproc`, and explains when one is lost."""
+"""Joins the processes that a launcher has started, and refuses an environment that no launcher can have made."""
 
 import logging
 import os
 import socket
-import sys
-import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from sennit.errors import ConfigError, Finding, Interrupted, SennitError, first_line, log
+from sennit.errors import ConfigError, SennitError, log
 from sennit.hashing import digest
 from sennit.ranks import ALONE, Ranks
+from sennit.training.pulse import LOST_RANK_FIX, Pulse
 from sennit.training.settings import TrainerSettings
 
 _PATIENT = timedelta(days=30)
 _START_SECONDS = 300
-_BEAT_SECONDS = 1.0
-_LOOK = (
-    "read that rank's own output first: look for an error, a kill for memory (dmesg), a failing GPU or slow storage. "
-    "The same command resumes from the last checkpoint. If steps are just slow, raise trainer.timeout."
-)
 
 
 def is_launched() -> bool:
@@ -35,8 +28,9 @@ def is_launched() -> bool:
 
 
 def require_agreement(trainer: TrainerSettings) -> None:
-    """That the settings fit the processes which a launcher has started, if its variables are set."""
+    """Requires the settings to fit the processes that a launcher has started, if its variables are set."""
     if "RANK" not in os.environ:
+        _require_no_other_tasks()
         return
     if not is_launched():
         if trainer.nproc > 1:
@@ -50,6 +44,18 @@ def require_agreement(trainer: TrainerSettings) -> None:
             f"has started {local} here already."
         )
         fix = "set trainer.nproc=1 to leave it to the launcher. If there is none, unset RANK and WORLD_SIZE."
+        raise ConfigError("config-value", message, fix)
+
+
+def _require_no_other_tasks() -> None:
+    """Slurm sets this count only in what `srun` starts. SLURM_NTASKS is also set in a job's own script."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if tasks != "1" and os.environ.get("WORLD_SIZE") != "1":
+        message = f"srun has started {tasks} tasks without torchrun, so each would train alone on all of the data."
+        fix = (
+            "start one task on each machine, as `srun --ntasks-per-node=1 torchrun ... -m sennit train`. "
+            "If the tasks are separate runs, each with its own `output`, set WORLD_SIZE=1."
+        )
         raise ConfigError("config-value", message, fix)
 
 
@@ -68,7 +74,7 @@ def _stray(missing: str) -> ConfigError:
 
 
 def launcher() -> str | None:
-    """Names the torchrun process above this one, which stays the same when it restarts its workers."""
+    """Names the launcher above this process, which stays the same when torchrun restarts its workers."""
     if not is_launched():
         return None
     parent = psutil.Process(os.getppid())
@@ -77,6 +83,7 @@ def launcher() -> str | None:
 
 @contextmanager
 def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
+    """Joins the other ranks, if there are any. Losing one of them within this is a `rank-lost` error."""
     _require_whole_environment()
     if not is_launched() or os.environ["WORLD_SIZE"] == "1":
         yield ALONE
@@ -84,14 +91,11 @@ def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
     wait, level = timedelta(seconds=timeout), log.level
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, _START_SECONDS))))
     store = dist.PrefixStore(_this_attempt(store, rank, size), store)
-    on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=wait
-    )
+    dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=wait)
     ranks = Ranks(
         rank, size, dist.new_group(backend="gloo", timeout=wait), dist.new_group(backend="gloo", timeout=_PATIENT)
     )
-    pulse = _Pulse(store, ranks, timeout)
+    pulse = Pulse(store, ranks, timeout)
     if rank:
         log.setLevel(logging.ERROR)
     try:
@@ -100,115 +104,31 @@ def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
-        raise SennitError("rank-lost", pulse.explain(error), _LOOK) from error
+        raise SennitError("rank-lost", pulse.explain(error), LOST_RANK_FIX) from error
     finally:
         pulse.stop()
         log.setLevel(level)
     dist.destroy_process_group()
 
 
-def _this_attempt(store: Any, rank: int, size: int) -> str:
-    """A name that only the live processes share. After a restart, torchrun's store still holds dead ones' addresses."""
-    own, deadline = uuid.uuid4().hex, time.monotonic() + _START_SECONDS
+def backend_for(device: torch.device) -> str:
+    """torch for Windows has no NCCL. There gloo carries a GPU's tensors too, through the host."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+
+
+def _this_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """Returns a name that only the live processes share. After a restart, the store holds dead ones' addresses too."""
+    token, deadline = uuid.uuid4().hex, time.monotonic() + _START_SECONDS
     if rank:
-        store.set(f"sennit/hello/{rank}", own)
-        name = store.get(f"sennit/reply/{own}").decode()
+        store.set(f"sennit/hello/{rank}", token)
+        name = store.get(f"sennit/reply/{token}").decode()
         store.add(f"sennit/joined/{name}", 1)
         return name
-    while store.add(f"sennit/joined/{own}", 0) < size - 1:
+    while store.add(f"sennit/joined/{token}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise SennitError("rank-lost", "not all ranks have started.", "check --nnodes, and each machine's output.")
         for other in range(1, size):
             if store.check([f"sennit/hello/{other}"]):
-                store.set(f"sennit/reply/{store.get(f'sennit/hello/{other}').decode()}", own)
+                store.set(f"sennit/reply/{store.get(f'sennit/hello/{other}').decode()}", token)
         time.sleep(0.02)
-    return own
-
-
-class _Pulse:
-    """Each rank says every second that it lives and where it is, and ends the run if its neighbour stops saying so."""
-
-    def __init__(self, store: Any, ranks: Ranks, timeout: float) -> None:
-        self._store, self._ranks, self._timeout = store.clone(), ranks, timeout
-        self._stopping, self._parent = threading.Event(), os.getppid()
-        self._beat(0)
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
-
-    def _beat(self, count: int) -> None:
-        frame: Any = sys._current_frames()[threading.main_thread().ident or 0]
-        files = []
-        while frame:
-            files.append(frame.f_code.co_filename.replace("\\", "/"))
-            frame = frame.f_back
-        is_waiting = any("/torch/distributed/" in file or "/nn/parallel/" in file for file in files[:6])
-        state = (
-            "waiting"
-            if is_waiting
-            else "loading data"
-            if any("/sennit/data/" in file for file in files)
-            else "computing"
-        )
-        self._store.set(f"pulse/{self._ranks.rank}", f"{count}|{socket.gethostname()}, process {os.getpid()}|{state}")
-
-    def _of(self, rank: int) -> list[str]:
-        key = f"pulse/{rank}"
-        return self._store.get(key).decode().split("|") if self._store.check([key]) else ["", "not started", ""]
-
-    def _run(self) -> None:
-        neighbour = (self._ranks.rank + 1) % self._ranks.size
-        heard, since, count = "", time.monotonic(), 0
-        with suppress(RuntimeError):  # The store has gone, and the next collective will say so.
-            while not self._stopping.wait(_BEAT_SECONDS):
-                self._beat(count := count + 1)
-                beat, where, _ = self._of(neighbour)
-                heard, since = beat, since if beat == heard else time.monotonic()
-                if os.getppid() != self._parent:
-                    os._exit(1)  # Its launcher was killed, so nothing would ever stop it.
-                if time.monotonic() - since > self._timeout:
-                    message = f"rank {neighbour} ({where}) has shown no sign of life for {self._timeout:g} s."
-                    print(Finding("rank-lost", "error", message, _LOOK), file=sys.stderr, flush=True)
-                    os._exit(1)
-
-    def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join(2 * _BEAT_SECONDS)
-
-    def explain(self, error: RuntimeError) -> str:
-        self.stop()
-        if "time" not in first_line(error).lower():
-            return f"rank {self._ranks.rank} lost its connection to another rank, which has crashed or been killed."
-        others = []
-        with suppress(RuntimeError):
-            states = {rank: self._of(rank) for rank in range(self._ranks.size) if rank != self._ranks.rank}
-            others = [
-                f"rank {rank} ({where}) was {state}" for rank, (_, where, state) in states.items() if state != "waiting"
-            ]
-        stalled = f" Last heard, {'; '.join(others[:4])}." if others else ""
-        return f"rank {self._ranks.rank} waited {self._timeout:g} s for another rank, which has stalled.{stalled}"
-
-
-def launch(count: int, arguments: list[str]) -> None:
-    """Run `sennit ARGUMENTS` in `count` processes on this machine, through torchrun's own launcher."""
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    place = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    config = LaunchConfig(1, 1, count, run_id=uuid.uuid4().hex, max_restarts=0, monitor_interval=0.1, **place)  # type: ignore[arg-type]
-    threads = os.environ.get("OMP_NUM_THREADS")
-    os.environ["OMP_NUM_THREADS"] = threads or str(max(1, torch.get_num_threads() // count))
-    try:
-        elastic_launch(config, sys.executable)("-m", "sennit", *arguments)
-    except SignalException as error:
-        raise Interrupted("interrupted", "the run was stopped.", "the same command resumes it.") from error
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, with the message above"
-        lost = SennitError("rank-lost", f"rank {rank} {how}.", _LOOK if failure.exitcode < 0 else "")
-        lost.exit_status = max(1, failure.exitcode)
-        raise lost from error
-    finally:
-        if threads is None:
-            del os.environ["OMP_NUM_THREADS"]
+    return token

@@ -48,7 +48,7 @@ class TrainerSettings(Settings):
     """Processes on this machine, one for each GPU."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     timeout: Annotated[float, Field(gt=0)] = 600
-    """Seconds that ranks wait for one that has died or stalled."""
+    """Seconds that ranks wait for one that has died or stalled, and that those of `nproc` get to save when stopped."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
     compile: bool = False

@@ -18,14 +18,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from sennit.data.cache import folders
+from sennit.data.cache import folders, machines
 from sennit.data.cache.versions import Kind
 from sennit.errors import Place, warn
 
-_KEYS_IN_A_QUERY = 500
 _ROOM_STEP = 256 << 20
 _ALIGNMENT = 64
-_INDEX = "index.sqlite"
 
 
 class Store:
@@ -37,11 +35,13 @@ class Store:
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._writable = True
+        self._index_path = self.path / machines.index_name(self.path.parent)
         self._forget()
 
     def _forget(self) -> None:
         self._index: sqlite3.Connection | None = None
         self._index_file: int | None = None
+        self._others = machines.OtherIndexes(self._index_path)
         self._maps: dict[str, mmap.mmap] = {}
         self._segment = f"{uuid.uuid4().hex[:12]}.bin"
         self._room = 0
@@ -111,7 +111,7 @@ class Store:
     def _is_gone(self) -> bool:
         """Tells whether the index on disk is not the one that is open."""
         try:
-            return (self.path / _INDEX).stat().st_ino != self._index_file
+            return self._index_path.stat().st_ino != self._index_file
         except OSError:
             return True
 
@@ -123,19 +123,19 @@ class Store:
                 raise OSError("the cache is at its size limit")
         self._room -= size
 
-    def _look_up(self, keys: Sequence[str]) -> list[tuple[str, str, int, int, str, int]]:
+    def _look_up(self, keys: Sequence[str]) -> list[machines.Row]:
         rows = []
         with self._held():
             try:
-                for start in range(0, len(keys), _KEYS_IN_A_QUERY):
-                    some = keys[start : start + _KEYS_IN_A_QUERY]
-                    query = f"SELECT * FROM arrays WHERE key IN ({','.join('?' * len(some))})"
-                    rows += self._connect().execute(query, some).fetchall()
+                rows = machines.rows_for(self._connect(), keys) if keys else []
             except (OSError, sqlite3.OperationalError):
                 self._index = None
             except sqlite3.DatabaseError:
                 self._forget()
                 folders.discard(self.path)
+            found = {row[0] for row in rows}
+            if missing := [key for key in keys if key not in found]:
+                rows += self._others.rows_for(missing)
         return rows
 
     def _connect(self) -> sqlite3.Connection:
@@ -143,8 +143,8 @@ class Store:
             self._forget()
         if self._index is None:
             folders.claim(self.path)
-            index = sqlite3.connect(self.path / _INDEX, timeout=60, check_same_thread=False)
-            self._index_file = (self.path / _INDEX).stat().st_ino
+            index = sqlite3.connect(self._index_path, timeout=60, check_same_thread=False)
+            self._index_file = self._index_path.stat().st_ino
             index.execute("PRAGMA synchronous = OFF")
             index.execute(
                 "CREATE TABLE IF NOT EXISTS arrays "

@@ -38,6 +38,8 @@ class PackedBody:
         """The route for each kind of batch that has been met."""
         self.why_padded: str | None = None
         """What stood in the way of packing in the first trial."""
+        self.shares_prefixes = True
+        """False makes rows that begin alike cost what any others would."""
         self._fastest, self.ranks = Route.PADDED, ALONE
         self._told: set[bool] = set()
         positions = getattr(body.config, "max_position_embeddings", None) or 0
@@ -108,7 +110,7 @@ class PackedBody:
         self._tell(verdict, kind)
 
     def _route(self, kind: Kind, rows: Rows) -> Route:
-        route = self.verdicts[kind]
+        route = self.verdicts[kind] if self.shares_prefixes else max(self.verdicts[kind], Route.PACKED)
         return route if route <= Route.PACKED or rows.pads_right else Route.ALONE  # No trial pads on the left.
 
     def _run(self, rows: Rows, kind: Kind | None, route: Route) -> Outputs:
