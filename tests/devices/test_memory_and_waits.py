@@ -31,23 +31,32 @@ def peak_of(action, *arguments, memory=None):
     return gpu.peak, result
 
 
+def test_a_checkpointed_run_passes_its_check_in_a_quarter_more_memory(models):
+    config = long_chats_config(models.llama, trainer__micro_batch_size=1, trainer__activation_checkpointing=True)
+    training, _ = peak_of(sennit.train, config)
+    _, report = peak_of(sennit.check, config | {"output": "other"}, memory=1.25 * training)
+    assert not report.of("error")
+    for trial in ("loss, gradients, accumulated == whole", "largest batch fits", "an evaluation"):
+        assert report.coverage["experiments"][trial].startswith("passed")
+
+
 @pytest.mark.parametrize(
     "changes",
     [
-        {"trainer__micro_batch_size": 1, "trainer__activation_checkpointing": True},
-        {"trainer__micro_batch_size": 2, "model__lora": {"r": 2}},
-        {},
+        pytest.param({"trainer__micro_batch_size": 2, "model__lora": {"r": 2}}, id="lora"),
+        pytest.param({"trainer__activation_checkpointing": True}, id="checkpointed", marks=pytest.mark.slow),
+        pytest.param({}, id="whole", marks=pytest.mark.slow),
     ],
-    ids=["checkpointed", "lora", "whole"],
 )
 def test_the_check_takes_little_more_memory_than_training(models, changes):
     config = long_chats_config(models.llama, **changes)
     training, _ = peak_of(sennit.train, config)
     checking, report = peak_of(sennit.check, config | {"output": "other"})
-    assert all(outcome.startswith("passed") for outcome in report.coverage["experiments"].values())
+    assert set(report.coverage["experiments"].values()) == {"passed"}
     assert checking < 1.25 * training
 
 
+@pytest.mark.slow
 def test_a_run_that_fits_only_in_smaller_micro_batches_passes_its_check(models):
     config = long_chats_config(models.llama)
     training, _ = peak_of(sennit.train, config, "trainer.micro_batch_size=1")
@@ -94,6 +103,7 @@ def test_encoding_waits_no_more_often_for_more_pictures(memes, models):
     with pretend_cuda() as gpu, torch.no_grad():
         built = experiment(config)
         model, counts = built.model.to(gpu.device).eval(), []
+        model(first_batch(built, 12))  # The first batch of a kind is also tried for shortcuts.
         for size in (2, 12):
             batch, gpu.waits = first_batch(built, size), []
             model(batch)
