@@ -69,11 +69,14 @@ def test_under_fsdp_the_check_runs_what_fits_on_one_device(models):
     config = long_chats_config(models.llama, trainer__strategy="fsdp", trainer__micro_batch_size=2)
     outcomes = peak_of(sennit.check, config)[1].coverage["experiments"]
     assert [name for name, outcome in outcomes.items() if outcome != "passed"] == ["largest batch fits"]
-    _, report = peak_of(sennit.check, config, memory=20_000)
+    _, report = peak_of(sennit.check, config, "trainer.nproc=8", memory=80_000)  # The weights take 116,000 bytes.
     assert not report.of("error")
     assert report.coverage["experiments"] == {"all": "skipped: the whole model does not fit on one device"}
-    _, unsharded = peak_of(sennit.check, long_chats_config(models.llama), memory=20_000)
-    assert [finding.code for finding in unsharded.of("error")] == ["out-of-memory"]
+
+
+def test_weights_that_do_not_fit_are_named_as_the_cause(memes):
+    _, report = peak_of(sennit.check, grid.on_gpu(classify_config(memes)), memory=2000)
+    assert ["weights" in finding.message for finding in report.of("error")] == [True]
 
 
 def test_the_loader_stays_on_its_gpu_and_sends_one_step_ahead(memes, monkeypatch):
