@@ -21,7 +21,8 @@ from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Skipped
 from sennit.data.loading.workers import Work, in_this_process
 from sennit.data.sample import Sample
-from sennit.data.sampling.order import Order, WeightedOrder
+from sennit.data.sampling.mixing import WeightedOrder
+from sennit.data.sampling.order import Order
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
 from sennit.data.sources.views import View, require_columns

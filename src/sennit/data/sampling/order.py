@@ -4,8 +4,6 @@ A billion shuffled ids would fill 8 GB. A Feistel network gives any one of them 
 """
 
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 
@@ -105,9 +103,3 @@ class Order:
             inside = windows == window
             mixed[inside] = first + permuted(positions[inside] - first, end - first, number(key, window))
         return mixed
-
-
-def __getattr__(name: str) -> Any:
-    if name == "WeightedOrder":
-        return import_module("sennit.data.sampling.mixing").WeightedOrder
-    raise AttributeError(name)
