@@ -1,4 +1,7 @@
-"""What ties a prediction to its row: the row's id, else the name of its media file, else its line."""
+"""What ties a prediction to its row: the row's id, else the name of its media file, else its line.
+
+A file or its id may stand for several segments, so those also carry their times.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,9 +11,9 @@ from itertools import islice
 from typing import Any
 
 from sennit.config.settings import as_list
-from sennit.data.columns import Record, match
+from sennit.data.columns import Record, find, match
 from sennit.data.fields.base import Field
-from sennit.data.fields.protocols import NamesFiles
+from sennit.data.fields.protocols import NamesFiles, ReadsSegments
 from sennit.data.sample import Sample
 from sennit.data.sources.objects import HeldRows
 from sennit.data.sources.streams import Placed, Stream
@@ -28,6 +31,7 @@ class Identities:
         """`targets` are the columns of the labels, which may look like ids."""
         self._source, self._targets = source, targets
         self._media = [field for field in fields.values() if isinstance(field, NamesFiles)]
+        self._segmented = [field for field in fields.values() if isinstance(field, ReadsSegments)]
         self._has_lines = bool(source.settings.path)
         self._replay: Iterator[Placed] | None = None
         self._replayed = 0
@@ -39,11 +43,20 @@ class Identities:
             return self._line(sample.place)
         ids = self._ids(record)
         if any(_is_own_id(column) and value is not None and str(value).strip() for column, value in ids.items()):
-            return ids
+            return ids | self._times(record)
         # An id such as user_id belongs to something else, which several rows may share.
         names = self._file_names(sample)
         shown = redacted_tree(names)
-        return ids | shown | ({} if names and shown == names else self._line(sample.place))
+        line = {} if names and shown == names else self._line(sample.place)
+        return ids | shown | self._times(record) | line
+
+    def _times(self, record: Record) -> dict[str, Any]:
+        times = {}
+        for field in self._segmented:
+            for column in field.segment_columns():
+                with suppress(BadSample):
+                    times[column] = find(record, column)
+        return times
 
     def of_streamed(self, number: int) -> dict[str, Any]:
         """Identifies a row that failed, which a stream no longer holds. Files are read again, once for all of them."""

@@ -95,6 +95,12 @@ class NamesFiles(Protocol):
 
 
 @runtime_checkable
+class ReadsSegments(Protocol):
+    def segment_columns(self) -> list[str]:
+        """Lists the columns that say which part of a file a row means. Each prediction repeats them."""
+
+
+@runtime_checkable
 class HasGroups(Protocol):
     def group(self, sample: Sample) -> str:
         """Returns what keeps rows on one side of a split. It holds no folder, so that the data can be moved."""

@@ -4,7 +4,8 @@ import av
 import numpy as np
 import pytest
 
-from sennit.data import AudioField, Loader, VideoField
+from sennit.api.identifying import Identities
+from sennit.data import AudioField, Loader, Sample, VideoField, read
 from tests.data.fields.clips.clip_files import RATE, number_of, numbered, write
 from tests.helpers import refused
 
@@ -191,3 +192,21 @@ def test_a_second_clip_column_is_named(caplog):
     write("a.mp4", range(3))
     batch_of([{"left": "a.mp4", "right": "a.mp4"}], video=VideoField(["left", "right"], size=8))
     assert "`column[1]`" in caplog.text
+
+
+def test_an_end_far_past_the_clip_is_named_as_it_was_written(caplog):
+    write("a.mp4", range(20))
+    assert numbers("a.mp4", 2, 0, 2.5) == numbers("a.mp4", 2)
+    assert not caplog.text
+    assert numbers("a.mp4", 2, 0, 1500) == numbers("a.mp4", 2)
+    assert "from 0 s to 1500 s is cut short" in caplog.text
+    assert "from 500 s to 1500 s" in refused("clip-window", numbers, "a.mp4", 2, 500, 1500).message
+
+
+@pytest.mark.parametrize("column", ["video", "video_id"])
+def test_the_predictions_for_segments_carry_their_times(column):
+    rows = [{column: "a.mp4", "from": start, "to": start + 1} for start in (0, 1)]
+    source = read(rows)
+    identities = Identities(source, {"video": VideoField(column=column, start="from", end="to")}, [])
+    found = [identities.of(Sample(row, source, row)) for row in (0, 1)]
+    assert [list(identity.values()) for identity in found] == [list(row.values()) for row in rows]

@@ -10,9 +10,12 @@ from sennit.data.fields.base import Field, FieldSettings
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, ConfigError, quote
+from sennit.errors import BadSample, ConfigError, quote, warn
 
 _SHARED = ("start", "end", "seconds")
+_ROUNDING, _SHARE_OF_ROUNDING = 1.0, 0.05
+"""By this many seconds, or this share of a segment, an end may pass the clip's without a word."""
+_TIMES_FIX = "correct the row's start and end, which are in seconds or h:mm:ss, and check that the file is whole."
 
 
 class WindowSettings(MediaSettings):
@@ -28,8 +31,13 @@ class TimedField(MediaField):
     Settings: ClassVar[type[FieldSettings]] = WindowSettings
     settings: WindowSettings
 
+    _has_told_of_a_cut = False
+
+    def segment_columns(self) -> list[str]:
+        return [column for column in (self.settings.start, self.settings.end) if column]
+
     def columns(self) -> list[str]:
-        return super().columns() + [column for column in (self.settings.start, self.settings.end) if column]
+        return super().columns() + self.segment_columns()
 
     def media(self, sample: Sample) -> Media:
         return Media.of(self.values(sample)[0], sample.folder)
@@ -56,13 +64,19 @@ class TimedField(MediaField):
                 self.settings = self.settings.changed(**stated)
 
     def window(self, sample: Sample, media: Media, duration: float) -> tuple[float, float]:
-        start, end = (
-            _seconds(sample, self.settings.start, 0),
-            min(_seconds(sample, self.settings.end, duration), duration),
-        )
+        """Returns the seconds that a sample takes of a clip. A row's end that lies past the clip's is cut to it."""
+        start, stated_end = _seconds(sample, self.settings.start, 0), _seconds(sample, self.settings.end, duration)
+        end = min(stated_end, duration)
         if not 0 <= start < end:
-            message = f"{media} lasts {duration:.2f} s, and has nothing from {start:g} s to {end:g} s."
-            raise BadSample("clip-window", message, "correct the row's start and end.")
+            until = f" to {stated_end:g} s" if self.settings.end else ""
+            message = f"{media} lasts {duration:.2f} s, and has nothing from {start:g} s{until}."
+            raise BadSample("clip-window", message, _TIMES_FIX)
+        if stated_end - end > max(_ROUNDING, _SHARE_OF_ROUNDING * (end - start)) and not self._has_told_of_a_cut:
+            self._has_told_of_a_cut = True
+            message = (
+                f"{media} lasts {duration:.2f} s, so the segment from {start:g} s to {stated_end:g} s is cut short."
+            )
+            warn("clip-window", f"{message} Other rows may be too.", _TIMES_FIX, sample.place)
         seconds = self.settings.seconds or end - start
         spare = end - start - seconds
         if spare <= 0:
