@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sennit import BadSample
-from sennit.data import AnswersField, ArrayField, LabelField, Loader, read
+from sennit.data import AnswersField, ArrayField, LabelField, Loader, Sample, read
 from sennit.data.cells import parse_list, parse_number
 from sennit.errors import listener
 from tests.helpers import refused
@@ -86,6 +86,8 @@ def test_any_amount_survives_any_notation(cents, marks):
         (["1,234", "2.5"], {}, [1234, 2.5]),
         (["1.234", "2,5"], {}, [1234, 2.5]),
         (["1 234", "2,5"], {}, [1234, 2.5]),
+        (["1 234", "987"], {}, [1234, 987]),
+        (["1 234", "12 500.5"], {"decimal": "."}, [1234, 12500.5]),
         (["1.234", "7"], {"decimal": ","}, [1234, 7]),
         (["1,234", "7"], {"decimal": ".", "stream": True}, [1234, 7]),
     ],
@@ -97,6 +99,18 @@ def test_the_column_or_the_setting_decides_an_ambiguous_number(values, options, 
 def test_an_ambiguous_number_names_the_setting():
     loader = Loader(column(["1,234", "7"]), {"x": ArrayField()}, 2, max_bad_rows=0)
     assert "`decimal`" in refused("number-ambiguous", list, loader).fix
+
+
+def test_a_column_that_may_hold_numbers_or_lists_is_named():
+    assert loaded(column(["640 480", "1 234"]), ArrayField(), "x", "x") == (
+        [[640, 480], [1, 234]],
+        ["number-ambiguous"],
+    )
+
+
+@pytest.mark.parametrize(("second", "shape"), [("3 4", None), ("3 400", [2])])
+def test_numbers_with_spaces_are_a_list_among_lists(second, shape):
+    assert loaded(column(["1 234", second]), ArrayField(shape=shape), "x", "x")[0][0] == [1, 234]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +150,47 @@ def test_printed_lists_are_also_answers_and_can_be_exploded():
     Loader(rows, {"answers": field})
     assert field.names == ["no", "yes"]
     assert [row["answers"] for row in read(rows, explode="answers")] == ["yes", "yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        (["[red]", "[red, wool]", "[blue, wool]", "[]"], {}),
+        (["{'red'}", "{'red', 'wool'}", "{'blue', 'wool'}", "set()"], {}),
+        (["{red}", "{red,wool}", "{blue,wool}", "{}"], {"multi": True}),
+        (["[red]", "[red|wool]", "blue|wool", ""], {"separator": "|"}),
+    ],
+)
+def test_a_list_of_one_label_is_a_list_among_lists(cells, options):
+    assert labels(cells, **options) == labels(TAGS)
+
+
+def test_brackets_are_part_of_a_name_in_other_columns():
+    assert labels(["[removed]", "kept"]) == (["[removed]", "kept"], [0, 1], [])
+    assert labels([["[UNK]"], ["[UNK]", "a"]])[0] == ["[UNK]", "a"]
+    assert labels(["{red}", "{red,wool}"])[2] == ["label-combined"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_doubted"),
+    [
+        *((["cat", "dog", cell], True) for cell in ("#N/A", "NaN", "nan", "NULL", "#DIV/0!", "<NA>", "\\N")),
+        (["0", "1", "NA"], True),
+        (["Casual", "NA", "None"], False),
+    ],
+)
+def test_a_label_that_stands_for_no_value_is_named(cells, is_doubted):
+    assert labels(cells)[2] == ["label-placeholder"] * is_doubted
+    assert labels(cells, names=cells)[2] == []
+
+
+def test_the_fix_for_such_labels_drops_their_rows():
+    findings, rows = [], [{"label": cell} for cell in ("cat", "#N/A", "dog", "NULL")]
+    token = listener.set(findings.append)
+    Loader(rows, {"label": LabelField()})
+    listener.reset(token)
+    where = json.loads(findings[0].fix.split("`")[1].removeprefix("where: "))
+    assert list(read(rows, where=where)) == rows[::2]
 
 
 def test_lists_without_quotes_can_be_exploded():
@@ -214,3 +269,13 @@ def test_labels_that_are_no_classes_get_a_warning(values, codes):
 
 def test_stated_names_settle_the_doubt():
     assert labels([0.5, 1.5, 2.5, 3.5], names=[0.5, 1.5, 2.5, 3.5])[2] == []
+
+
+@pytest.mark.parametrize(("scored", "count"), [(["a", "A"], 1), (["c", "d"], 0)])
+def test_a_scored_split_with_one_label_is_named_as_a_split(scored, count):
+    field = LabelField(column="label", names=["a", "b"])
+    field.fit([], None)
+    source = read([{"label": label} for label in scored])
+    survey = field.survey(Sample(row, source, row) for row in range(2))
+    messages = [found.message for found in field.review(survey, source, False) if found.code == "label-single"]
+    assert ["that this split takes" in message for message in messages] == [True] * count

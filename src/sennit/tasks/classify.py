@@ -45,8 +45,11 @@ class Classify(Task):
         self.labels = self.fields_of(LabelField, "label: {column: category}", most=None)
         for name, field in self.labels.items():
             if len(field.names) < 2 and not field.settings.multi:
-                message = f"the only label is {quote(field.names[0])}, so there is nothing to tell apart."
-                raise SennitError("label-single", message, f"check data.fields.{name}.column and the source's `where`.")
+                message = (
+                    f"the training split's only label is {quote(field.names[0])}, so there is nothing to tell apart."
+                )
+                fix = f"check data.fields.{name}.column, the source's `where`, and whether a share took the other rows."
+                raise SennitError("label-single", message, fix)
         if _ignores_threshold(settings, self.labels):
             if type(self) is Classify:
                 raise ConfigError("config-value", *_threshold_problem(settings))

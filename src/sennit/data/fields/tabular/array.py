@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,8 @@ from sennit.data.fields.protocols import Survey
 from sennit.data.io.media import Media
 from sennit.data.io.pickles import load_npy
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, quote
+from sennit.data.sources.base import Source
+from sennit.errors import BadSample, Finding, quote
 
 _SURVEYED = 2000
 _NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
@@ -38,15 +40,17 @@ class ArrayField(MediaField):
 
     settings: Settings
 
-    def _read(self, sample: Sample) -> np.ndarray:
+    def _read(self, sample: Sample, lists_if_unclear: bool = True) -> np.ndarray:
+        """`lists_if_unclear` decides for cells such as "10 200" while the field has no shape that does."""
         what = f"field {quote(self.name)}"
         values = self.values(sample) if self.settings.path else [sample[column] for column in self.columns()]
         columns = [self.name] * len(values) if self.settings.path else self.columns()
+        shape = self.settings.shape
+        holds_lists = lists_if_unclear if shape is None else len(shape) > (len(values) > 1)
         try:
             with np.errstate(over="ignore"):
-                parts = [
-                    np.asarray(_numbers(value, column, sample)) for value, column in zip(values, columns, strict=True)
-                ]
+                pairs = zip(values, columns, strict=True)
+                parts = [np.asarray(_numbers(value, column, sample, holds_lists)) for value, column in pairs]
                 array = (parts[0] if len(parts) == 1 else np.stack(parts)).astype(np.float64)
                 require_finite(array.astype(np.float32), what)
                 whole = len(parts) == 1 and parts[0].dtype.kind in "iu"
@@ -59,14 +63,30 @@ class ArrayField(MediaField):
         return self.settings.shape is None
 
     def survey(self, samples: Iterable[Sample]) -> Survey:
-        shapes = []
-        for sample, _ in zip(samples, range(_SURVEYED), strict=False):
+        """Returns the shapes of the first rows. Those that may be one number or a list are kept apart."""
+        shapes, unclear_shapes, unclear_rows = [], [], []
+        for sample in islice(samples, _SURVEYED):
             with suppress(BadSample):
-                shapes.append(self._read(sample).shape)
-        return shapes
+                if self._is_unclear(sample):
+                    unclear_shapes.append(self._read(sample, not sample.source.notation.decimal).shape)
+                    unclear_rows.append(sample.row)
+                else:
+                    shapes.append(self._read(sample).shape)
+        return {"shapes": shapes, "unclear_shapes": unclear_shapes, "unclear_rows": unclear_rows}
+
+    def _is_unclear(self, sample: Sample) -> bool:
+        columns = [] if self.settings.path else self.columns()
+        return any(_may_be_either(sample[column], column, sample.source) for column in columns)
+
+    def review(self, survey: Survey, source: Source, training: bool) -> Iterable[Finding]:
+        if training and survey["unclear_rows"] and not survey["shapes"] and not source.notation.decimal:
+            message = f'field {quote(self.name)} has only cells such as "1 234", which are read as lists of numbers.'
+            fix = "if each is one number, set the source's `decimal`. If they are lists, state the field's `shape`."
+            yield Finding("number-ambiguous", "warning", message, fix, *source.place(survey["unclear_rows"][0]))
 
     def fit(self, surveys: list[Survey], example: Sample | None) -> None:
-        shapes = [tuple(shape) for survey in surveys for shape in survey]
+        kind = "shapes" if any(survey["shapes"] for survey in surveys) else "unclear_shapes"
+        shapes = [tuple(shape) for survey in surveys for shape in survey[kind]]
         if self.settings.shape is None and shapes:
             usual = max(dict.fromkeys(shapes), key=shapes.count)
             # A few rows of another width are mistakes. Many are a length that varies.
@@ -86,16 +106,21 @@ class ArrayField(MediaField):
         return {self.name: array, **mask}
 
 
-def _numbers(value: Any, column: str, sample: Sample) -> Any:
+def _numbers(value: Any, column: str, sample: Sample, holds_lists: bool) -> Any:
     if not isinstance(value, str) or value.strip().lower().endswith(".npy"):
         return load_npy(Media.of(value, sample.folder).read()) if isinstance(value, str | bytes | Media) else value
     text = value.strip()
     if text.startswith("["):  # A program printed it, with decimal points.
         return json.loads(text) if "," in text else [float(word) for word in text.strip("[]").split()]
     words = re.findall(r"[^ \t\r\n]+", text)
-    # "1 234,5" and "12 €" are one number. "10 200" is two, unless the column writes decimal commas.
-    is_list = all(re.fullmatch(r"[-+.\deE]+", word) for word in words)
-    if len(words) > 1 and readings(text) and (not is_list or sample.source.has_decimal_commas(column)):
+    if len(words) > 1 and readings(text) and not (holds_lists and _may_be_either(text, column, sample.source)):
         words = [text]
     numbers = [float(word) if word.lower() in _NOT_FINITE else sample.source.number_in(word, column) for word in words]
     return numbers[0] if len(numbers) == 1 else numbers
+
+
+def _may_be_either(cell: object, column: str, source: Source) -> bool:
+    """Tells whether a cell may be one number or several, as "10 200" may. "1 234,5" and "12 €" are one."""
+    if not isinstance(cell, str) or not re.fullmatch(r"[-+.\deE]+( [-+.\deE]+)+", cell.strip()):
+        return False
+    return bool(readings(cell)) and not source.has_decimal_commas(column)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import numpy as np
 import pydantic
 
-from sennit.data.cells import as_items
+from sennit.data.cells import as_items, listed_items
 from sennit.data.columns import as_text, comparable
 from sennit.data.fields.base import Field, FieldSettings, Item
 from sennit.data.fields.protocols import Survey, Tally
@@ -51,7 +51,11 @@ class AnswersField(Field):
 
     def _answers_in(self, cell: Any) -> list[Any]:
         is_known = isinstance(cell, str) and (self.settings.literal or (self.is_fitted and cell in self._numbers))
-        return [cell] if is_known else as_items(cell)
+        if is_known:
+            return [cell]
+        return (
+            listed_items(cell) if isinstance(cell, str) and cell.startswith("[") else as_items(cell)
+        )  # "(3, 4)" is one answer.
 
     def needs_survey(self) -> bool:
         return self.settings.names is None

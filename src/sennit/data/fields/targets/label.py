@@ -10,11 +10,12 @@ import pydantic
 
 from sennit.batch import IGNORE
 from sennit.config.settings import invalid
-from sennit.data.cells import as_items
+from sennit.data.cells import as_items, unbracketed
 from sennit.data.columns import as_text, comparable, match
 from sennit.data.fields.base import Field, FieldSettings, Item
 from sennit.data.fields.protocols import Survey
 from sennit.data.fields.targets import label_review
+from sennit.data.fields.targets.label_lists import with_lists_opened
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.errors import BadSample, ConfigError, Finding, SennitError, listing, quote
@@ -99,17 +100,25 @@ class LabelField(Field):
             return [column for column in columns if _is_true(sample[column], column)]
         cell = sample[columns[0]]
         items = [cell] if self._is_printed_name(cell) else as_items(cell)
-        if self.settings.separator and items == [cell] and isinstance(cell, str):
-            items = cell.split(self.settings.separator)
+        if isinstance(cell, str) and items == [cell]:
+            items = self._split(cell)
         if any(isinstance(item, list | dict) for item in items):
             raise BadSample("cell-type", f"column {quote(columns[0])} is {quote(cell)}.", "name a label in it.")
         texts = [text for item in items if (text := as_text(item))]
         class_names = self._class_names(sample.source)
         return self._named(texts, class_names) if class_names else texts
 
+    def _split(self, cell: str) -> list[str]:
+        """Returns the labels in a text that is no quoted list."""
+        separator = self.settings.separator
+        may_be_list = (self.settings.multi or separator) and not self._is_printed_name(cell)
+        if may_be_list and (items := unbracketed(cell, separator or ",")) is not None:
+            return items
+        return cell.split(separator) if separator else [cell]
+
     def _is_printed_name(self, cell: Any) -> bool:
         """A class may be named as a list is printed, such as the interval "[0, 10]"."""
-        if not isinstance(cell, str) or cell[:1] not in "[({":
+        if not isinstance(cell, str) or not cell.startswith(("[", "(", "{", "set(")):
             return False
         return self.settings.literal or as_text(cell) in (self.settings.names or ())
 
@@ -138,6 +147,7 @@ class LabelField(Field):
 
     def survey(self, samples: Iterable[Sample]) -> Survey:
         labels: dict[str, list[int]] = {}
+        bracketed: dict[str, list[int]] = {}
         vectors: Counter[tuple[int, bool]] = Counter()
         class_names, unlabelled = None, list[int]()
         several = repeating = rows = 0
@@ -156,8 +166,11 @@ class LabelField(Field):
             for item in items:
                 if item in labels or len(labels) < _MOST_LABELS:
                     labels.setdefault(item, [0, sample.row])[0] += 1
+            if len(items) == 1 and items[0] in labels and self._may_be_list(items[0], sample):
+                bracketed.setdefault(items[0], [0, sample.row])[0] += 1
         return {
             "labels": labels,
+            "bracketed": bracketed,
             "rows": rows,
             "several": several,
             "repeating": repeating,
@@ -166,6 +179,13 @@ class LabelField(Field):
             "unlabelled": unlabelled,
             "names_stated": self.settings.names is not None,
         }
+
+    def _may_be_list(self, label: str, sample: Sample) -> bool:
+        """Tells whether a row's one label is its whole cell, and has brackets that only the column can explain."""
+        if len(self.columns()) > 1 or unbracketed(label) is None or self._is_printed_name(label):
+            return False
+        cell = sample[self.columns()[0]]
+        return isinstance(cell, str) and as_text(cell) == label and not self.settings.separator
 
     def unlabelled_rows(self, survey: Survey) -> list[int]:
         return survey["unlabelled"]
@@ -181,6 +201,7 @@ class LabelField(Field):
             multi = is_table or bool(settings.separator) or any(survey["several"] for survey in surveys)
             settings = settings.changed(multi=multi)
         if settings.names is None:
+            surveys = list(map(with_lists_opened, surveys)) if settings.multi else surveys
             class_names = [as_text(name) for survey in surveys for name in survey["class_names"] or ()]
             found = self.columns() if is_table else _names_in(surveys, class_names, settings.literal)
             if not found:
@@ -224,6 +245,7 @@ class LabelField(Field):
         return self._loose.get(_ZERO_DECIMALS.sub("", label), IGNORE) if found is None else found
 
     def review(self, survey: Survey, source: Source, training: bool) -> Iterable[Finding]:
+        survey = with_lists_opened(survey) if self.settings.multi else survey
         return () if self.settings.vector else label_review.review(self, survey, source, training)
 
     def load(self, sample: Sample) -> Item:

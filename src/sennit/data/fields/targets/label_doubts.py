@@ -1,14 +1,19 @@
 """Signs that the labels of a training split are not the classes that they are read as."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sennit.data.cells import readings
+from sennit.data.cells import readings, unbracketed
 from sennit.errors import listing, quote
 
 _FEWEST_SCORES = 4
 _MANY_NUMBERS = 50
+_PLACEHOLDER = re.compile(r"#(N/A|NV|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)|N/A|n/a|NaN|nan|NaT|NULL|null|<NA>|\\N")
+"""What spreadsheets, pandas and databases write for a missing value."""
+_AMONG_NUMBERS = ("na", "none", "-", "?", ".")
+"""These are classes often enough, unless every other label is a number."""
 
 
 class Doubt(NamedTuple):
@@ -22,7 +27,26 @@ class Doubt(NamedTuple):
 
 def doubt_about(counts: Mapping[str, int], key: str) -> Doubt | None:
     """`counts` has the rows of each label, and `key` is the field's place in the config."""
-    return _combined(list(counts), key) or _scores(counts, key)
+    return _bracketed(list(counts), key) or _combined(list(counts), key) or _scores(counts, key)
+
+
+def placeholders_among(labels: list[str]) -> list[str]:
+    """Returns the labels that most likely stand for a missing value."""
+    words = [label for label in labels if not readings(label)]
+    found = [word for word in words if _PLACEHOLDER.fullmatch(word) or word.lower() in _AMONG_NUMBERS]
+    is_numeric = len(found) == len(words) < len(labels)
+    return found if is_numeric else [word for word in found if _PLACEHOLDER.fullmatch(word)]
+
+
+def _bracketed(labels: list[str], key: str) -> Doubt | None:
+    """Finds lists as PostgreSQL prints them, `{red,wool}`. Intervals such as "(0, 10)" are classes."""
+    for label in labels:
+        parts = unbracketed(label) or []
+        if len(parts) > 1 and not any(map(readings, parts)):
+            message = f"holds {quote(label)}, which is read as one class."
+            fix = f"if a cell lists several labels, set {key}.multi: true. If not, state its `names`."
+            return Doubt("label-combined", message, fix, label)
+    return None
 
 
 def _scores(counts: Mapping[str, int], key: str) -> Doubt | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sennit.batch import IGNORE
 from sennit.data.columns import comparable
 from sennit.data.fields.protocols import Survey
-from sennit.data.fields.targets.label_doubts import doubt_about
+from sennit.data.fields.targets.label_doubts import doubt_about, placeholders_among
 from sennit.data.sources.base import Source
 from sennit.errors import Finding, listing, quote
 
@@ -28,9 +28,11 @@ def review(field: "LabelField", survey: Survey, source: Source, training: bool) 
             *source.place(labels[unknown[0]][1]),
             sum(labels[label][0] for label in unknown),
         )
-    if not training and not field.settings.multi and len({field.number(label) for label in labels}) == 1:
-        message = f"column {column} is {listing(labels)} in every row, so scores on this split say little."
-        yield Finding("label-single", "warning", message, "give it rows of each label.", source.name)
+    classes = {comparable(label) if field.number(label) == IGNORE else field.number(label) for label in labels}
+    if not training and not field.settings.multi and len(classes) == 1:
+        message = f"column {column} is {listing(labels)} in every row that this split takes, so its scores say little."
+        fix = "give that split rows of each label. If it is a share of this file, make the share larger."
+        yield Finding("label-single", "warning", message, fix, source.name)
     if training:
         yield from _review_reading(field, survey, source)
 
@@ -44,6 +46,14 @@ def _review_reading(field: "LabelField", survey: Survey, source: Source) -> Iter
             yield Finding("label-spellings", "info", message, fix, *source.place(labels[spellings[1]][1]))
     if survey["names_stated"] or survey["class_names"]:
         return
+    if placeholders := placeholders_among(list(labels)):
+        message = (
+            f"column {column} is {listing(placeholders)}, which usually stands for no value and is read as a class."
+        )
+        where = quote({field.columns()[0]: {"not": placeholders}}, 200)
+        fix = f"drop those rows with the source's `where: {where}`. If it is a class, state {key}.names."
+        count = sum(labels[label][0] for label in placeholders)
+        yield Finding("label-placeholder", "warning", message, fix, *source.place(labels[placeholders[0]][1]), count)
     if doubt := doubt_about({label: count for label, (count, _) in labels.items()}, key):
         place = source.place(labels[doubt.label][1])
         yield Finding(doubt.code, "warning", f"column {column} {doubt.message}", doubt.fix, *place)
