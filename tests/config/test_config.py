@@ -173,6 +173,12 @@ def test_a_root_under_which_nothing_is_read_is_named(root, count):
     assert ["data.root has no effect" in finding.message for finding in findings] == [True] * count
 
 
+def test_no_recipe_has_an_idle_setting_and_a_config_with_one_is_told():
+    assert [finding for name in recipes() for finding in unused_settings(configured(name), None)] == []
+    (finding,) = unused_settings(configured(small_config(data__group_by="text")), None)
+    assert "data.group_by has no effect" in finding.message
+
+
 def test_a_path_with_a_dollar_and_a_brace_stays_a_path(tmp_path):
     Path("sub/${a}").mkdir(parents=True)
     read = settings(BASE.replace("train.csv", "${a}/train.csv") + "output: 'out\\${b}'")

@@ -47,7 +47,9 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
                 causes[*key, "weight"] = "weights share out the steps among several training sources"
     if data.root and config.stated.as_tree()["data"] == data.model_dump(mode="json"):
         causes["root",] = "no source lies under it, and each is read where its path was written"
-    if data.group_by and not any(is_share(getattr(data, split)) for split in config.splits):
+    origin, _ = origin_of(config.tree, ("data", "group_by"))
+    is_from_recipe = origin is not None and str(origin.place).startswith("recipe ")  # It is there for data.val=10%.
+    if data.group_by and not is_from_recipe and not any(is_share(getattr(data, split)) for split in config.splits):
         causes["group_by",] = "no split is a share of train"
     for name, field in data.fields.items():
         stated = {key for key, value in field if value != type(field).model_fields[key].default}
