@@ -64,6 +64,13 @@ def coco():
         )
 
 
+def coco_captions():
+    coco()
+    for path in Path().glob("captions_*.json"):
+        captions = json.loads(path.read_text())
+        write_json(path, captions | {"images": captions["images"][:4]})  # The others have no caption.
+
+
 def fashion():
     lines = [f"{n},{'ab'[n % 2]},a red thing {n}\n" for n in range(20) if picture(f"images/{n}.jpg", seed=n)]
     for split in ("train", "val"):
@@ -97,10 +104,18 @@ def texts():
     write_json("train.json", [{"image": picture(f"{n}.jpg", seed=n), "conversations": talk} for n in N])
 
 
+def tool_calls():
+    call = {"from": "function_call", "value": json.dumps({"name": "paint", "arguments": {}})}
+    rows = [{"conversations": [{"from": "human", "value": f"a {n}"}, call], "tools": [{"name": "paint"}]} for n in N]
+    write_rows("train.jsonl", rows)
+
+
 LAYOUTS = {
+    "tool": tool_calls,
     "hateful": hateful_memes,
     "vqa-v2": vqa_v2,
     "nlvr2": nlvr2,
+    "coco-captions": coco_captions,
     "coco": coco,
     "fashion": fashion,
     "vqa-rad": vqa_rad,
@@ -114,6 +129,8 @@ WHOLE_MODELS = {
     "dolly": "llama",
     "qwen": "qwen2",
     "vlm": "llava",
+    "coco-captions": "llava",
+    "tool": "llama",
 }
 
 

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from sennit.api.examples import examples_of
 from sennit.api.outputs import Output
 from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.config.loading import ConfigLike
@@ -82,6 +83,8 @@ def evaluate(
             engine, result = _evaluated(experiment, split)
         outcome = {"split": split, "rows": len(result.rows), "skipped": len(result.skipped), "metrics": result.metrics}
         outcome["intervals"] = result.intervals
+        if result.answers:
+            outcome |= {"generated": len(result.answers), "examples": examples_of(result.answers, "answer")}
         return outcome | ({"reliance": measure_reliance(experiment, engine, split, result)} if reliance else {})
 
 
@@ -110,8 +113,11 @@ def report(run: str | Path, *overrides: str, output: Path | None = None, trust_c
         guard.apart_from_config(config.stated, config.tree)
         guard.apart_from_run(folder.path)
     experiment = _build(config, ["val", "train"] if "val" in config.splits else ["train"])
-    rows = _evaluated(experiment, "val")[1].rows if "val" in experiment.splits else []
-    return write_report(folder, experiment, rows, output)
+    if "val" not in experiment.splits:
+        return write_report(folder, experiment, [], output)
+    _, result = _evaluated(experiment, "val")
+    examples = examples_of(result.answers, "after", folder.summary().get("examples", ()))
+    return write_report(folder, experiment, result.rows, output, examples)
 
 
 def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> None:

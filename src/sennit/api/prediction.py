@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from sennit import registry
+from sennit.api import captions
 from sennit.api.identifying import Identities
 from sennit.batch import Batch
 from sennit.compat.model import FlatNetwork
@@ -118,8 +119,14 @@ class Predictor:
         if isinstance(rows, list) and not rows:
             return
         source = read([rows] if isinstance(rows, Mapping) and "path" not in rows else rows)
-        samples = Samples([source], self._fields_for(source), training=False)
+        source = captions.with_uncaptioned_images(source, self.fields)
+        fields = self._fields_for(source)
+        if captioner := captions.captioner(fields):
+            source = captions.each_image_once(source, captioner)
+        samples = Samples([source], fields, training=False)
         identities, ranks = Identities(source, samples.variants[0], self._targets), self.ranks
+        if captioner:
+            identities = captions.ImageIdentities(source, captioner)
         workers = 0 if not samples.stream and len(samples) <= batch_size else worker_count("auto")
         if getattr(source, "fingerprint", None):  # A file's features are worth keeping. A single request's are not.
             samples = samples.wrapped(self._through_frozen)
@@ -138,7 +145,7 @@ class Predictor:
                     ):
                         predictions = predict(batch)
                     for sample, prediction in zip(batch.samples, predictions, strict=True):
-                        results[sample.id] = identities.of(sample) | prediction
+                        results[sample.id] = identities.of(sample) | captions.named_for_benchmarks(prediction, fields)
                 for rank_results in ranks.gather(results, patient=True):
                     results |= rank_results
                 yield from (results[number] for number in sorted(results))

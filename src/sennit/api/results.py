@@ -1,4 +1,4 @@
-"""Predictions as files, including those that the Hateful Memes and VQA challenges take."""
+"""Predictions as files, including those that the Hateful Memes, VQA and COCO challenges take."""
 
 import csv
 import json
@@ -23,7 +23,8 @@ def write_results(path: Path, results: Iterable[dict[str, Any]]) -> None:
     elif suffix == ".json":
         rows = list(results)
         is_vqa = any("answer" in row for row in rows) and all(str(row.get("question_id")).isdigit() for row in rows)
-        write_json(path, list(map(_for_evalai, rows)) if is_vqa else rows)
+        is_coco = any("caption" in row and "image_id" in row for row in rows)
+        write_json(path, list(map(_for_evalai if is_vqa else _for_coco, rows)) if is_vqa or is_coco else rows)
     else:
         write_lines(path, results)
 
@@ -32,6 +33,12 @@ def _for_evalai(row: dict[str, Any]) -> dict[str, Any]:
     """It wants an answer to every question."""
     failure = {"error": row["error"]} if "error" in row else {}
     return {"question_id": int(row["question_id"]), "answer": row.get("answer", ""), **failure}
+
+
+def _for_coco(row: dict[str, Any]) -> dict[str, Any]:
+    """It wants a caption for every image."""
+    failure = {"error": row["error"]} if "error" in row else {}
+    return {"image_id": row.get("image_id"), "caption": row.get("caption", ""), **failure}
 
 
 def _write_table(path: Path, rows: list[dict[str, Any]], delimiter: str) -> None:

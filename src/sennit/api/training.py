@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit import registry
-from sennit.api import recording
+from sennit.api import examples, recording
 from sennit.api.outputs import require_inputs_outside
 from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.compat.model import FlatNetwork
@@ -230,6 +230,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
             callback.on_start(folder.path, settings.as_tree(), FlatNetwork.of(model), trainer.state.step)
             started.append(callback)
         _introduce(experiment, trainer)
+        examples.record_untuned_answers(trainer)
         trainer.fit()
         _conclude(experiment, trainer, report)
         status = "finished"
@@ -272,7 +273,12 @@ def _conclude(experiment: Experiment, trainer: Trainer, report: Report) -> None:
         for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
             announce(finding)
 
+    answers = next(iter(results.values())).answers if results else []
+
     def write() -> None:
+        if answers:
+            folder.update(examples=examples.examples_of(answers, "after", folder.summary().get("examples", ())))
+            examples.log_examples(folder.summary()["examples"])
         if folder.summary().get("has_frozen_copy"):
             starting.drop_copy(folder)
             folder.update(has_frozen_copy=False)

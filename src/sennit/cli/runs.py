@@ -44,6 +44,7 @@ def evaluate(
 ) -> None:
     """Print a model's metrics on a split."""
     from sennit.api import inspection
+    from sennit.api.examples import log_examples
     from sennit.reporting.terminal import table
 
     result = inspection.evaluate(target, *overrides or (), split=split, reliance=reliance, trust_code=trust_code)
@@ -53,7 +54,9 @@ def evaluate(
     rows = [(name, float(value), ranges.get(name)) for name, value in result["metrics"].items()]
     for name, effect in result.get("reliance", {}).items():
         rows.append((f"drop with {name} shuffled", effect["drop"], f"{effect['low']:.3f} to {effect['high']:.3f}"))
-    say(f"{result['split']}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out")
+    log_examples(result.get("examples", ()))
+    generated = f"; {plural(result['generated'], 'answer')} generated" if "generated" in result else ""
+    say(f"{result['split']}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out{generated}")
     return say(table(["metric", "value", "95% interval"], rows))
 
 

@@ -20,7 +20,10 @@ from sennit.experiment.splits import has_labels, shares
 Sources = Sequence[Source | Stream]
 
 _ROWS_TRIED_FOR_A_LABEL = 200
-_WHERE_FROM = ("column", "path", "file", "ids", "cache", "prompt", "response", "images", "start", "end", "allow_empty")
+_WHERE_FROM = (
+    *("column", "path", "file", "ids", "cache", "start", "end", "allow_empty"),
+    *("prompt", "prompt_template", "response", "images"),
+)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from sennit.metrics import intervals
 from sennit.metrics.rows import EvaluationRow
 
 Rows = Sequence[EvaluationRow]
+IntervalKind = Literal["wilson", "hanley-mcneil", "bootstrap"] | None
 _INTERVALS = ("wilson", "hanley-mcneil", "bootstrap", None)
 
 
@@ -30,15 +31,21 @@ class Metric:
     """Which way the best model lies, when this is `trainer.monitor`."""
     bounds: tuple[float, float] = (-math.inf, math.inf)
     """The least and the greatest value. An interval ends there."""
-    interval: Literal["wilson", "hanley-mcneil", "bootstrap"] | None = None
+    interval: IntervalKind = None
     """How the 95% interval is made. `wilson` is for a share of `count(rows)`, and `bootstrap` suits any metric."""
     needs: tuple[str, ...] = ()
     """The fields of a row that it reads. A task that does not fill them is refused."""
     of_generated_text: bool = False
     """Whether it scores what a language model writes: `prediction` is then that text, and `target` the references."""
+    of_tool_calls: bool = False
+    """Whether it scores the calls that a model makes: `prediction` is then those, and `target` each reference's."""
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or self.Settings()
+
+    @property
+    def needs_generation(self) -> bool:
+        return self.of_generated_text or self.of_tool_calls
 
     def compute(self, rows: Rows) -> float | None:
         """Returns the value, or None where these rows cannot define it."""

@@ -56,6 +56,8 @@ class EvaluationRow:
     """How many of those it got right."""
     token_loss: float | None = None
     """The sum of their cross-entropies."""
+    stopped: bool | None = None
+    """Whether a generated answer ended by itself."""
     rank: int | None = None
     """The place of the first right candidate in a retrieval, from 1."""
     retrieved: int | None = None

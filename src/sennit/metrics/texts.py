@@ -12,7 +12,7 @@ import numpy as np
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 from sennit.metrics import intervals
-from sennit.metrics.base import Metric, Rows
+from sennit.metrics.base import IntervalKind, Metric, Rows
 from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.words import words
 
@@ -28,7 +28,7 @@ class TextMetric(Metric):
     """Gives each row a few numbers, and combines them. A bootstrap then need not read the texts again."""
 
     bounds = (0, 1)
-    interval = "bootstrap"
+    interval: IntervalKind = "bootstrap"
     needs = ("prediction", "target")
     of_generated_text = True
 

@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +33,17 @@ class _Caption(NamedTuple):
     runs: list[TokenRun] | None
 
 
-def write_report(folder: RunFolder, experiment: Experiment, rows: Rows, path: Path | None = None) -> Path:
-    """Writes the report, and returns its path. `rows` are the best model's on the validation split."""
+def write_report(
+    folder: RunFolder,
+    experiment: Experiment,
+    rows: Rows,
+    path: Path | None = None,
+    examples: Sequence[dict[str, Any]] = (),
+) -> Path:
+    """Writes the report, and returns its path. `rows` are the best model's on the validation split.
+
+    `examples` are prompts with their generated answers, in place of those that the summary has.
+    """
     summary, history = folder.summary(), folder.history()
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -46,6 +56,7 @@ def write_report(folder: RunFolder, experiment: Experiment, rows: Rows, path: Pa
         curves=_curves(history, experiment.settings.trainer.monitor or experiment.task.monitor),
         confusion=_confusion(rows),
         mistakes=_mistakes(experiment, rows),
+        examples=_with_pictures(experiment, examples or summary.get("examples", ())),
         samples=_cards(see_step(experiment, "train", 1, _SAMPLES)),
         skipped=redacted_tree(folder.skipped()),
         most_skipped=_SKIPPED,
@@ -114,6 +125,20 @@ def _mistakes(experiment: Experiment, rows: Rows) -> list[dict[str, Any]]:
         if retrieved is not None:
             card["instead"] = [picture for other in cards([retrieved]) for picture in other["pictures"]]
     return found
+
+
+def _with_pictures(experiment: Experiment, examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    pictures = {}
+    samples = experiment.samples_by_split.get("val", experiment.samples_by_split.get("test"))
+    if samples is not None:
+        ids = [example["sample"] for example in examples if example["sample"] < len(samples)]
+        cards = _cards(SeenStep(0, samples, samples.load(samples.pick(ids)))) if ids else []
+        pictures = {card["id"]: card["pictures"] for card in cards}
+    shown = []
+    for example in redacted_tree(list(examples)):
+        file = Path(example["file"]).name
+        shown.append(example | {"file": file, "pictures": pictures.get(example["sample"], [])})
+    return shown
 
 
 def _cards(step: SeenStep, with_targets: bool = True) -> list[dict[str, Any]]:

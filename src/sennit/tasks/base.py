@@ -23,6 +23,7 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads import HeadSpec
 from sennit.ranks import Ranks
+from sennit.tasks.answer_scoring import AnswerScoring
 
 F = TypeVar("F", bound=Field)
 Outputs = Mapping[str, Any]
@@ -175,13 +176,20 @@ class Task:
         """Builds the metrics that `task.metrics` names."""
         return {_metric_name(settings): build_metric(settings) for settings in self.settings.metrics}
 
+    @cached_property
+    def answer_scoring(self) -> AnswerScoring | None:
+        """Holds the metrics of generated answers, for a task whose `predict` gives a `response` and `stopped`."""
+        return None
+
     def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
         """Measures the rows of a whole split. `losses` has the mean of each loss term over it."""
         if isinstance(self.default_metrics, Mapping):
             metrics = dict(self.default_metrics)
         else:
             metrics = {name: build_metric(component("metric", name)) for name in self.default_metrics}
-        return {name: Measurement.of(name, metric, rows) for name, metric in (metrics | self.added_metrics).items()}
+        awaited = self.answer_scoring.measurements([]) if self.answer_scoring else {}  # They have no values yet.
+        metrics |= {name: metric for name, metric in self.added_metrics.items() if name not in awaited}
+        return {name: Measurement.of(name, metric, rows) for name, metric in metrics.items()} | awaited
 
     def may_measure(self, name: str) -> bool:
         """Says whether a metric that a few rows do not give could appear on a whole split."""

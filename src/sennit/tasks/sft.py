@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any
 
 import pydantic
@@ -16,6 +17,7 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.tokens import Perplexity, TokenAccuracy
 from sennit.models import Network
 from sennit.models.heads import TokenLogits
+from sennit.tasks.answer_scoring import AnswerScoring
 from sennit.tasks.base import Outputs, Task, TrainStep
 from sennit.tasks.router_loss import RouterLoss
 from sennit.tasks.token_loss import report_targets, token_loss, token_rows
@@ -23,6 +25,8 @@ from sennit.tasks.token_loss import report_targets, token_loss, token_rows
 
 class Sft(Task):
     class Settings(Task.Settings):
+        generated_rows: Annotated[int, pydantic.Field(ge=1)] | None = 200
+        """How many prompts of a split are answered, if one of `metrics` scores generated answers. null is all."""
         max_new_tokens: Annotated[int, pydantic.Field(ge=1)] = 256
         """This and the keys below steer `predict`, as in transformers."""
         temperature: Annotated[float, pydantic.Field(ge=0)] = 0.0
@@ -55,9 +59,13 @@ class Sft(Task):
         self._reported: set[str] = set()
         self.generation_options()
 
+    @cached_property
+    def answer_scoring(self) -> AnswerScoring | None:
+        return AnswerScoring.of(self.chat.name, self.added_metrics, self.settings.generated_rows)
+
     def generation_options(self, **options: Any) -> dict[str, Any]:
         """Returns its settings with these changes, as transformers' `generate` takes them."""
-        chosen = self.settings.model_dump(exclude={"type", "metrics"}) | options
+        chosen = self.settings.model_dump(exclude={"type", "metrics", "generated_rows"}) | options
         if chosen["temperature"]:
             return {"do_sample": True} | chosen
         for key in ("top_p", "top_k"):

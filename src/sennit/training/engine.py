@@ -130,6 +130,14 @@ class Engine:
             if self.is_sharded:
                 self.model.reshard()  # type: ignore[operator]
 
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Within this, `model.generate` can be called. Under FSDP, all ranks must make the same calls."""
+        with self.evaluating(), self.compute.autocast():
+            if self.is_sharded:  # Generation does not go through the root's forward, which gathers its weights.
+                self.model.unshard()  # type: ignore[operator]
+            yield
+
     def weights(self, trained: bool) -> dict[str, torch.Tensor]:
         """Returns what training changes, with the buffers, or what it leaves alone. A tied weight is listed once."""
         parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad == trained}

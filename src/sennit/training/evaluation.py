@@ -20,8 +20,10 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.metrics.spool import Spool
 from sennit.progress import Progress
 from sennit.ranks import Ranks
+from sennit.tasks.answer_scoring import Answer
 from sennit.tasks.base import Task
 from sennit.training.engine import Engine
+from sennit.training.generation import generate_answers
 
 _BYTES_GATHERED_AT_ONCE = 1 << 23
 
@@ -34,6 +36,8 @@ class Evaluation:
     rows: list[EvaluationRow]
     """They are in the split's order."""
     skipped: list[Skipped]
+    answers: list[Answer] = field(default_factory=list)
+    """What the model wrote, if a metric scores that."""
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -71,7 +75,11 @@ def evaluate(engine: Engine, task: Task, feed: Prefetcher, ledger: Ledger, micro
     ledger.enforce()
     if not rows:
         raise SennitError.of(grouped_by_cause(bad.finding for bad in skipped))
-    return Evaluation(_measure(task, rows, _mean_losses(parts)), rows, skipped)
+    measurements, answers = _measure(task, rows, _mean_losses(parts)), []
+    if scoring := task.answer_scoring:
+        answers = generate_answers(engine, task, feed, scoring.questions(feed.samples), micro_batch_size)
+        measurements |= scoring.measurements(answers)
+    return Evaluation(measurements, rows, skipped, answers)
 
 
 def require_fitting_metrics(engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from sennit.data.columns import advice, has_column
 from sennit.data.fields.chat import layouts, rows
 from sennit.data.sample import Sample
-from sennit.errors import Place, closest, quote, warn
+from sennit.errors import ConfigError, Place, closest, quote, warn
 
 if TYPE_CHECKING:
     from sennit.data.fields.chat.field import ChatField
@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 
 def check_settings(field: "ChatField", example: Sample) -> None:
     settings = field.settings
-    if settings.prompt:
+    if settings.prompt_template:
+        for setting in ("column", "prompt"):
+            field.refuse_idle(setting, "beside `prompt_template`", "keep one of them.")
+        if not settings.response:
+            message = f'the field "{field.name}" has a `prompt_template`, and no `response`.'
+            fix = "name the column of the answer: `text` for captions, or `answers` for VQA."
+            raise ConfigError("config-required", message, fix)
+    elif settings.prompt:
         field.refuse_idle("column", "beside `prompt`", "keep one of them.")
     elif rows.messages_column(example, settings, field.name) or layouts.has_messages(example.record):
         field.refuse_idle("response", "without `prompt`", "name the column of the question as `prompt`.")

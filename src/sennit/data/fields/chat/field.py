@@ -16,7 +16,7 @@ from PIL import Image
 from sennit.batch import IGNORE
 from sennit.config.settings import as_list
 from sennit.data.fields.base import Item
-from sennit.data.fields.chat import chat_images, chat_template, checks, export, rows
+from sennit.data.fields.chat import chat_images, chat_template, checks, export, prompting, rows
 from sennit.data.fields.chat.conversations import Conversation, Message, Turn, Unused
 from sennit.data.fields.chat.dialect import ANSWER, QUESTION, Dialect
 from sennit.data.fields.chat.encoding import ChatEncoder, Draft, Encoded
@@ -30,6 +30,7 @@ from sennit.data.sample import Sample
 from sennit.errors import NOWHERE, BadSample, Finding, SennitError, announce, note, quote
 
 _TOKEN_KEYS = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
+_QUESTION_SETTINGS = ("column", "prompt", "prompt_template")
 _LONGEST_BY_DEFAULT = 2048
 _MOST_OMISSIONS_NAMED = 20
 
@@ -56,12 +57,14 @@ class ChatField(TokenField):
 
     def columns(self) -> list[str]:
         response = [] if self.generating else as_list(self.settings.response)
-        return as_list(self.settings.column) + as_list(self.settings.prompt) + response
+        prompt = as_list(self.settings.prompt) + prompting.columns_of(self.settings.prompt_template)
+        return as_list(self.settings.column) + prompt + response
 
     def variant(self, **changes: Any) -> Self:
         # A source's own layout takes the place of the field's.
-        replaced: dict[str, Any] = {"column": None} if changes.get("prompt") else {}
-        replaced |= {"prompt": None, "response": None} if changes.get("column") else {}
+        replaced: dict[str, Any] = {}
+        if any(changes.get(key) for key in _QUESTION_SETTINGS):
+            replaced = dict.fromkeys(_QUESTION_SETTINGS) | ({"response": None} if changes.get("column") else {})
         other = super().variant(**replaced | changes)
         if changes.keys() & {"processor", "processor_options"}:
             vars(other).pop("processor", None)
@@ -167,6 +170,7 @@ class ChatField(TokenField):
         conversation = rows.under_settings(conversation, self.settings)
         column = rows.image_values(sample, self.settings)
         if not (column or conversation.images):
+            prompting.require_row_specific(self.settings.prompt_template)
             return conversation
         if self.settings.processor:
             return replace(conversation.with_images(column), folder=sample.folder)
@@ -174,6 +178,10 @@ class ChatField(TokenField):
             message = "the row has images, and the model takes none."
             raise BadSample("chat-images", message, "use a vision-language one.")
         return replace(conversation, turns=tuple(replace(turn, images=()) for turn in conversation.turns))
+
+    def listed_answers(self, sample: Sample) -> list[str]:
+        """Returns the answers of a row whose `response` is a list of them, and otherwise none."""
+        return prompting.listed_answers(sample, self.settings.response) if self.settings.response else []
 
     def messages(self, sample: Sample) -> list[Message] | str:
         """Returns a row's conversation as OpenAI's messages, or its plain text."""
@@ -231,6 +239,8 @@ class ChatField(TokenField):
 
     def _encode(self, sample: Sample) -> Encoded:
         conversation, encoder = self.conversation(sample), self._encoder
+        if isinstance(conversation, str) or (self.processor and not conversation.images):
+            self._name(prompting.unread_images(sample.record, self.settings.ignore, bool(self.processor)), sample)
         if isinstance(conversation, str):
             return self._encode_text(sample, conversation)
         if self.generating:
@@ -257,7 +267,7 @@ class ChatField(TokenField):
             self.processor.refuse_placeholders([text])
         if (self.processor or self.settings.images) and rows.image_values(sample, self.settings):
             message = "the row has images and a plain text, which has no turn to show them in."
-            raise BadSample("chat-images", message, "write it as messages, or set the field's `prompt` and `response`.")
+            raise BadSample("chat-images", message, prompting.CAPTION_FIX)
         backend, special = self.tokenizer.whole, self.tokenizer.ids
         read = text if self.generating else excerpts.excerpt(backend, text, self.max_length + 1, contiguous=True)
         ids = backend.encode(read).ids

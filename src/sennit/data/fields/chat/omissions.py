@@ -17,7 +17,7 @@ from sennit.errors import BadSample, listing, quote
 _TAG = re.compile(r"Zq(\d+)qZ")
 _LINKS = {("tool", "name"), ("tool", "tool_call_id")}
 """These tie a result to its call, which most templates do by position."""
-_OTHER_TEMPLATE = "set the field's `template` to one that has a place for it"
+_OTHER_TEMPLATE = "set the field's `template` to one that has a place for it, as chatml-tools has for tools"
 
 
 class _Offered(NamedTuple):

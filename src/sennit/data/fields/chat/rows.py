@@ -1,16 +1,18 @@
 """The settings of the chat field, and the conversation that a sample holds under them."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
+from pydantic import AfterValidator, StringConstraints
 
 from sennit.config.settings import NameOrFolder, OneOrMore, Options, as_list
 from sennit.data.columns import Template, has_column
-from sennit.data.fields.chat import layouts
+from sennit.data.fields.chat import layouts, prompting
 from sennit.data.fields.chat.conversations import END_THINK, THINK, Conversation, Turn
 from sennit.data.fields.chat.layouts import Layout
+from sennit.data.fields.chat.named_templates import named_or_stated
 from sennit.data.fields.text.tokens import TokenSettings, text_of
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, ConfigError, listing
@@ -22,12 +24,14 @@ _TABLES = (".parquet", ".pq", ".arrow", ".feather")
 class ChatSettings(TokenSettings):
     prompt: OneOrMore | None = None
     """The column of the question. Several are joined by a blank line."""
+    prompt_template: Annotated[str, StringConstraints(min_length=1)] | None = None
+    """The question in place of `prompt`, as a text in which {column} stands for a row's value."""
     response: str | None = None
-    """The column of the answer."""
+    """The column of the answer. Of a list of answers, each epoch draws one, and metrics compare with all."""
     system: str | None = None
     """A system message for the rows that have none."""
-    template: str | None = None
-    """A Jinja chat template, in place of the tokenizer's."""
+    template: Annotated[str, AfterValidator(named_or_stated)] | None = None
+    """A Jinja chat template, in place of the tokenizer's. `chatml-tools` names one that has tools."""
     template_arguments: Options = {}
     """Passed to the template in training and in `predict`, such as {enable_thinking: false}."""
     reasoning: Literal["template", "inline", "drop"] = "template"
@@ -48,11 +52,16 @@ class ChatSettings(TokenSettings):
 
 def read(sample: Sample, settings: ChatSettings, name: str, with_answer: bool) -> Conversation | str:
     """Returns a row's conversation without the images of its columns, or its plain text. `name` is the field's."""
-    record = sample.record
-    column = None if settings.prompt else messages_column(sample, settings, name)
+    record, prompt = sample.record, as_list(settings.prompt)
+    if settings.prompt_template:
+        record = {**record, prompting.PROMPT: prompting.filled(settings.prompt_template, record)}
+        prompt = [prompting.PROMPT]
+    if with_answer and settings.response and (answers := prompting.listed_answers(sample, settings.response)):
+        record = {**record, settings.response: prompting.one_answer(answers, sample)}
+    column = None if prompt else messages_column(sample, settings, name)
     if column and layouts.is_text(cell := sample[column]):
         return text_of(cell, column)
-    layout = Layout(column, as_list(settings.prompt), settings.response, with_answer, settings.ignore, settings.literal)
+    layout = Layout(column, prompt, settings.response, with_answer, settings.ignore, settings.literal)
     conversation = layout.read(record, padded="tools" in record and _is_table(sample))
     if conversation is None:
         if has_column("text", record):

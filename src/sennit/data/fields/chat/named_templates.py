@@ -1,0 +1,32 @@
+"""Chat templates that a config can ask for by name."""
+
+_CHATML_TOOLS = r"""
+{%- set has_system = messages[0].role == 'system' -%}
+{%- if has_system or tools -%}
+  {{- '<|im_start|>system\n' + (messages[0].content if has_system else '') -}}
+  {%- if tools -%}
+    {{- '\n\n' if has_system -}}
+    {{- 'You can call these tools:\n<tools>\n' -}}
+    {%- for tool in tools -%}{{- (tool.function or tool) | tojson + '\n' -}}{%- endfor -%}
+    {{- '</tools>\nWrite a call as <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>' -}}
+  {%- endif -%}
+  {{- '<|im_end|>\n' -}}
+{%- endif -%}
+{%- for message in (messages[1:] if has_system else messages) -%}
+  {{- '<|im_start|>' + message.role + '\n' + (message.content or '') -}}
+  {%- for call in message.tool_calls or [] -%}
+    {{- '\n' if message.content or not loop.first -}}
+    {{- '<tool_call>\n' + {'name': call.function.name, 'arguments': call.function.arguments} | tojson -}}
+    {{- '\n</tool_call>' -}}
+  {%- endfor -%}
+  {{- '<|im_end|>\n' -}}
+{%- endfor -%}
+{{- '<|im_start|>assistant\n' if add_generation_prompt -}}
+""".strip()
+
+TEMPLATES = {"chatml-tools": _CHATML_TOOLS}
+
+
+def named_or_stated(template: str) -> str:
+    """Returns the Jinja text, so that a saved model does not depend on what a name means in a later release."""
+    return TEMPLATES.get(template, template)
