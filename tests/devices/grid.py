@@ -55,7 +55,9 @@ def configs(memes, models):
         "lora": language_config(
             "sft", models.qwen2, chats, model__lora={"r": 2}, trainer__activation_checkpointing=True
         ),
-        "vlm": language_config("sft", models.llava, _write_chats_with_one_picture()),
+        "vlm": language_config(
+            {"type": "sft", "metrics": ["anls"], "max_new_tokens": 2}, models.llava, _write_chats_with_one_picture()
+        ),
     }
     return {name: merged(config, output=name, **_SHAPE) for name, config in made.items()}
 

@@ -83,6 +83,19 @@ def test_the_scored_answers_are_those_of_predict_at_any_batch_size(models):
     assert seen(run.path, "data.val=reversed.jsonl", "task.generated_rows=5", "seed=3") == scored[:5]
 
 
+def test_batches_shrink_when_memory_runs_out(models, monkeypatch):
+    config = generating(models.llama, write_chats("c.jsonl", 7), "answer_length")
+    roomy, generate = seen(config), Network.generate
+
+    def cramped(model, batch, **options):
+        if len(batch.samples) > 2:
+            raise MemoryError
+        return generate(model, batch, **options)
+
+    monkeypatch.setattr(Network, "generate", cramped)
+    assert seen(config) == roomy
+
+
 def test_an_encoder_decoder_is_scored_on_what_it_predicts(models):
     rows = [{"prompt": "a cat " * number, "response": "no"} for number in (1, 2, 3)]
     run = sennit.train(generating(models.t5, write_rows("c.jsonl", rows), "answer_length", trainer__steps=1))

@@ -70,15 +70,16 @@ def test_one_two_and_three_ranks_train_alike(memes, models):
         Path(f"data/{split}.jsonl").write_text("".join((memes / f"{split}.jsonl").read_text().splitlines(True)[:count]))
     shape = {"trainer__steps": 4, "trainer__batch_size": 7, "trainer__micro_batch_size": 2, **SGD}
     frozen = {"name": models.vit, "frozen": True}
+    generating = {"type": "sft", "metrics": ["anls"], "max_new_tokens": 3, "generated_rows": 5}
     configs = {
         "classify": classify_config(Path("data"), model__encoders__image=frozen, **shape),
         "contrastive": retrieval_config(Path("data"), **shape),
         "mlm": language_config("mlm", models.bert, write_documents("d.jsonl", 4), **shape),
-        "sft": language_config("sft", models.llama, write_chats("c.jsonl", 8), **shape),
+        "sft": language_config(generating, models.llama, write_chats("c.jsonl", 8), **shape),
         "lora": language_config(
             "sft", models.qwen2, "c.jsonl", model__lora={"r": 2}, trainer__activation_checkpointing=True, **shape
         ),
-        "vlm": language_config("sft", models.llava, write_pictured_chats(), **shape),
+        "vlm": language_config(generating, models.llava, write_pictured_chats(), **shape),
     }
     for name, config in configs.items():
         sennit.train(config, f"output={name}")
@@ -115,6 +116,7 @@ def test_one_two_and_three_ranks_train_alike(memes, models):
                 ), other
                 assert read_rows(f"{other}/skipped.jsonl") == read_rows(f"{name}/skipped.jsonl")
                 assert_same(weights(other), weights(name), 1e-4)
+                assert sennit.Run(Path(other)).summary.get("examples") == sennit.Run(Path(name)).summary.get("examples")
 
 
 def long_config(memes, **changes):

@@ -110,7 +110,8 @@ class Trainer:
     def _try_added_metrics(self) -> None:
         """Refuses a metric that does not fit the task before the first step, and not at the first evaluation."""
         feed = self.feeds.get("val", self.feeds.get("test"))
-        if self.task.added_metrics and feed is not None:
+        generated = self.task.answer_scoring.metrics if self.task.answer_scoring else {}  # They are tried on answers.
+        if self.task.added_metrics.keys() - generated.keys() and feed is not None:
             require_fitting_metrics(self.engine, self.task, feed, self.micro_batch_size)
 
     @property
