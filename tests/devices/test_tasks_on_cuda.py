@@ -1,6 +1,7 @@
 """Every task under a pretend GPU: it follows the CPU, and an ordinary step waits for the device once."""
 
 import json
+import math
 import os
 from itertools import product
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 import sennit
 from sennit import registry
+from sennit.training.trainer import State
 from tests.devices import grid
 from tests.devices.pretend_cuda import A100, H100, T4
 from tests.helpers import ROOT, curve, merged
@@ -24,14 +26,15 @@ def assert_follows_the_cpu(run, on_cpu):
     assert curve(run, split="val") == pytest.approx(curve(on_cpu, split="val"), rel=0.03), run
 
 
-def assert_waits_once_a_step(name, seen):
-    assert len(seen["waits"]) == grid.STEPS - 1
-    ordinary = [waits for waits in seen["waits"] if not any("unpadded/proof.py" in wait for wait in waits)]
-    assert len(seen["waits"]) - len(ordinary) <= (name == "vlm")  # The step with the first picture holds its trial.
-    for waits in ordinary:
-        if name == "vlm":  # transformers counts a batch's image tokens.
-            waits = [wait for wait in waits if "llava/" not in wait and "utils/" not in wait]
-        assert len(waits) == 1, (name, waits)
+def assert_waits_once_a_step(run, seen):
+    """A step that overflows in fp16 is repeated, at a quarter of the loss scale."""
+    state = json.loads(Path(f"{run}/checkpoints/step-{grid.STEPS:06d}/state.json").read_text())
+    repeats = round(math.log(State().loss_scale / state["loss_scale"], 4))
+    # transformers' LLaVA itself waits, to count the image tokens of a batch that has any.
+    others = ("llava/modeling_llava.py", "utils/import_utils.py") if run.startswith("vlm") else ()
+    waits = [wait for step in seen["waits"] for wait in step if not any(file in wait for file in others)]
+    assert len(set(waits)) == 1, (run, waits)
+    assert grid.STEPS - 1 <= len(waits) <= grid.STEPS - 1 + repeats, (run, waits)
 
 
 def train_on_two_ranks(configs, cells):
@@ -55,7 +58,7 @@ def train_on_two_ranks(configs, cells):
         first, second = (json.loads(Path(f"{run}.{rank}.json").read_text()) for rank in range(2))
         assert (first["contexts"], second["contexts"]) == ([0], [1]), run
         assert ("flash" in first["kernels"]) == (gpu == "a100"), run
-        assert_waits_once_a_step(name, first)
+        assert_waits_once_a_step(run, first)
         if strategy == "fsdp":
             assert first["block_dtypes"] == ["torch.bfloat16" if gpu == "a100" else "torch.float16"], run
 
@@ -80,7 +83,7 @@ def test_every_task_follows_the_cpu_on_one_gpu(memes, models, capability):
     for name, config in grid.configs(memes, models).items():
         seen = grid.observed(grid.on_gpu(config, output=f"{name}-gpu", trainer__check=True), capability)
         assert_follows_the_cpu(f"{name}-gpu", sennit.train(config))
-        assert_waits_once_a_step(name, seen)
+        assert_waits_once_a_step(f"{name}-gpu", seen)
         assert "cudnn" not in seen["kernels"], name
 
 

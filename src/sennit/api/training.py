@@ -88,9 +88,10 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         _launch(settings, tree, overwrite)
         return Run(Path(settings.output))
     folder, report = RunFolder(settings.output), Report()
-    device = Compute.choose(settings.trainer.device).device
+    compute = Compute.choose(settings.trainer.device)
     with (
-        distributed.joined(device, settings.trainer.timeout) as ranks,
+        distributed.joined(compute.device, settings.trainer.timeout) as ranks,
+        compute.attention_kernels(training=False),  # For frozen encoders too, which run in the loader's threads.
         listening(report, settings.accept),
         ExitStack() as held,
     ):
