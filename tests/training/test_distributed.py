@@ -46,7 +46,7 @@ def on_ranks(count, jobs):
     Path("jobs.json").write_text(json.dumps(jobs))
     rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     script = Path(__file__).with_name("ranks_script.py")
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
     process = torchrun(*rendezvous, f"--nproc-per-node={count}", script, "jobs.json", env=environment)
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output[-6000:]
