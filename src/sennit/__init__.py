@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sennit.api.chatting import Chat, chat
     from sennit.api.exporting import export
     from sennit.api.extraction import extract
     from sennit.api.inspection import check, evaluate, show
@@ -39,6 +40,7 @@ __all__ = [
     "Batch",
     "Blueprint",
     "Callback",
+    "Chat",
     "ConfigError",
     "Embeddings",
     "Encoder",
@@ -69,6 +71,7 @@ __all__ = [
     "TrainStep",
     "UnfitBackbone",
     "align_padding",
+    "chat",
     "check",
     "checkup",
     "evaluate",
@@ -102,6 +105,7 @@ _HOMES = {
     "api.training": ("Run", "train"),
     "api.inspection": ("check", "evaluate", "show"),
     "api.prediction": ("Predictor", "load"),
+    "api.chatting": ("Chat", "chat"),
     "api.extraction": ("extract",),
     "api.exporting": ("export",),
 }

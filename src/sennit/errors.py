@@ -261,5 +261,9 @@ def first_line(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Redacts, and escapes control characters so that text from a user's file cannot steer the terminal."""
-    text = redacted(text)
+    return without_controls(redacted(text))
+
+
+def without_controls(text: str) -> str:
+    """Writes each control character, but for a tab and a line feed, as its escape."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

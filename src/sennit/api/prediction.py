@@ -4,6 +4,7 @@ import heapq
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -137,12 +138,7 @@ class Predictor:
             for step in prefetcher.steps(Position()):
                 results = {number: _failure(samples, identities, number, finding) for number, finding in step.skipped}
                 for batch in step.batches:
-                    with (
-                        self._running,
-                        torch.no_grad(),
-                        self._compute.autocast(),
-                        self._compute.attention_kernels(training=False),
-                    ):
+                    with self._inference():
                         predictions = predict(batch)
                     for sample, prediction in zip(batch.samples, predictions, strict=True):
                         results[sample.id] = identities.of(sample) | captions.named_for_benchmarks(prediction, fields)
@@ -150,6 +146,11 @@ class Predictor:
                     results |= rank_results
                 yield from (results[number] for number in sorted(results))
                 progress.advance(step.size)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with self._running, torch.no_grad(), self._compute.autocast(), self._compute.attention_kernels(training=False):
+            yield
 
     @cached_property
     def _through_frozen(self) -> Callable[[Field], Field]:
