@@ -40,6 +40,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "array": "compat.fields:ArrayField",
         "sentence_pairs": "compat.fields:SentencePairsField",
         "chat": "compat.fields:ChatField",
+        "pair": "compat.fields:PairField",
         "seq2seq": "data.fields.chat.seq2seq:Seq2SeqField",
     },
     "model": {
@@ -58,6 +59,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "contrastive": "tasks.contrastive:Contrastive",
         "mlm": "tasks.mlm:Mlm",
         "sft": "tasks.sft:Sft",
+        "dpo": "tasks.dpo:Dpo",
     },
     "encoder": {},
     "metric": {
@@ -70,6 +72,8 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "token_accuracy": "metrics.tokens:TokenAccuracy",
         "mlm_accuracy": "metrics.tokens:TokenAccuracy",
         "perplexity": "metrics.tokens:Perplexity",
+        "reward_accuracy": "metrics.rewards:RewardAccuracy",
+        "reward_margin": "metrics.rewards:RewardMargin",
         "exact_match": "metrics.texts:ExactMatch",
         "anls": "metrics.texts:Anls",
         "bleu4": "metrics.texts:Bleu4",

@@ -18,6 +18,7 @@ from sennit.doctor import Report, examine
 from sennit.doctor.reliance import reliance as measure_reliance
 from sennit.doctor.report import accepted, listening
 from sennit.errors import ConfigError, log, plural
+from sennit.experiment import reference
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, configure
 from sennit.experiment.data import ExperimentData, count_steps, load_data, require_split
@@ -99,6 +100,9 @@ def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.E
     fill_caches(experiment, [split])
     size = experiment.settings.trainer.micro_batch_size
     micro_batch_size = size if isinstance(size, int) else None
+    if trained := experiment.config.trained:
+        reference.attach(experiment, engine, RunFolder(trained.folder.parent))
+        reference.score_ahead(experiment, split, micro_batch_size)
     return engine, evaluation.evaluate(
         engine, experiment.task, experiment.feed(split), experiment.ledger(split), micro_batch_size
     )

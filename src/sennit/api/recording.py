@@ -7,7 +7,7 @@ from typing import Any
 
 from sennit import __version__
 from sennit.api.outputs import config_files
-from sennit.experiment import starting
+from sennit.experiment import reference, starting
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.code import code_of, trained_code
 from sennit.experiment.data import fingerprints
@@ -25,6 +25,7 @@ def record_start(experiment: Experiment, folder: RunFolder, total_steps: int, la
         replacing.begin(folder, config)
         folder.update(has_frozen_copy=bool(experiment.settings.model.init_from))
         starting.record(experiment.model, folder)
+        reference.record(experiment, folder)
     folder.tidy()
     folder.write_config(config)
     summary = folder.summary()

@@ -17,7 +17,7 @@ from sennit.doctor import Report, examine
 from sennit.doctor.learning import learning_findings
 from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
-from sennit.experiment import resuming, starting
+from sennit.experiment import reference, resuming, starting
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, configure
 from sennit.experiment.data import Sources, count_steps, load_data, open_all_sources
@@ -232,6 +232,10 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
             started.append(callback)
         _introduce(experiment, trainer)
         examples.record_untuned_answers(trainer)
+        reference.attach(experiment, engine, folder)
+        for split in splits:
+            is_part = split == "train" and (not sees_all or experiment.samples(split).count is None)
+            reference.score_ahead(experiment, split, trainer.micro_batch_size, job.total_steps if is_part else None)
         trainer.fit()
         _conclude(experiment, trainer, report)
         status = "finished"

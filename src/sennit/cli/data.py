@@ -41,7 +41,7 @@ def init(
     output: Annotated[Path, typer.Option("-o", "--output", help="The config to write.")] = Path("config.yaml"),
     label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
     task: Annotated[
-        Literal["classify", "vqa", "contrastive", "mlm", "sft"] | None, typer.Option(help="What to learn.")
+        Literal["classify", "vqa", "contrastive", "mlm", "sft", "dpo"] | None, typer.Option(help="What to learn.")
     ] = None,
 ) -> None:
     """Look at data, and write a config for it with the guesses marked."""

@@ -3,6 +3,7 @@
 from sennit.compat.field import Field
 from sennit.data.fields.chat.field import ChatField as CoreChatField
 from sennit.data.fields.image.field import ImageField as CoreImageField
+from sennit.data.fields.preferences.field import PairField as CorePairField
 from sennit.data.fields.regions.field import RegionsField as CoreRegionsField
 from sennit.data.fields.tabular.array import ArrayField as CoreArrayField
 from sennit.data.fields.targets.answers import AnswersField as CoreAnswersField
@@ -29,6 +30,10 @@ class ImageField(CoreImageField, Field):
 
 class LabelField(CoreLabelField, Field):
     __doc__ = CoreLabelField.__doc__
+
+
+class PairField(CorePairField, Field):
+    __doc__ = CorePairField.__doc__
 
 
 class RegionsField(CoreRegionsField, Field):

@@ -36,6 +36,8 @@ def new_model(
         torch.default_generator.manual_seed(settings.seed)
         model = network_class(registry.lookup("model", settings.model.type).build(settings.model, blueprint))
         model.finish_building()
+        if not task.uses_dropout:
+            model.keep_in_evaluation_mode(model.backbone)
         model.unfreeze((recorded or ()) if resumes or on_meta_device else model.new_weights)
         if resumes:
             starting.restore_frozen(model, run, task.fields)

@@ -177,6 +177,10 @@ def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:
     whole = {"output": str(Path("runs") / name), "model": {}, **tree, "plugins": load_plugins(tree.get("plugins"))}
     settings = validated(ExperimentSettings.model_validate, without_dropped_fields(whole))
     fields = settings.data.fields
-    defaults = registry.lookup("task", settings.task.type).default_fields
-    fields = fields or {name: component("field", node) for name, node in defaults.items()}
+    task = registry.lookup("task", settings.task.type)
+    fields = dict(fields) or {name: component("field", node) for name, node in task.default_fields.items()}
+    for name, field in fields.items():
+        if field.type in task.field_types:
+            stated = {key: getattr(field, key) for key in field.model_fields_set}
+            fields[name] = component("field", stated | {"type": task.field_types[field.type]})
     return settings.model_copy(update={"data": settings.data.model_copy(update={"fields": fields})})

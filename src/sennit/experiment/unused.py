@@ -77,9 +77,15 @@ def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
         message = "optimizer.pretrained_lr has no effect: no pretrained weight trains."
         finding = Finding("setting-unused", "warning", message, "remove it, or unfreeze an encoder.")
         yield config.placed(finding, ("optimizer", "pretrained_lr"))
+    model = config.stated.model
+    rates = {("dropout",): model.dropout, ("lora", "dropout"): getattr(getattr(model, "lora", None), "dropout", 0)}
+    for key, rate in rates.items():
+        if rate and not experiment.task.uses_dropout:
+            message = f"model.{dotted(key)} has no effect: the task {config.stated.task.type} trains without dropout."
+            yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("model", *key))
     if not experiment.model.blocks():
-        for key in ("activation_checkpointing", "compile"):
-            yield from _unused(config, key, "the model has no repeated layers", "remove it.")
+        for setting in ("activation_checkpointing", "compile"):
+            yield from _unused(config, setting, "the model has no repeated layers", "remove it.")
 
 
 def overruling_keys(settings: ExperimentSettings, tree: dict[str, object]) -> list[str]:

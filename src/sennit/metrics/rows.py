@@ -62,6 +62,8 @@ class EvaluationRow:
     """The place of the first right candidate in a retrieval, from 1."""
     retrieved: int | None = None
     """The `id` of the sample whose candidate came first."""
+    rewards: tuple[float, float] | None = None
+    """Those of a pair's chosen and rejected answer."""
     parts: Mapping[str, "EvaluationRow"] | None = None
     """A row for each target, by name, where a task has several."""
     extra: Any = None

@@ -27,7 +27,7 @@ class Network(nn.Module):
         self.lowers_pretrained_lr = backbone.lowers_pretrained_lr
         self.pretrained_names: frozenset[str] = frozenset()
         """The parameters that came from a checkpoint."""
-        self._still_norms: tuple[nn.Module, ...] = ()
+        self._still_modules: tuple[nn.Module, ...] = ()
         for name, spec in self.blueprint.heads.items():
             if name in backbone.attached_heads:
                 continue
@@ -61,14 +61,18 @@ class Network(nn.Module):
     def without_adapters(self) -> Iterator[None]:
         """Within this, LoRA adapters are off, so the pretrained weights answer as their checkpoint would."""
         trained = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
-        try:
-            with ExitStack() as stack:
-                for adapted in self.backbone.peft_models():
-                    stack.enter_context(adapted.disable_adapter())
-                yield
-        finally:
-            for parameter, requires_grad in trained:  # peft resets them as it switches.
+
+        def restore() -> None:
+            """peft resets what trains as it switches, and FSDP keeps what it sees in its first pass."""
+            for parameter, requires_grad in trained:
                 parameter.requires_grad_(requires_grad)
+
+        with ExitStack() as stack:
+            stack.callback(restore)
+            for adapted in self.backbone.peft_models():
+                stack.enter_context(adapted.disable_adapter())
+            restore()
+            yield
 
     def finish_building(self) -> None:
         """Sets dropout, notes what is pretrained, and tries packing. Call it once the weights are in place."""
@@ -77,15 +81,18 @@ class Network(nn.Module):
         self.pretrained_names = frozenset(name for name, weight in self.named_parameters() if pretrained.holds(weight))
         if not self.settings.train_batch_norm:
             norms = (module for module in self.modules() if isinstance(module, _BatchNorm))
-            self._still_norms = tuple(norm for norm in norms if norm.affine and pretrained.holds(norm.weight))
+            self._still_modules = tuple(norm for norm in norms if norm.affine and pretrained.holds(norm.weight))
         pretrained.forget()
         for packed_body in self.backbone.packed_bodies() if self.blueprint.packed else ():
             if not next(packed_body.body.parameters()).is_meta:
                 packed_body.pack_if_safe()
 
+    def keep_in_evaluation_mode(self, module: nn.Module) -> None:
+        self._still_modules += (module.eval(),)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self._still_norms if mode else ():
+        for module in self._still_modules if mode else ():
             module.eval()
         return self
 

@@ -114,6 +114,8 @@ class Task:
 
     default_fields: ClassVar[Mapping[str, Any]] = {}
     """The fields of a config that names none."""
+    field_types: ClassVar[Mapping[str, str]] = {}
+    """Types of fields that stand for another under this task."""
     default_metrics: Sequence[str] | Mapping[str, Metric] = ()
     """What is always reported: the names of registered metrics, or metrics by name."""
     heads: Mapping[str, HeadSpec] = {}
@@ -126,6 +128,8 @@ class Task:
     """Whether a row's `score` depends on no other row."""
     needs_negatives = False
     """Whether the other samples of a step are what each sample is told apart from."""
+    uses_dropout = True
+    """False keeps the backbone in evaluation mode while it trains."""
 
     def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         self.settings, self.fields = settings, fields

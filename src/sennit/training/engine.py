@@ -158,6 +158,20 @@ class Engine:
         for name, weight in self.weights(trained=True).items():
             fill(weight, tensors[name])
 
+    @contextmanager
+    def replaced_weights(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Within this, the trained weights have these values. Their own wait on the host."""
+        if self.is_sharded:
+            self.model.reshard()  # type: ignore[operator]
+        shards = [local(weight.detach()) for weight in self.weights(trained=True).values()]
+        held = [shard.to("cpu", copy=True) for shard in shards]
+        try:
+            self.load_whole(tensors)
+            yield
+        finally:
+            for shard, values in zip(shards, held, strict=True):
+                shard.copy_(values)
+
 
 @torch.no_grad()
 def fill(target: Any, whole: torch.Tensor) -> None:

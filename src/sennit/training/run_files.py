@@ -11,8 +11,9 @@ from sennit.files import PARTIAL, scratch_target
 
 SUMMARY, CONFIG, MICRO_BATCH = "summary.json", "config.yaml", ".micro_batch_size"
 MODEL_ABOUT, CHECKPOINT_STATE = "model.json", "state.json"
+REFERENCE = "reference.safetensors"
 RECORDS = ("metrics.jsonl", "skipped.jsonl", "report.html", CONFIG)
-RUN_FILES = ("checkpoints", "model", "tensorboard", *RECORDS)
+RUN_FILES = ("checkpoints", "model", "tensorboard", REFERENCE, *RECORDS)
 """With the summary, the names that a run takes in its folder."""
 
 _FROZEN = "frozen.safetensors"
@@ -42,6 +43,8 @@ def owned_files(run: Path) -> list[Path]:
         files += [checkpoint] if checkpoint.is_symlink() else checkpoint_files(checkpoint)
     if _json(run / SUMMARY).get("has_frozen_copy") and (run / "checkpoints" / _FROZEN).is_file():
         files.append(run / "checkpoints" / _FROZEN)
+    if _json(run / SUMMARY).get("reference") and (run / REFERENCE).is_file():
+        files.append(run / REFERENCE)
     return files + model_files(run / "model")
 
 

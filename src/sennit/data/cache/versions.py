@@ -14,7 +14,7 @@ from typing import Literal
 
 from sennit.hashing import digest
 
-Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "sheet"]
+Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "reference", "sheet"]
 
 VERSIONS: dict[Kind, int] = {
     "index": 1,  # A source's parsed rows, with the findings of its parser.
@@ -22,6 +22,7 @@ VERSIONS: dict[Kind, int] = {
     "tokenizer": 1,  # A tokenizer's files, with its repairs.
     "pixels": 1,  # Decoded and resized images.
     "features": 1,  # A frozen encoder's outputs, which also depend on how its field loads a row.
+    "reference": 1,  # The scores of rows under the model that a run started from.
     "sheet": 1,  # The pictures that `show` draws.
 }
 KINDS = tuple(VERSIONS)

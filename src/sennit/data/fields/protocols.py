@@ -126,6 +126,12 @@ class DescribesInput(Protocol):
 
 
 @runtime_checkable
+class GivesRows(Protocol):
+    def batch_rows(self, item: Item) -> list[Item]:
+        """Returns the rows of a batch that `collate` makes of one item, where those can be several."""
+
+
+@runtime_checkable
 class Saves(Protocol):
     def save(self, folder: Path) -> dict[str, Any]:
         """Returns settings that make this fitted field again. Files go into `folder`, and are named by a Path."""

@@ -40,6 +40,10 @@ def model_input(field: Field, example: Item) -> Input:
     return field.input(example) if isinstance(field, protocols.DescribesInput) else defaults.model_input(field, example)
 
 
+def batch_rows(field: Field, items: Sequence[Item]) -> Sequence[Item]:
+    return [row for item in items for row in field.batch_rows(item)] if isinstance(field, protocols.GivesRows) else items
+
+
 def save(field: Field, folder: Path) -> dict[str, Any]:
     return field.save(folder) if isinstance(field, protocols.Saves) else defaults.saved_settings(field)
 

@@ -295,8 +295,10 @@ class Samples:
         batch = Batch({}, samples)
         owners: dict[str, str] = {}
         for name, field in self.variants[0].items():
-            for key, tensor in field.collate([item[name] for item in items]).items():
-                batch.shapes[field.key(key)] = [getattr(item[name].get(key), "shape", None) for item in items]
+            field_items = [item[name] for item in items]
+            rows = queries.batch_rows(field, field_items)
+            for key, tensor in field.collate(field_items).items():
+                batch.shapes[field.key(key)] = [getattr(row.get(key), "shape", None) for row in rows]
                 key = field.key(key)
                 if key in batch:
                     message = f'fields "{owners[key]}" and "{name}" both give the batch key "{key}".'
