@@ -91,6 +91,17 @@ def write_chats(path, count=16, seed=0):
     return write_rows(path, [{"messages": messages} for messages in turns])
 
 
+def write_pairs(path, count=7, seed=0):
+    """The prompts have one or three turns, and all lengths differ."""
+    rng, rows = random.Random(seed), []
+    for number in range(count):
+        roles = ["user", "assistant", "user"][: 1 + number % 2 * 2]
+        rows.append({"prompt": [{"role": role, "content": words(rng)} for role in roles]})
+        for column, word in (("chosen", "good"), ("rejected", "bad")):
+            rows[-1][column] = [{"role": "assistant", "content": f"{word} {words(rng)}"}]
+    return write_rows(path, rows)
+
+
 def write_clip(path, times, rotation=0, tone=None, codec="libx264", gop=12):
     """Frame n is shown from times[n], and has the grey value 5 n, with a white top left corner."""
     import av

@@ -20,7 +20,7 @@ SHORT = "task.max_new_tokens=12"
 
 def tuned(model, folder):
     config = language_config("sft", model, write_chats(folder / "chats.jsonl"), output=folder / "run", data__val=None)
-    return sennit.train(config, "trainer.steps=1").path
+    return sennit.train(config, "trainer.steps=1", "optimizer.lr=1e-9").path
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ from tests.helpers import (
     read_rows,
     write_chats,
     write_documents,
+    write_pairs,
     write_rows,
 )
 
@@ -58,6 +59,7 @@ def configs(memes, models):
         "vlm": language_config(
             {"type": "sft", "metrics": ["anls"], "max_new_tokens": 2}, models.llava, _write_chats_with_one_picture()
         ),
+        "dpo": language_config("dpo", models.llama, write_pairs("pairs.jsonl", 9), model__lora={"r": 2}),
     }
     return {name: merged(config, output=name, **_SHAPE) for name, config in made.items()}
 

@@ -8,6 +8,7 @@ from typing import Any
 from sennit.data.columns import Record, advice, as_text, comparable, match
 from sennit.data.fields.chat.conversations import Conversation
 from sennit.data.fields.chat.layouts import Layout
+from sennit.data.fields.preferences import pairs
 from sennit.data.io.media import Media
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
@@ -64,6 +65,20 @@ class Columns:
             conversation = _conversation(row)
             answered += bool(conversation and conversation.answers)
         return 2 * answered > len(self.rows)
+
+    def has_pairs(self) -> bool:
+        """Says whether most rows have a chosen and a rejected answer. Columns of those names may also hold counts."""
+        chosen, rejected = self.named("chosen"), self.named("rejected")
+        if not (chosen and rejected):
+            return False
+        cells = self.values(chosen) + self.values(rejected)
+        answers = [cell for cell in cells if isinstance(cell, list | dict) or re.search(r"[^\W\d]", as_text(cell))]
+        return len(answers) > len(self.rows) and not self.has_few_values(chosen)
+
+    def verdict(self) -> str | None:
+        """Returns the column that marks each chat as good or bad, as in data for KTO."""
+        found = {pairs.verdict_column(row) for row in self.rows}
+        return found.pop() if len(found) == 1 and self.is_chat() else None
 
     def chat_columns(self) -> list[str]:
         """Returns the columns without which a row is another conversation, and those that hold its images."""

@@ -8,7 +8,7 @@ from typing import Any
 from sennit.config.settings import as_list
 from sennit.data.columns import Template
 from sennit.data.sources.formats.folders import FolderSource
-from sennit.errors import ConfigError, Place, listing
+from sennit.errors import ConfigError, Place, listing, quote, warn
 from sennit.scaffold.columns import Columns
 from sennit.scaffold.media import FoundMedia, find_media, has_sound, segment_columns
 
@@ -37,7 +37,9 @@ class Guess:
         self.is_latin = columns.is_mostly_latin(as_list(text))
 
         if not task and not stated_label:
-            if media and text and answers:
+            if columns.has_pairs():
+                task = "dpo"
+            elif media and text and answers:
                 task = "vqa"
             elif columns.is_chat():
                 task = "sft"
@@ -46,12 +48,15 @@ class Guess:
             self._label = columns.label(taken + as_list(text))
         self.task = task or ("classify" if self._label else "contrastive" if media else "mlm")
         target = self._label or answers
+        self._report_verdicts()
         self._require_something_to_learn(target)
 
         self.fields: dict[str, GuessedField] = {}
         if self.task == "sft":
             plain = {} if columns.is_chat() else {"column": text}
             self.fields["chat"] = GuessedField(plain | {"max_length": 1024}, "the layout of the rows is recognised")
+        elif self.task == "dpo":
+            self.fields["pair"] = GuessedField({"max_length": 1024}, "the layout of the rows is recognised")
         elif self.task == "mlm":
             self.fields["text"] = GuessedField({"type": "sentence_pairs", "column": text, "max_length": 128}, "guess")
         else:
@@ -73,6 +78,8 @@ class Guess:
         read = {*self._taken}
         if self.task == "sft" and self._columns.is_chat():
             read.update(self._columns.chat_columns())
+        if self.task == "dpo":
+            read.update(self._columns.chat_columns(), map(str, map(self._columns.named, ("chosen", "rejected"))))
         for field in self.fields.values():
             if not field.is_left_out:
                 read.update(Template(field.settings.get("path", "")).columns)
@@ -86,6 +93,17 @@ class Guess:
             return False
         return self._text in ("text", "caption") or bool(columns.named("caption"))
 
+    def _report_verdicts(self) -> None:
+        verdict = self._columns.verdict() if self.task in ("sft", "dpo") else None
+        if not verdict or len(set(map(str, self._columns.values(verdict)))) < 2:
+            return
+        message = f"each row is one answer that {quote(verdict)} marks as good or bad, as for KTO, and so it is no pair."
+        place, where = Place(self._columns.source.name), f"`where: {{{verdict}: true}}`"
+        if self.task == "dpo":
+            fix = f"give two answers to each prompt, or train the good ones with --task sft and {where}."
+            raise ConfigError("pair-missing", message, fix, place)
+        warn("pair-missing", f"{message} `sft` would learn the bad ones too.", f"give the source {where}.", place)
+
     def _require_something_to_learn(self, target: str | None) -> None:
         columns, text = self._columns, self._text
         needs: dict[str, list[object]] = {
@@ -93,10 +111,12 @@ class Guess:
             "vqa": [text, target],
             "contrastive": [self.media, text],
             "mlm": [text],
+            "dpo": [columns.named("chosen"), columns.named("rejected")],
         }
         if not all(needs.get(self.task, [columns.is_chat() or text])):
             message = f"the columns {listing(columns.names, 20)} do not show what `{self.task}` would learn from."
-            raise ConfigError("init-unclear", message, "name the label with --label COLUMN, or choose another --task.")
+            fix = 'call the answers "chosen" and "rejected"' if self.task == "dpo" else "name the label with --label COLUMN"
+            raise ConfigError("init-unclear", message, f"{fix}, or choose another --task.")
         if self.task == "classify" and isinstance(columns.source, FolderSource):
             _require_class_folders(columns.source)
 

@@ -113,12 +113,14 @@ def _line(depth: int, key: str, value: Any, comment: str = "") -> str:
 def _model_lines(guess: Guess, rows: int | None) -> list[str]:
     """Returns the model, optimizer and trainer. `rows` is None for a stream."""
     has_gpu = torch.cuda.is_available()
-    batch_size, most_epochs = {"sft": (8, 2), "mlm": (32, 1), "contrastive": (128, 30)}.get(guess.task, (32, 20))
-    if guess.task == "sft":
+    sizes = {"sft": (8, 2), "dpo": (8, 1), "mlm": (32, 1), "contrastive": (128, 30)}
+    batch_size, most_epochs = sizes.get(guess.task, (32, 20))
+    if guess.task in ("sft", "dpo"):
         name = "Qwen/Qwen2.5-1.5B-Instruct" if has_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct"
         name = "HuggingFaceTB/SmolVLM-256M-Instruct" if guess.media else name
         comment = f"guess: it suits a machine {'with' if has_gpu else 'without'} a GPU"
         model, rate = ["  type: hf", _line(1, "name", name, comment), "  lora: {r: 16}"], 2e-4
+        rate = 2e-5 if guess.task == "dpo" else rate
     elif guess.task == "mlm" or (guess.inputs == ["text"] and has_gpu):
         name = f"google-bert/bert-base-{'uncased' if guess.is_latin else 'multilingual-cased'}"
         model, rate = ["  type: hf", _line(1, "name", name, "guess")], 3e-5

@@ -158,7 +158,7 @@ class _Row:
 
     def _exchange(self, prompts: Sequence[str], response: str | None) -> list[Turn]:
         cells = [find(self._record, column) for column in prompts]
-        if _holds_messages(cells[0]):
+        if holds_messages(cells[0]):
             turns = self._reader.read(cells[0], prompts[0])
             if response and not self._layout.trains_prompt:
                 turns = [replace(turn, trained=False) for turn in turns]
@@ -178,7 +178,7 @@ class _Row:
         return [*turns, *earlier, answer]
 
     def _answer(self, cell: object, column: str) -> list[Turn]:
-        if _holds_messages(cell):
+        if holds_messages(cell):
             return self._reader.read(cell, column)
         return [with_inline_reasoning(_said("assistant", text_of(cell, column, allow_empty=True)))]
 
@@ -220,7 +220,7 @@ def _said(role: Role, text: str) -> Turn:
     return Turn(role, text, images=(None,) * text.count(IMAGE))
 
 
-def _holds_messages(cell: object) -> bool:
+def holds_messages(cell: object) -> bool:
     if isinstance(cell, str):  # An answer may be JSON in its own right, so only a list of roles counts.
         return bool(re.match(r'\s*\[\s*\{\s*"role"\s*:\s*"(system|user|assistant)"', cell))
     return isinstance(cell, list | np.ndarray) or (isinstance(cell, Mapping) and bool({"role", "from"} & cell.keys()))

@@ -62,7 +62,7 @@ def read(sample: Sample, settings: ChatSettings, name: str, with_answer: bool) -
     if column and layouts.is_text(cell := sample[column]):
         return text_of(cell, column)
     layout = Layout(column, prompt, settings.response, with_answer, settings.ignore, settings.literal)
-    conversation = layout.read(record, padded="tools" in record and _is_table(sample))
+    conversation = layout.read(record, is_padded(sample))
     if conversation is None:
         if has_column("text", record):
             return text_of(sample["text"], "text")
@@ -87,8 +87,9 @@ def _without_reasoning(turn: Turn) -> Turn:
     return replace(turn, reasoning="", inline=None)
 
 
-def _is_table(sample: Sample) -> bool:
-    return (sample.place.file or "").lower().endswith(_TABLES)
+def is_padded(sample: Sample) -> bool:
+    """Tells whether the null keys in a row's tools are the filling of a table."""
+    return "tools" in sample.record and (sample.place.file or "").lower().endswith(_TABLES)
 
 
 def messages_column(sample: Sample, settings: ChatSettings, name: str) -> str | None:
