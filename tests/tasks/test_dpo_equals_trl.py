@@ -137,7 +137,13 @@ def said(*texts):
 ASKED = said("what is red", "a cat", "why")
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("the cat is very good", "the dog ran far far home"))
 TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}
-CALL = [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}]
+CALL = [
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}],
+    }
+]
 FORMS = {
     "explicit": {"prompt": ASKED, "chosen": GOOD, "rejected": BAD},
     "implicit": {"chosen": ASKED + GOOD, "rejected": ASKED + BAD},

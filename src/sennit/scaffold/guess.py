@@ -97,7 +97,9 @@ class Guess:
         verdict = self._columns.verdict() if self.task in ("sft", "dpo") else None
         if not verdict or len(set(map(str, self._columns.values(verdict)))) < 2:
             return
-        message = f"each row is one answer that {quote(verdict)} marks as good or bad, as for KTO, and so it is no pair."
+        message = (
+            f"each row is one answer that {quote(verdict)} marks as good or bad, as for KTO, and so it is no pair."
+        )
         place, where = Place(self._columns.source.name), f"`where: {{{verdict}: true}}`"
         if self.task == "dpo":
             fix = f"give two answers to each prompt, or train the good ones with --task sft and {where}."
@@ -115,7 +117,11 @@ class Guess:
         }
         if not all(needs.get(self.task, [columns.is_chat() or text])):
             message = f"the columns {listing(columns.names, 20)} do not show what `{self.task}` would learn from."
-            fix = 'call the answers "chosen" and "rejected"' if self.task == "dpo" else "name the label with --label COLUMN"
+            fix = (
+                'call the answers "chosen" and "rejected"'
+                if self.task == "dpo"
+                else "name the label with --label COLUMN"
+            )
             raise ConfigError("init-unclear", message, f"{fix}, or choose another --task.")
         if self.task == "classify" and isinstance(columns.source, FolderSource):
             _require_class_folders(columns.source)

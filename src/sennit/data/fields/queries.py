@@ -41,7 +41,9 @@ def model_input(field: Field, example: Item) -> Input:
 
 
 def batch_rows(field: Field, items: Sequence[Item]) -> Sequence[Item]:
-    return [row for item in items for row in field.batch_rows(item)] if isinstance(field, protocols.GivesRows) else items
+    return (
+        [row for item in items for row in field.batch_rows(item)] if isinstance(field, protocols.GivesRows) else items
+    )
 
 
 def save(field: Field, folder: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from sennit.data.fields.chat.field import ChatField
 from sennit.data.fields.preferences import pairs
 from sennit.data.fields.preferences.pairs import Pair, PairSettings, TextPair
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, Place, note, quote
+from sennit.errors import BadSample, Place, note
 from sennit.hashing import digest
 
 _REJECTED = "rejected_"
@@ -113,17 +113,12 @@ class PairField(ChatField):
         return [self._encoded(draft, sample) for draft in drafts]
 
     def _require_two_answers(self, pair: Pair | TextPair) -> None:
-        for column, answer in ((self.settings.chosen, pair.chosen), (self.settings.rejected, pair.rejected)):
-            if isinstance(answer, str):
-                is_empty = not answer.strip()
-            else:
-                is_empty = answer[-1].role != "assistant" or answer[-1].is_empty
-            if is_empty and pair.chosen != pair.rejected:
-                message = f"the answer in column {quote(column)} is missing or empty."
-                raise BadSample("chat-no-answer", message, "add it, or remove the row.")
         if pair.chosen == pair.rejected:
             message = "the chosen and the rejected answer are the same, so neither can be preferred."
             raise BadSample("pair-identical", message, "correct one of them, or remove the row.")
+        for column, answer in ((self.settings.chosen, pair.chosen), (self.settings.rejected, pair.rejected)):
+            if not (answer.strip() if isinstance(answer, str) else _ends_in_an_answer(answer)):
+                raise pairs.no_answer(column)
 
     def _draft(self, prompt: Conversation, answer: tuple[Turn, ...], sample: Sample) -> Draft:
         context = replace(prompt, turns=tuple(replace(turn, trained=False) for turn in prompt.turns))
@@ -180,3 +175,7 @@ class PairField(ChatField):
             _, *answer = self._runs(row)
             shown["runs"] += [{"text": "\n[rejected] ", "role": "plain"}, *answer]
         return shown
+
+
+def _ends_in_an_answer(turns: tuple[Turn, ...]) -> bool:
+    return turns[-1].role == "assistant" and not turns[-1].is_empty

@@ -74,7 +74,9 @@ def read(sample: Sample, settings: PairSettings, name: str) -> Pair | TextPair:
         return _split_conversations(sample, settings)
     prompt = _prompt(rest, settings, name)
     are_strings = not any(map(layouts.holds_messages, cells))
-    texts = [text_of(cell, column, allow_empty=True) for cell, column in zip(cells, columns, strict=True) if are_strings]
+    texts = [
+        text_of(cell, column, allow_empty=True) for cell, column in zip(cells, columns, strict=True) if are_strings
+    ]
     if prompt is None:
         if not texts:
             message = f"the row has two answers, and no prompt among its columns {listing(record)}."
@@ -87,6 +89,11 @@ def read(sample: Sample, settings: PairSettings, name: str) -> Pair | TextPair:
     return Pair(replace(prompt, unused=prompt.unused + chosen.unused + rejected.unused), chosen.turns, rejected.turns)
 
 
+def no_answer(column: str) -> BadSample:
+    message = f"the answer in column {quote(column)} is missing or empty."
+    return BadSample("chat-no-answer", message, "add it, or remove the row.")
+
+
 def _no_pair(record: Record, columns: tuple[str, str]) -> BadSample:
     if verdict := verdict_column(record):
         message = f"the row is one answer that {quote(verdict)} marks as good or bad, as for KTO, and so it is no pair."
@@ -97,8 +104,8 @@ def _no_pair(record: Record, columns: tuple[str, str]) -> BadSample:
 
 
 def _answer(cell: object, column: str, sample: Sample, settings: PairSettings) -> Conversation:
-    if is_missing(cell):
-        return Conversation((Turn("assistant"),))
+    if is_missing(cell) and not isinstance(cell, str):
+        raise no_answer(column)
     if not layouts.holds_messages(cell):
         text = text_of(cell, column, allow_empty=True)
         return Conversation((with_inline_reasoning(Turn("assistant", text, images=(None,) * text.count(IMAGE))),))
