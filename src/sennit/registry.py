@@ -1,10 +1,11 @@
 """Finds a component's class by its name. Built-in components are imported only when a config names them."""
 
+import difflib
 import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sennit.errors import ConfigError, note
+from sennit.errors import ConfigError, note, warn
 
 T = TypeVar("T", bound=type)
 
@@ -114,10 +115,26 @@ def register(name: str) -> Callable[[T], T]:
         if name in _BUILT_IN[kind]:
             message = f'{component.__name__} is used as the {kind} "{name}", in place of the built-in one.'
             note("plugin-name", message, "register it under another name to have both.")
+        _name_misspelt_members(component)
         _registered[kind][name] = component
         return component
 
     return add
+
+
+def _name_misspelt_members(component: type) -> None:
+    """Warns of a method or attribute that is nearly one of its base's, since sennit would never look at it."""
+    known: set[str] = set()
+    defined: set[str] = set()
+    for base in component.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package not in ("torch", "builtins"):
+            (known if package == "sennit" else defined).update(name for name in vars(base) if name[0] != "_")
+    for name in sorted(vars(component).keys() & defined - known):
+        is_event = name.startswith("on_") and "on_step" in known
+        for meant in difflib.get_close_matches(name, sorted(known - defined), 1, 0.3 if is_event else 0.78):
+            message = f"{component.__name__} has `{name}`, which sennit does not use."
+            warn("plugin-member", message, f"did you mean `{meant}`? If it is your own, start its name with _.")
 
 
 def names(kind: str) -> list[str]:

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,3 +65,14 @@ def test_any_backbone_that_keeps_its_fields_apart_can_search_and_label(memes):
     found = predictor.search([{"image": row["img"]} for row in rows], "red", top=2)
     assert [hit["similarity"] for hit in found] == rounded(sorted(red for red, _ in similarities)[:0:-1])
     refused("column-missing", predictor.zero_shot, [{"text": "red"}], ["red", "blue"])
+
+
+def test_a_lone_cell_is_read_with_the_decimal_mark_of_the_training_rows():
+    Path("t.csv").write_text("Artikel-Nr.;Preis;Gewicht;label\n" + "".join(f"{n};{n},50;{n % 3};{n % 2}\n" for n in range(8)))
+    fields = {"x": {"type": "array", "column": ["Preis", "Gewicht"]}, "label": {}}
+    config = {"task": "classify", "data": {"train": "t.csv", "fields": fields}, "model": "concat", "output": "run"}
+    predictor = sennit.load(sennit.train(config, "trainer.steps=1", "trainer.check=false"))
+    for text, number in (("1.234", 1234), ("1,234", 1.234), ("1.5", 1.5)):
+        (written,), (plain,) = (predictor.predict([{"Preis": price, "Gewicht": 500}]) for price in (text, number))
+        assert written == plain
+    assert list(predictor.predict("t.csv")[0])[:3] == ["Artikel-Nr.", "line", "proba"]

@@ -21,7 +21,7 @@ from sennit.errors import BadSample, Place, redacted_tree
 
 _EXACT = ("id", "question_id", "qid", "identifier")
 """If a row has one of these it gets no other, since challenges take files with just these columns."""
-_ID_WORDS = ("id", "uid", "uuid", "guid", "qid", "sku", "identifier")
+_ID_WORDS = ("id", "uid", "uuid", "guid", "qid", "sku", "identifier", "nr")
 _ROW_WORDS = "sample|example|row|record|item|question|pair|unique|product|doc|document|image|img|photo|video|clip|audio"
 _OWN_ID = re.compile(rf"({_ROW_WORDS})?({'|'.join(_ID_WORDS)})|key|idx|asin|isbn")
 

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from sennit import registry
 from sennit.api import examples, recording
 from sennit.api.outputs import require_inputs_outside
 from sennit.api.preparing import fill_caches, on_every_rank
@@ -29,6 +28,7 @@ from sennit.files import display, write_text
 from sennit.ranks import Ranks
 from sennit.reporting.html import write_report
 from sennit.training import distributed, replacing
+from sennit.training.callbacks import build_callback
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 from sennit.training.launching import launch
@@ -210,7 +210,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
     engine = Engine(model, experiment.compute, ranks)
     engine.prepare(trainer_settings.strategy, trainer_settings.activation_checkpointing, trainer_settings.compile)
     named = trainer_settings.callbacks + trainer_settings.trackers if ranks.is_first else []
-    callbacks = [registry.lookup("callback", callback.type)(callback) for callback in named]
+    callbacks = list(map(build_callback, named))
     started, status = [], "failed"
     try:
         trainer = Trainer(

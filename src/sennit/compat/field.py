@@ -22,7 +22,7 @@ class Field(base.Field):
         pass
 
     def needs_survey(self) -> bool:
-        return False
+        return type(self).survey is not Field.survey
 
     def survey(self, samples: Iterable[Sample]) -> Survey:
         return None

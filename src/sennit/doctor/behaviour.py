@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,15 +13,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sennit.batch import Batch
 from sennit.config.user_code import raised_at
 from sennit.data.fields import queries
-from sennit.data.fields.base import Item
+from sennit.data.fields.base import Field, Item
+from sennit.data.sample import Sample
 from sennit.doctor import setup
 from sennit.doctor.bench import Bench
 from sennit.doctor.failures import summary
-from sennit.errors import NOWHERE, Finding, SennitError, listing, plural
+from sennit.errors import NOWHERE, BadSample, Finding, SennitError, listing, plural
 from sennit.experiment.saved import SavedModel, save_model
 from sennit.memory import is_out_of_memory
 from sennit.models.encoders import Encoder
 from sennit.training.engine import Engine
+from sennit.training.evaluation import metric_names
 from sennit.training.nonfinite import first_bad
 
 _MOST_TOKENS_TRIED_ON_A_CPU = 1024  # More would take minutes, to learn what the trainer finds out at no cost.
@@ -124,7 +125,8 @@ def gradients(bench: Bench) -> Iterator[Finding]:
         first, second = ([torch.stack([norms[name] for name in names])] for norms in (whole, parted))
         if (gap := difference(first, second)) > 5 * bench.tolerance:
             message = f"the gradient changes by {gap:.1%} when a step is cut into micro-batches."
-            yield Finding("accumulation-differs", "error", message, "return sums from the task's `losses`, not means.")
+            fix = "return sums from the task's `losses`, not means, and let no [rows, 1] broadcast against [rows]."
+            yield Finding("accumulation-differs", "error", message, fix)
 
 
 def _nonfinite(bench: Bench) -> Finding:
@@ -193,7 +195,7 @@ def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
         try:
             stored = SavedModel(scratch, trust_code=True)
             reloaded = stored.model(bench.task, packed=False, compute=bench.experiment.compute)
-            stored.fields()
+            reloaded_fields = stored.fields()
         except SennitError as error:
             message = f"the model could not be used after training: {error.findings[0].message}"
             fix = "make its settings JSON, and name functions as file.py:name."
@@ -206,23 +208,26 @@ def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
     if (gap := difference(before, after)) > bench.tolerance:
         message = f"the output changes by {gap:.1%} when the model is saved and loaded."
         yield Finding("reload-differs", "error", message, "keep every tensor as a parameter or a persistent buffer.")
+    sample = bench.rows[-1][0]
+    for name, field in bench.task.fields.items():
+        first, again, reloaded_item = (_loaded(version, sample) for version in (field, field, reloaded_fields[name]))
+        if first and again and _is_same(first, again) and not (reloaded_item and _is_same(first, reloaded_item)):
+            message = f'the field "{name}" reads this row otherwise once it is saved and loaded.'
+            fix = "have `fit` keep what it learns in self.settings, which is saved with the model."
+            yield Finding("reload-differs", "warning", message, fix, *sample.place)
+
+
+def _loaded(field: Field, sample: Sample) -> Item | None:
+    try:
+        (item,) = field.load_many([sample])
+    except (AttributeError, TypeError):  # What `fit` would have set is missing.
+        return None
+    return None if isinstance(item, BadSample) else item
 
 
 def evaluation(bench: Bench) -> Iterator[Finding]:
     """Evaluates the rows, and checks that trainer.monitor is among what is measured."""
-    task, scored, terms = bench.task, [], {}
-    for batch in bench.micro_batches(bench.encoded_rows):
-        with torch.no_grad():
-            rows, _ = task.evaluation_step(bench.engine, batch)
-        if len(rows) != len(batch.samples):
-            counts = f"{plural(len(rows), 'row')} for {plural(len(batch.samples), 'sample')}"
-            fix = "return one row for each sample of the batch."
-            raise SennitError("model-failed", f"the task's evaluation gave {counts}.", fix)
-        scored += rows
-        terms |= task.counts(batch)
-    for number, row in enumerate(scored):
-        row.id = number
-    names = ["loss", *(f"{term}_loss" for term in terms), *task.measurements(scored, defaultdict(float))]
+    names = metric_names(bench.engine, bench.task, bench.micro_batches(bench.encoded_rows))
     yield from setup.monitor(bench.experiment, names)
 
 

@@ -61,12 +61,12 @@ class Metric:
         return len(rows)
 
     def value(self, rows: Rows) -> float | None:
-        """Returns `compute` as a plain float. A division by zero means that the rows do not define it."""
+        """Returns `compute` as a plain float. NaN or a division by zero means that the rows do not define it."""
         try:
             value = self.compute(rows)
         except ZeroDivisionError:
             return None
-        return None if value is None else float(value)
+        return None if value is None or math.isnan(value) else float(value)
 
     def interval_of(self, value: float, rows: Rows) -> intervals.Interval | None:
         """Returns the 95% interval in the way that `interval` names."""

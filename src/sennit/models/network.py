@@ -9,12 +9,13 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sennit.batch import Batch
-from sennit.errors import ConfigError
+from sennit.errors import ConfigError, SennitError
 from sennit.models.base import Backbone
 from sennit.models.dropout import replace_dropouts
 from sennit.models.encoders import Encoder
 from sennit.models.heads import UnfitBackbone
 from sennit.models.heads.token_logits import whole_logits
+from sennit.models.states import States
 
 
 class Network(nn.Module):
@@ -45,6 +46,9 @@ class Network(nn.Module):
         wanted = {} if torch.compiler.is_exporting() else {name: spec.positions(batch) for name, spec in specs.items()}
         batch.positions = {name: positions for name, positions in wanted.items() if positions is not None}
         states = self.backbone.states(batch)
+        if not isinstance(states, States):
+            message = f"{type(self.backbone).__name__}.forward returned {type(states).__name__}."
+            raise SennitError("model-contract", message, 'return sennit.States(vectors={"joint": ...}).')
         outputs = dict(states.outputs)
         for name, spec in specs.items():
             if name not in outputs:

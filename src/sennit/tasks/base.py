@@ -17,7 +17,7 @@ from sennit.batch import Batch
 from sennit.config.settings import ComponentSettings, as_list, component, invalid
 from sennit.data.fields.base import Field
 from sennit.data.sources.base import Source
-from sennit.errors import ConfigError, Finding, quote
+from sennit.errors import ConfigError, Finding, SennitError, listing, quote
 from sennit.metrics.base import Measurement, Metric, Rows, build_metric
 from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
@@ -153,6 +153,7 @@ class Task:
         shares: dict[str, Any] = dict.fromkeys(totals, 0)
         for batch, weight in step:
             sums = self.losses(step.model(batch), batch)
+            require_counted(self, sums, totals)
             terms = {term: sums[term].sum() * (weight / (total or 1)) for term, total in totals.items()}
             step.backward(self.total(terms))
             shares = {term: shares[term] + value.detach() for term, value in terms.items()}
@@ -160,6 +161,9 @@ class Task:
 
     def total(self, terms: Mapping[str, Any]) -> Any:
         """Returns the weighted sum of the terms, which are all tensors or all floats."""
+        if not isinstance(terms, Mapping):
+            message = f"{type(self).__name__}.step returned {type(terms).__name__}."
+            raise SennitError("task-contract", message, 'return each term\'s share, as in {"loss": loss.detach()}.')
         return sum(value * self.weights.get(term, 1) for term, value in terms.items())
 
     def untrained_loss(self) -> float | None:
@@ -226,3 +230,14 @@ class Task:
             )
             raise ConfigError("task-fields", message, f"give data.fields an entry such as `{example}`.")
         return found
+
+
+def require_counted(task: Task, sums: object, counts: Mapping[str, float]) -> None:
+    """Refuses loss terms other than those that `counts` names, since they could not be divided."""
+    name = type(task).__name__
+    if not isinstance(sums, Mapping):
+        message = f"{name}.losses returned {type(sums).__name__}."
+        raise SennitError("task-contract", message, 'return a dict of sums, as in {"loss": values.sum()}.')
+    if sums.keys() != counts.keys():
+        message = f"{name}.losses gives the terms {listing(sums)}, and {name}.counts {listing(counts)}."
+        raise SennitError("task-contract", message, "return a count for each term from `counts(batch)`.")

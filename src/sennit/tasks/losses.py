@@ -79,4 +79,13 @@ def build_loss(choice: str | ComponentSettings) -> Loss:
     if loss.activation not in ("softmax", "sigmoid"):
         message = f"the loss {settings.type} has the activation {quote(loss.activation)}."
         raise ConfigError("config-value", message, 'set it to "softmax" or "sigmoid".')
+    if any(_is_trainable(value) for value in (loss, *vars(loss).values())):
+        message = f"the loss {settings.type} has parameters, which would be neither trained nor saved."
+        raise ConfigError("loss-unfit", message, "make them settings, or put them in a head of your own.")
     return loss
+
+
+def _is_trainable(value: object) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return any(parameter.requires_grad for parameter in value.parameters())
+    return isinstance(value, torch.Tensor) and value.requires_grad

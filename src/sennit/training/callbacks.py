@@ -1,11 +1,14 @@
 """Observers of a run."""
 
+import inspect
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
 
+from sennit import registry
 from sennit.config.settings import ComponentSettings
+from sennit.errors import ConfigError
 
 
 class Callback:
@@ -31,3 +34,16 @@ class Callback:
 
     def on_end(self, status: str) -> None:
         """`status` is finished, interrupted or failed."""
+
+
+def build_callback(settings: ComponentSettings) -> Callback:
+    """Refuses a method that could not be called, which would otherwise fail only when its event comes."""
+    callback: Callback = registry.lookup("callback", str(settings.type))(settings)
+    for event in (name for name in vars(Callback) if name.startswith("on_")):
+        arguments = list(inspect.signature(getattr(Callback, event)).parameters)
+        try:
+            inspect.signature(getattr(callback, event)).bind(*arguments[1:])
+        except TypeError:
+            message = f"{type(callback).__name__}.{event} does not take the arguments that it is called with."
+            raise ConfigError("plugin-member", message, f"define it as {event}({', '.join(arguments)}).") from None
+    return callback

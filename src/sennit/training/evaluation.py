@@ -90,10 +90,14 @@ def require_fitting_metrics(engine: Engine, task: Task, feed: Prefetcher, micro_
             _measure(task, rows, _mean_losses(parts))
 
 
-def metric_names(engine: Engine, task: Task, batch: Batch) -> list[str]:
-    """Returns the names of what is measured on one batch, including the metrics that so few rows do not define."""
-    with torch.no_grad():
-        rows, sums = _evaluate_batch(engine, task, batch)
+def metric_names(engine: Engine, task: Task, batches: list[Batch]) -> list[str]:
+    """Returns the names of what is measured on some batches, including the metrics that so few rows do not define."""
+    rows, sums = [], {}
+    for batch in batches:
+        with torch.no_grad():
+            batch_rows, batch_sums = _evaluate_batch(engine, task, batch)
+        rows += batch_rows
+        sums |= batch_sums
     return [*(f"{term}_loss" for term in sums), *_measure(task, rows, dict.fromkeys(sums, 0.0))]
 
 

@@ -232,6 +232,9 @@ class Trainer:
         if "val" in self.feeds:
             result = self.evaluate("val")
             self._record("val", result.metrics)
+            if self.settings.monitor in result.measurements.keys() - result.metrics.keys():
+                message = f'trainer.monitor is "{self.settings.monitor}", which has no value on val. The loss decides.'
+                warn("metric-undefined", message, "have the metric return a number, or give val rows that define it.")
             is_best = not state.best_metrics or self._is_better(result, state.best_metrics)
             log.info("step %d  val: %s%s", state.step, metrics_line(result.metrics), "  (best)" * is_best)
             state.evaluations_since_best = 0 if is_best else state.evaluations_since_best + 1
@@ -247,7 +250,7 @@ class Trainer:
     def _merit(self, metrics: Mapping[str, float], result: Evaluation) -> tuple[float, float]:
         """Returns a pair that is greater for a better model. The loss breaks ties, and `result` knows the direction."""
         name = self.settings.monitor or (self.task.monitor if self.task.monitor in metrics else "loss")
-        if name in self.task.added_metrics and name not in metrics:  # This model leaves it undefined.
+        if name in result.measurements and name not in metrics:  # This model leaves it undefined.
             return -math.inf, -metrics["loss"]
         if name not in metrics:
             message = f'trainer.monitor is "{name}", which this task does not measure.'

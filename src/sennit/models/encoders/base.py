@@ -10,6 +10,7 @@ from torch import nn
 
 from sennit.batch import Batch, Input
 from sennit.config.settings import NameOrFolder, Settings, component, invalid
+from sennit.errors import SennitError
 from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.pretrained.lora import LoraSettings
@@ -78,6 +79,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.field, self.settings, self.input, self.grid = field, settings, field_input, grid
         self.build(field, pretrained)
+        if not hasattr(self, "width"):
+            message = f"{type(self).__name__}.build did not say how wide its output is."
+            raise SennitError("model-contract", message, "set self.width there.")
 
     def build(self, field: str, pretrained: Pretrained) -> None:
         raise NotImplementedError
@@ -119,12 +123,20 @@ class Encoder(nn.Module):
         key = self.input.encoded_key
         if key in batch:
             return self.placed(Tokens(batch[key], batch.host(f"{key}_mask").bool())) if self.grid else batch[key]
-        output = self.encode(batch)
+        output = self._checked(self.encode(batch))
         if not self.grid:
             return output.mean() if isinstance(output, Tokens) else output.float()
         if not isinstance(output, Tokens):
             output = Tokens(output[:, None], torch.ones(output.shape[0], 1, dtype=torch.bool))
         return self.placed(output._replace(values=output.values.float()))
+
+    def _checked(self, output: torch.Tensor | Tokens) -> torch.Tensor | Tokens:
+        values, dimensions = (output.values, 3) if isinstance(output, Tokens) else (output, 2)
+        if not isinstance(values, torch.Tensor) or values.ndim != dimensions:
+            given = f"the shape {list(values.shape)}" if isinstance(values, torch.Tensor) else type(values).__name__
+            fix = "return [rows, width], or sennit.Tokens whose values are [rows, tokens, width]."
+            raise SennitError("model-contract", f"{type(self).__name__}.encode returned {given}.", fix)
+        return output._replace(mask=output.mask.bool()) if isinstance(output, Tokens) else output
 
     def has_input(self, batch: Batch) -> bool:
         return self.input.keys[0] in batch or self.input.encoded_key in batch

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sennit.data.cells import readings
+from sennit.data.cells import DecimalMark, parse_number, readings
 from sennit.data.fields.base import Item
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.fields.protocols import Survey
@@ -37,6 +37,8 @@ class ArrayField(MediaField):
         dtype: Literal["float32", "int64", "bool"] = "float32"
         shape: list[int | None] | None = None
         """With null first for a length that varies. Told from the training split's first rows unless stated."""
+        decimal: DecimalMark | None = None
+        """Decides a cell such as "1.234" where its source does not. It is the training split's unless stated."""
 
     settings: Settings
 
@@ -50,7 +52,7 @@ class ArrayField(MediaField):
         try:
             with np.errstate(over="ignore"):
                 pairs = zip(values, columns, strict=True)
-                parts = [np.asarray(_numbers(value, column, sample, holds_lists)) for value, column in pairs]
+                parts = [np.asarray(self._numbers(value, column, sample, holds_lists)) for value, column in pairs]
                 array = (parts[0] if len(parts) == 1 else np.stack(parts)).astype(np.float64)
                 require_finite(array.astype(np.float32), what)
                 whole = len(parts) == 1 and parts[0].dtype.kind in "iu"
@@ -58,6 +60,28 @@ class ArrayField(MediaField):
         except (ValueError, TypeError) as error:
             message = f"{what} is {quote(values[0] if len(values) == 1 else values)}, which is no array of numbers."
             raise BadSample("cell-type", message, "write numbers as [1.5, 2], or name a .npy file.") from error
+
+    def _numbers(self, value: Any, column: str, sample: Sample, holds_lists: bool) -> Any:
+        if not isinstance(value, str) or _is_file(value):
+            is_stored = isinstance(value, str | bytes | Media)
+            return load_npy(Media.of(value, sample.folder).read()) if is_stored else value
+        text = value.strip()
+        if text.startswith("["):  # A program printed it, with decimal points.
+            return json.loads(text) if "," in text else [float(word) for word in text.strip("[]").split()]
+        words = re.findall(r"[^ \t\r\n]+", text)
+        if len(words) > 1 and readings(text) and not (holds_lists and _may_be_either(text, column, sample.source)):
+            words = [text]
+        numbers = [self._number(word, column, sample.source) for word in words]
+        return numbers[0] if len(numbers) == 1 else numbers
+
+    def _number(self, word: str, column: str, source: Source) -> float:
+        if word.lower() in _NOT_FINITE:
+            return float(word)
+        usual = {self.settings.decimal} if self.settings.decimal else set()
+        return parse_number(word, column, source.notation.decimal, lambda: source.decimal_marks(column) or usual)
+
+    def file_names(self, sample: Sample) -> list[str]:
+        return [name for name in super().file_names(sample) if self.settings.path or _is_file(name)]
 
     def needs_survey(self) -> bool:
         return self.settings.shape is None
@@ -85,6 +109,10 @@ class ArrayField(MediaField):
             yield Finding("number-ambiguous", "warning", message, fix, *source.place(survey["unclear_rows"][0]))
 
     def fit(self, surveys: list[Survey], example: Sample | None) -> None:
+        if example is not None and not self.settings.decimal and not self.settings.path:
+            has_commas = any(map(example.source.has_decimal_commas, self.columns()))
+            if mark := "," if has_commas else example.source.notation.decimal:
+                self.settings = self.settings.changed(decimal=mark)
         kind = "shapes" if any(survey["shapes"] for survey in surveys) else "unclear_shapes"
         shapes = [tuple(shape) for survey in surveys for shape in survey[kind]]
         if self.settings.shape is None and shapes:
@@ -106,17 +134,8 @@ class ArrayField(MediaField):
         return {self.name: array, **mask}
 
 
-def _numbers(value: Any, column: str, sample: Sample, holds_lists: bool) -> Any:
-    if not isinstance(value, str) or value.strip().lower().endswith(".npy"):
-        return load_npy(Media.of(value, sample.folder).read()) if isinstance(value, str | bytes | Media) else value
-    text = value.strip()
-    if text.startswith("["):  # A program printed it, with decimal points.
-        return json.loads(text) if "," in text else [float(word) for word in text.strip("[]").split()]
-    words = re.findall(r"[^ \t\r\n]+", text)
-    if len(words) > 1 and readings(text) and not (holds_lists and _may_be_either(text, column, sample.source)):
-        words = [text]
-    numbers = [float(word) if word.lower() in _NOT_FINITE else sample.source.number_in(word, column) for word in words]
-    return numbers[0] if len(numbers) == 1 else numbers
+def _is_file(cell: str) -> bool:
+    return cell.strip().lower().endswith(".npy")
 
 
 def _may_be_either(cell: object, column: str, source: Source) -> bool:

@@ -77,8 +77,10 @@ def _combined(labels: list[str], key: str) -> Doubt | None:
         if len(combined) < 2:
             continue
         is_vector = set(uses) <= {"0", "1"} and len(parts[combined[0]]) > 2
-        # Paths such as "Men|Shoes" share their parts too, but no part stands alone.
-        stands_alone = any(part in parts for label in combined for part in parts[label])
+        # Paths such as "Men|Shoes" share parts too, but no part stands alone, or first in one and later in another.
+        later_parts = {part for label in combined for part in parts[label][1:]}
+        changes_place = separator != " " and any(parts[label][0] in later_parts for label in combined)
+        stands_alone = changes_place or any(part in parts for label in combined for part in parts[label])
         is_decimal = separator == "," and all(readings(label) for label in labels)
         is_phrase = separator == " " and len(labels) < 1.5 * len(uses)
         if is_vector or (stands_alone and not is_decimal and not is_phrase):
