@@ -36,7 +36,7 @@ def measure(side: str, config: str) -> None:
     opened = load_data(configure(*read_config(json.loads(config), ())))
     experiment = build_experiment(opened, build_task(opened))
     samples, trainer = experiment.samples("train"), experiment.settings.trainer
-    batch = experiment.feed("train").batch(samples.pick(range(trainer.batch_size)))
+    batch = experiment.prefetcher("train").batch(samples.pick(range(trainer.batch_size)))
     need = estimate(opened, experiment.task, samples.example.items[0], ALONE)
     engine = Engine(experiment.model.train(), experiment.compute)
     engine.prepare("ddp", trainer.activation_checkpointing, compile_blocks=False)

@@ -68,14 +68,14 @@ class Work:
             "trainer": {"steps": steps + 1, "batch_size": size, "check": False, "callbacks": "clock"}
         }
         self.built = experiment(self.config)
-        feed, samples = self.built.feed("train"), self.built.samples("train")
-        planned = [ids for ids, _ in zip(feed.planned(0), range(max(50, steps + 1)), strict=False)]
-        self.plain = [feed.batch(samples.pick(ids)) for ids in planned[: steps + 1]]
+        prefetcher, samples = self.built.prefetcher("train"), self.built.samples("train")
+        planned = [ids for ids, _ in zip(prefetcher.planned(0), range(max(50, steps + 1)), strict=False)]
+        self.plain = [prefetcher.batch(samples.pick(ids)) for ids in planned[: steps + 1]]
         window = samples.load(samples.pick(np.concatenate(planned)))
         lengths = [sum(tokens(item) for item in items.values()) for items in window.items]
         buckets = np.array_split(np.argsort(lengths), len(lengths) // size)
         chosen = [buckets[int((at + 0.5) / steps * len(buckets))] for at in range(steps)]
-        self.bucketed = [feed.batch([window.samples[at] for at in bucket]) for bucket in (chosen[0], *chosen)]
+        self.bucketed = [prefetcher.batch([window.samples[at] for at in bucket]) for bucket in (chosen[0], *chosen)]
 
     def ours(self):
         return speed(self.plain, lambda: sennit.train(self.config, overwrite=True))
@@ -93,7 +93,7 @@ class Work:
         return peak
 
     def same_loss(self, model):
-        batch = self.built.feed("train").batch(self.built.samples("train").pick(range(3)))
+        batch = self.built.prefetcher("train").batch(self.built.samples("train").pick(range(3)))
         self.built.model.to(DEVICE)
         with torch.no_grad():
             theirs = model.to(DEVICE).eval()(**batch).loss.item()

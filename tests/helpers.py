@@ -197,15 +197,16 @@ def experiment(config, *overrides):
 
 
 def first_batch(built, count=6):
-    return built.feed("train").batch(built.samples("train").pick(range(count)))
+    return built.prefetcher("train").batch(built.samples("train").pick(range(count)))
 
 
 def gradients(built, micro=None, count=6, training=False):
     """The loss and gradients of the first samples, in micro-batches of that size."""
-    model, samples, feed = built.model.train(training), built.samples("train"), built.feed("train")
+    model, samples, prefetcher = built.model.train(training), built.samples("train"), built.prefetcher("train")
     model.zero_grad()
     batches = [
-        feed.batch(samples.pick(range(count)[at : at + (micro or count)])) for at in range(0, count, micro or count)
+        prefetcher.batch(samples.pick(range(count)[at : at + (micro or count)]))
+        for at in range(0, count, micro or count)
     ]
     loss = built.task.total(built.task.step(Engine(model, built.compute).step(batches)))
     return float(loss), {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}

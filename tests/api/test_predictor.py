@@ -68,7 +68,9 @@ def test_any_backbone_that_keeps_its_fields_apart_can_search_and_label(memes):
 
 
 def test_a_lone_cell_is_read_with_the_decimal_mark_of_the_training_rows():
-    Path("t.csv").write_text("Artikel-Nr.;Preis;Gewicht;label\n" + "".join(f"{n};{n},50;{n % 3};{n % 2}\n" for n in range(8)))
+    Path("t.csv").write_text(
+        "Artikel-Nr.;Preis;Gewicht;label\n" + "".join(f"{n};{n},50;{n % 3};{n % 2}\n" for n in range(8))
+    )
     fields = {"x": {"type": "array", "column": ["Preis", "Gewicht"]}, "label": {}}
     config = {"task": "classify", "data": {"train": "t.csv", "fields": fields}, "model": "concat", "output": "run"}
     predictor = sennit.load(sennit.train(config, "trainer.steps=1", "trainer.check=false"))

@@ -91,7 +91,10 @@ def test_a_loss_with_parameters_is_refused():
 
 def test_a_callback_with_other_arguments_is_refused_before_the_first_step():
     plugin(sennit.Callback, on_end=lambda self: None)
-    assert "on_end(self, status)" in refused("plugin-member", sennit.train, text_config(LABELS), "trainer.callbacks=[mine]").fix
+    assert (
+        "on_end(self, status)"
+        in refused("plugin-member", sennit.train, text_config(LABELS), "trainer.callbacks=[mine]").fix
+    )
     assert not Path("run/model").exists()
 
 

@@ -40,7 +40,7 @@ def evaluator(config, logits):
 
     built.model.register_forward_hook(chosen)
     engine = Engine(built.model, built.compute)
-    return built.task, partial(evaluate, engine, built.task, built.feed("val"), built.ledger("val"), None)
+    return built.task, partial(evaluate, engine, built.task, built.prefetcher("val"), built.ledger("val"), None)
 
 
 def evaluated(config, logits):

@@ -80,8 +80,8 @@ def test_the_loop_equals_a_plain_one(memes):
     config["schedule"] = {"type": "constant", "warmup": 0}
     built, losses = experiment(config), []
     optimizer = torch.optim.AdamW(built.model.parameters(), 3e-3, weight_decay=0)
-    for ids in list(built.feed("train").planned(0))[:6]:
-        batch = built.feed("train").batch(built.samples("train").pick(ids))
+    for ids in list(built.prefetcher("train").planned(0))[:6]:
+        batch = built.prefetcher("train").batch(built.samples("train").pick(ids))
         loss = torch.nn.functional.cross_entropy(built.model(batch)["label"], batch["labels"])
         optimizer.zero_grad()
         loss.backward()

@@ -37,11 +37,11 @@ def _example(answer: Answer, when: str) -> Example:
 
 def record_untuned_answers(trainer: Trainer) -> None:
     """Before the first step, answers the prompts to show, and tries the metrics on them. All ranks must call it."""
-    scoring, feed = trainer.task.answer_scoring, trainer.feeds.get("val", trainer.feeds.get("test"))
-    if scoring is None or feed is None or trainer.state.step:
+    scoring, prefetcher = trainer.task.answer_scoring, trainer.prefetchers.get("val", trainer.prefetchers.get("test"))
+    if scoring is None or prefetcher is None or trainer.state.step:
         return
-    questions = _shown(scoring.questions(feed.samples, is_required=True))
-    answers = generate_answers(trainer.engine, trainer.task, feed, questions, trainer.micro_batch_size)
+    questions = _shown(scoring.questions(prefetcher.samples, is_required=True))
+    answers = generate_answers(trainer.engine, trainer.task, prefetcher, questions, trainer.micro_batch_size)
     with suppress(ValueError):  # Libraries raise it for too few rows.
         scoring.measurements(answers)
     examples = [_example(answer, "before") for answer in answers]

@@ -104,7 +104,7 @@ def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.E
         reference.attach(experiment, engine, RunFolder(trained.folder.parent))
         reference.score_ahead(experiment, split, micro_batch_size)
     return engine, evaluation.evaluate(
-        engine, experiment.task, experiment.feed(split), experiment.ledger(split), micro_batch_size
+        engine, experiment.task, experiment.prefetcher(split), experiment.ledger(split), micro_batch_size
     )
 
 

@@ -206,7 +206,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
     splits, trainer_settings = list(experiment.samples_by_split), settings.trainer
     sees_all = job.total_steps * trainer_settings.batch_size >= len(experiment.samples("train"))
     fill_caches(experiment, [split for split in splits if split != "train" or sees_all])
-    feeds = {split: experiment.feed(split) for split in splits}
+    prefetchers = {split: experiment.prefetcher(split) for split in splits}
     engine = Engine(model, experiment.compute, ranks)
     engine.prepare(trainer_settings.strategy, trainer_settings.activation_checkpointing, trainer_settings.compile)
     named = trainer_settings.callbacks + trainer_settings.trackers if ranks.is_first else []
@@ -221,7 +221,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
             engine,
             build_optimizer(settings.optimizer, model),
             experiment.task,
-            feeds,
+            prefetchers,
             {split: experiment.ledger(split) for split in splits},
             folder,
             lambda step: recording.record_model(experiment, folder, engine, step),
@@ -272,8 +272,8 @@ def _conclude(experiment: Experiment, trainer: Trainer, report: Report) -> None:
         log.info("Stopped early: %s brought no better model.", plural(state.evaluations_since_best, "evaluation"))
     if state.best_step != state.step:
         trainer.engine.load_whole(read_weights(folder.model, only_trained=True))
-    results = {"val": trainer.best or trainer.evaluate("val")} if "val" in trainer.feeds else {}
-    results |= {"test": trainer.evaluate("test")} if "test" in trainer.feeds else {}
+    results = {"val": trainer.best or trainer.evaluate("val")} if "val" in trainer.prefetchers else {}
+    results |= {"test": trainer.evaluate("test")} if "test" in trainer.prefetchers else {}
     for split, result in results.items():
         for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
             announce(finding)

@@ -52,7 +52,7 @@ def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluati
             return _Shuffled(field, plain) if field.name == name else field
 
         quiet = Ledger("100%", len(plain), is_quiet=True)
-        rows = evaluate(engine, experiment.task, experiment.feed(split, wrap), quiet, None).rows
+        rows = evaluate(engine, experiment.task, experiment.prefetcher(split, wrap), quiet, None).rows
         changes = np.array([scores[row.id] - (row.score or 0) for row in rows if row.id in scores])
         drop, margin = float(changes.mean()), 1.96 * float(changes.std()) / max(len(changes) - 1, 1) ** 0.5
         drops[name] = {"drop": drop, "low": drop - margin, "high": drop + margin}

@@ -36,7 +36,7 @@ class Experiment(ExperimentData):
     def compute(self) -> Compute:
         return self.config.compute
 
-    def feed(self, split: str, wrap: Callable[[Field], Field] | None = None) -> Prefetcher:
+    def prefetcher(self, split: str, wrap: Callable[[Field], Field] | None = None) -> Prefetcher:
         """Loads this rank's batches. Each field goes through `wrap`, or else through its frozen encoder."""
         samples = self.samples(split).wrapped(wrap or self.through_frozen)
         workers, device = self.settings.data.workers, self.compute.device

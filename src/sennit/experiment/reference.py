@@ -57,11 +57,13 @@ def score_ahead(experiment: Experiment, split: str, micro_batch_size: int | None
     reference = getattr(experiment.task, "reference", None)
     if not isinstance(reference, _StartingWeights):
         return
-    feed, ranks = experiment.feed(split), experiment.ranks
+    prefetcher, ranks = experiment.prefetcher(split), experiment.ranks
     if steps is None:  # An epoch of a weighted mix passes over some samples.
-        batching = Batching(feed.batching.batch_size, feed.batching.batch_tokens)
-        feed = Prefetcher(feed.samples, batching, feed.workers, None, feed.device, ranks.rank, ranks.size)
-    reference.fill(feed, micro_batch_size, steps)
+        batching = Batching(prefetcher.batching.batch_size, prefetcher.batching.batch_tokens)
+        prefetcher = Prefetcher(
+            prefetcher.samples, batching, prefetcher.workers, None, prefetcher.device, ranks.rank, ranks.size
+        )
+    reference.fill(prefetcher, micro_batch_size, steps)
 
 
 def _starts_without_adapters(model: Network) -> bool:
@@ -114,15 +116,15 @@ class _StartingWeights:
             scores = [list(map(self._scores.__getitem__, self._scored(batch))) for batch in batches]
         return [to_device(torch.tensor(values), self._engine.compute.device) for values in scores]
 
-    def fill(self, feed: Prefetcher, micro_batch_size: int | None, steps: int | None) -> None:
+    def fill(self, prefetcher: Prefetcher, micro_batch_size: int | None, steps: int | None) -> None:
         """Ranks share the work, and each learns all scores, since another epoch deals the samples out anew."""
         with self._restoring():
             while True:
                 try:
-                    self._score_all(feed, micro_batch_size, steps)
+                    self._score_all(prefetcher, micro_batch_size, steps)
                     break
                 except (RuntimeError, MemoryError) as error:
-                    size = micro_batch_size or feed.batching.batch_size or 64
+                    size = micro_batch_size or prefetcher.batching.batch_size or 64
                     if not is_out_of_memory(error) or size == 1 or self._engine.is_sharded:
                         raise
                 self._engine.compute.release_memory()
@@ -130,13 +132,13 @@ class _StartingWeights:
         for scores in self._engine.ranks.gather(self._scores, patient=True):
             self._scores |= scores
 
-    def _score_all(self, feed: Prefetcher, micro_batch_size: int | None, most_steps: int | None) -> None:
+    def _score_all(self, prefetcher: Prefetcher, micro_batch_size: int | None, most_steps: int | None) -> None:
         with (
-            Progress("Scoring with the starting model", None if most_steps else feed.samples.count) as progress,
-            closing(feed.steps(Position(), 1, micro_batch_size)) as steps,
+            Progress("Scoring with the starting model", None if most_steps else prefetcher.samples.count) as progress,
+            closing(prefetcher.steps(Position(), 1, micro_batch_size)) as steps,
         ):
             for step in islice(steps, most_steps):
-                for batch in with_fillers(step, feed)[0] if self._engine.is_sharded else step.batches:
+                for batch in with_fillers(step, prefetcher)[0] if self._engine.is_sharded else step.batches:
                     self._scored(batch)
                 progress.advance(step.size)
 

@@ -71,13 +71,13 @@ class SeenStep:
 
 def see_step(experiment: ExperimentData, split: str, step: int, most: int | None = None) -> SeenStep:
     samples = experiment.samples(split)
-    feed, left = Prefetcher(samples, experiment.batching(split), workers=0), step - 1
+    prefetcher, left = Prefetcher(samples, experiment.batching(split), workers=0), step - 1
     for epoch in islice(count(), None if split == "train" else 1) if step > 0 else ():
-        steps = feed.plan.count(epoch)
+        steps = prefetcher.plan.count(epoch)
         if steps is None:
-            steps = sum(1 for _ in islice(feed.planned(epoch), left + 1))
+            steps = sum(1 for _ in islice(prefetcher.planned(epoch), left + 1))
         if left < steps:
-            chosen = next(feed.planned(epoch, left))[:most]
+            chosen = next(prefetcher.planned(epoch, left))[:most]
             return SeenStep(
                 step, samples, samples.load(chosen if isinstance(chosen, list) else samples.pick(chosen, epoch))
             )

@@ -59,17 +59,19 @@ class _Totals:
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def with_fillers(step: Step, feed: Prefetcher) -> tuple[list[Batch], list[float]]:
+def with_fillers(step: Step, prefetcher: Prefetcher) -> tuple[list[Batch], list[float]]:
     """Returns as many micro-batches as any other rank has, and their weights."""
     missing = step.slots - len(step.batches)
-    return step.batches + [feed.filler for _ in range(missing)], [1.0] * len(step.batches) + [0.0] * missing
+    return step.batches + [prefetcher.filler for _ in range(missing)], [1.0] * len(step.batches) + [0.0] * missing
 
 
-def evaluate(engine: Engine, task: Task, feed: Prefetcher, ledger: Ledger, micro_batch_size: int | None) -> Evaluation:
+def evaluate(
+    engine: Engine, task: Task, prefetcher: Prefetcher, ledger: Ledger, micro_batch_size: int | None
+) -> Evaluation:
     """Measures the model on a whole split. All ranks must call it."""
-    for finding in task.review_columns(feed.samples.sources):
+    for finding in task.review_columns(prefetcher.samples.sources):
         announce(finding)
-    rows, parts = _run_model(engine, task, feed, micro_batch_size)
+    rows, parts = _run_model(engine, task, prefetcher, micro_batch_size)
     skipped = sorted((bad for part in parts for bad in part.skipped), key=lambda bad: bad.id)
     ledger.add(skipped)
     ledger.enforce()
@@ -77,14 +79,14 @@ def evaluate(engine: Engine, task: Task, feed: Prefetcher, ledger: Ledger, micro
         raise SennitError.of(grouped_by_cause(bad.finding for bad in skipped))
     measurements, answers = _measure(task, rows, _mean_losses(parts)), []
     if scoring := task.answer_scoring:
-        answers = generate_answers(engine, task, feed, scoring.questions(feed.samples), micro_batch_size)
+        answers = generate_answers(engine, task, prefetcher, scoring.questions(prefetcher.samples), micro_batch_size)
         measurements |= scoring.measurements(answers)
     return Evaluation(measurements, rows, skipped, answers)
 
 
-def require_fitting_metrics(engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None) -> None:
+def require_fitting_metrics(engine: Engine, task: Task, prefetcher: Prefetcher, micro_batch_size: int | None) -> None:
     """Tries the metrics on a split's first step, which refuses one that does not fit. All ranks must call it."""
-    rows, parts = _run_model(engine, task, feed, micro_batch_size, most_steps=1)
+    rows, parts = _run_model(engine, task, prefetcher, micro_batch_size, most_steps=1)
     if rows:
         with suppress(ValueError):  # Libraries raise it for too few rows or classes, which the whole split may have.
             _measure(task, rows, _mean_losses(parts))
@@ -116,16 +118,16 @@ def _mean_losses(parts: list[_Totals]) -> dict[str, float]:
 
 
 def _run_model(
-    engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None, most_steps: int | None = None
+    engine: Engine, task: Task, prefetcher: Prefetcher, micro_batch_size: int | None, most_steps: int | None = None
 ) -> tuple[list[EvaluationRow], list[_Totals]]:
     """Returns the rows of all ranks in order, and each rank's totals. Micro-batches shrink if memory runs out."""
     while True:
         try:
             spool = Spool()
-            rows, totals = _rank_part(engine, task, feed, micro_batch_size, most_steps, spool)
+            rows, totals = _rank_part(engine, task, prefetcher, micro_batch_size, most_steps, spool)
             break
         except (RuntimeError, MemoryError) as error:
-            size = micro_batch_size or feed.batching.batch_size or 64
+            size = micro_batch_size or prefetcher.batching.batch_size or 64
             if not is_out_of_memory(error) or size == 1 or engine.is_sharded:
                 raise
         engine.compute.release_memory()
@@ -137,18 +139,23 @@ def _run_model(
 
 
 def _rank_part(
-    engine: Engine, task: Task, feed: Prefetcher, micro_batch_size: int | None, most_steps: int | None, spool: Spool
+    engine: Engine,
+    task: Task,
+    prefetcher: Prefetcher,
+    micro_batch_size: int | None,
+    most_steps: int | None,
+    spool: Spool,
 ) -> tuple[list[EvaluationRow], _Totals]:
     rows: list[EvaluationRow] = []
     totals = _Totals()
     with (
         engine.evaluating(),
-        Progress("Evaluating", feed.samples.count) as progress,
-        closing(feed.steps(Position(), 1, micro_batch_size)) as steps,
+        Progress("Evaluating", prefetcher.samples.count) as progress,
+        closing(prefetcher.steps(Position(), 1, micro_batch_size)) as steps,
     ):
         for step in islice(steps, most_steps):
             totals.skipped += step.skipped
-            batches = with_fillers(step, feed) if engine.is_sharded else (step.batches, [1.0] * len(step.batches))
+            batches = with_fillers(step, prefetcher) if engine.is_sharded else (step.batches, [1.0] * len(step.batches))
             for batch, weight in zip(*batches, strict=True):
                 batch_rows, sums = _evaluate_batch(engine, task, batch)
                 if not weight:

@@ -28,17 +28,19 @@ Outcome = EvaluationRow | Finding
 
 
 def generate_answers(
-    engine: Engine, task: Task, feed: Prefetcher, questions: Sequence[Question], micro_batch_size: int | None
+    engine: Engine, task: Task, prefetcher: Prefetcher, questions: Sequence[Question], micro_batch_size: int | None
 ) -> list[Answer]:
     """Returns the answers in the order of the questions, and names those that cannot be asked. All ranks call it."""
     ranks = engine.ranks
     if engine.is_sharded:
         with engine.evaluating():
-            engine(feed.filler)  # FSDP takes the module that runs first for its root, and generation skips that one.
+            engine(
+                prefetcher.filler
+            )  # FSDP takes the module that runs first for its root, and generation skips that one.
     # Prompts of like length share a batch.
     order = sorted(range(len(questions)), key=lambda number: -_characters(questions[number]))
     share = order if engine.is_sharded else order[ranks.rank :: ranks.size]
-    size = micro_batch_size or feed.batching.batch_size or _USUAL_BATCH_SIZE
+    size = micro_batch_size or prefetcher.batching.batch_size or _USUAL_BATCH_SIZE
 
     def answer_share() -> dict[int, Outcome]:
         found = _outcomes(engine, task, [questions[number] for number in share], size)

@@ -54,7 +54,7 @@ class Trainer:
     engine: Engine
     optimizer: torch.optim.Optimizer
     task: Task
-    feeds: Mapping[str, Prefetcher]
+    prefetchers: Mapping[str, Prefetcher]
     ledgers: Mapping[str, Ledger]
     folder: RunFolder
     save_model: Callable[[int], None]
@@ -67,7 +67,7 @@ class Trainer:
         self.state = State(**{key: stored[key] for key in asdict(State())}) if stored else State()
         self.state.position = Position(*self.state.position)
         skipped = [row for row in self.ranks.on_first(self.folder.skipped) if row["split"] == "train"]
-        self.ledgers["train"].restore(skipped, self.feeds["train"].samples.is_bad)
+        self.ledgers["train"].restore(skipped, self.prefetchers["train"].samples.is_bad)
         limits = [self.settings.micro_batch_size, self.ranks.on_first(lambda: self.folder.micro_batch_limit)]
         self.micro_batch_size = min((size for size in limits if isinstance(size, int)), default=None)
         self.best: Evaluation | None = None
@@ -109,10 +109,10 @@ class Trainer:
 
     def _try_added_metrics(self) -> None:
         """Refuses a metric that does not fit the task before the first step, and not at the first evaluation."""
-        feed = self.feeds.get("val", self.feeds.get("test"))
+        prefetcher = self.prefetchers.get("val", self.prefetchers.get("test"))
         generated = self.task.answer_scoring.metrics if self.task.answer_scoring else {}  # They are tried on answers.
-        if self.task.added_metrics.keys() - generated.keys() and feed is not None:
-            require_fitting_metrics(self.engine, self.task, feed, self.micro_batch_size)
+        if self.task.added_metrics.keys() - generated.keys() and prefetcher is not None:
+            require_fitting_metrics(self.engine, self.task, prefetcher, self.micro_batch_size)
 
     @property
     def is_done(self) -> bool:
@@ -123,7 +123,7 @@ class Trainer:
         """Makes each update, with smaller micro-batches if memory runs out."""
         while not self.is_done:
             step = None
-            with closing(self.feeds["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:
+            with closing(self.prefetchers["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:
                 try:
                     for step in self.meter.timed(steps):
                         row = self._update(step)
@@ -138,13 +138,13 @@ class Trainer:
             self._shrink(-(-step.size // (self.ranks.size * step.slots)))
 
     def _update(self, step: Step) -> dict[str, float]:
-        engine, state, feed = self.engine, self.state, self.feeds["train"]
+        engine, state, prefetcher = self.engine, self.state, self.prefetchers["train"]
         is_scaled = engine.compute.precision == "fp16"
         while True:
             torch.manual_seed(number(self.seed, state.step, self.ranks.rank) >> 1)
             engine.loss_scale = state.loss_scale if is_scaled else 1.0
             self.optimizer.zero_grad()
-            shares = self.task.step(engine.step(*with_fillers(step, feed)))
+            shares = self.task.step(engine.step(*with_fillers(step, prefetcher)))
             engine.drop_unused_gradients()
             # The one place in a step where the host waits for the device.
             norm, *values = torch.stack([engine.gradient_norm().float(), *shares.values()]).tolist()
@@ -153,7 +153,7 @@ class Trainer:
             if math.isfinite(loss) and math.isfinite(norm):
                 break
             if not (is_scaled and math.isfinite(loss) and state.loss_scale > 1):
-                raise nonfinite.explain(engine, self.task, feed, step.batches, state.step + 1, loss)
+                raise nonfinite.explain(engine, self.task, prefetcher, step.batches, state.step + 1, loss)
             state.loss_scale, state.steps_at_scale = state.loss_scale / 4, 0  # The step is repeated, not skipped.
         state.steps_at_scale += 1
         if is_scaled and state.steps_at_scale % _STEPS_BEFORE_SCALING_UP == 0:
@@ -222,14 +222,14 @@ class Trainer:
 
     def evaluate(self, split: str) -> Evaluation:
         try:
-            return evaluate(self.engine, self.task, self.feeds[split], self.ledgers[split], self.micro_batch_size)
+            return evaluate(self.engine, self.task, self.prefetchers[split], self.ledgers[split], self.micro_batch_size)
         finally:
             if self.ranks.is_first:
                 self.folder.save_ledgers(self.ledgers)
 
     def _evaluate(self) -> None:
         state = self.state
-        if "val" in self.feeds:
+        if "val" in self.prefetchers:
             result = self.evaluate("val")
             self._record("val", result.metrics)
             if self.settings.monitor in result.measurements.keys() - result.metrics.keys():

@@ -21,7 +21,7 @@ def test_a_shared_beginning_runs_once_and_changes_nothing(models, name):
     config = language_config("sft", getattr(models, name), write_rows("t.jsonl", [{"text": text} for text in TEXTS]))
     built = experiment(config)
     found, count = tokens_through(built.model.backbone.packed_body.body.get_input_embeddings(), built)
-    batch = built.feed("train").batch(built.samples("train").pick(range(6)))
+    batch = built.prefetcher("train").batch(built.samples("train").pick(range(6)))
     rows = [ids[mask.bool()].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
     assert count == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}) < sum(map(len, rows))
     assert_same(found, gradients(experiment(config, "data.layout=padded")))
@@ -33,7 +33,7 @@ def test_a_berts_last_layer_runs_where_the_head_looks(models, recompute):
     built = experiment(config)
     Engine(built.model, built.compute).prepare("ddp", recompute, False)
     found, count = tokens_through(built.model.backbone.packed_body.body.encoder.layer[-1].intermediate, built)
-    labels = built.feed("train").batch(built.samples("train").pick(range(6)))["labels"]
+    labels = built.prefetcher("train").batch(built.samples("train").pick(range(6)))["labels"]
     assert count == (labels >= 0).sum() + len(labels)
     assert_same(found, gradients(experiment(config, "data.layout=padded")))
 
