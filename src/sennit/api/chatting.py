@@ -1,4 +1,4 @@
-"""A conversation with a tuned language model. Each answer is `predict`'s for the history, given out as it is written."""
+"""Holds a conversation with a tuned language model. Each answer is `predict`'s for the history, streamed."""
 
 import os
 from collections.abc import Callable, Sequence

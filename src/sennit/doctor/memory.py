@@ -141,7 +141,7 @@ def _linear_widths(block: nn.Module) -> list[tuple[int, int]]:
         if isinstance(layer, nn.Linear):
             widths[plain_name(name)] = (layer.in_features, layer.out_features)
         elif type(layer).__name__ == "Conv1D":
-            widths[plain_name(name)] = tuple(layer.get_parameter("weight").shape)  # type: ignore[assignment]
+            widths[plain_name(name)] = tuple(layer.get_parameter("weight").shape)
     return list(widths.values())
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from sennit.metrics.base import Metric, Rows
+from sennit.metrics.base import IntervalKind, Metric, Rows
 
 
 class _MeanOfRewards(Metric):
     needs = ("rewards",)
-    interval = "bootstrap"
+    interval: IntervalKind = "bootstrap"
 
     def of_pairs(self, chosen: np.ndarray, rejected: np.ndarray) -> np.ndarray:
         raise NotImplementedError

@@ -45,7 +45,9 @@ class Routing(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Routing"]) -> "Routing":
         choices, probabilities, decisions, weights = zip(*parts, strict=True)
-        return cls(sum(choices), sum(probabilities), sum(decisions), weights[0])
+        return cls(
+            torch.stack(choices).sum(0), torch.stack(probabilities).sum(0), torch.stack(decisions).sum(0), weights[0]
+        )
 
     def loss(self, all_choices: torch.Tensor, all_decisions: torch.Tensor) -> torch.Tensor:
         """Gives this batch's part of the balancing loss of a set of batches, from their totals."""

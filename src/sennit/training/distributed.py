@@ -81,6 +81,12 @@ def launcher() -> str | None:
     return digest(socket.gethostname(), parent.pid, parent.create_time())
 
 
+def _host_group(timeout: timedelta) -> dist.ProcessGroup:
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)  # Only a rank that is no member gets anything else.
+    return group
+
+
 @contextmanager
 def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
     """Joins the other ranks, if there are any. Losing one of them within this is a `rank-lost` error."""
@@ -92,9 +98,7 @@ def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, _START_SECONDS))))
     store = dist.PrefixStore(_this_attempt(store, rank, size), store)
     dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=wait)
-    ranks = Ranks(
-        rank, size, dist.new_group(backend="gloo", timeout=wait), dist.new_group(backend="gloo", timeout=_PATIENT)
-    )
+    ranks = Ranks(rank, size, _host_group(wait), _host_group(_PATIENT))
     pulse = Pulse(store, ranks, timeout)
     if rank:
         log.setLevel(logging.ERROR)

@@ -94,7 +94,8 @@ def require_fitting_metrics(engine: Engine, task: Task, prefetcher: Prefetcher, 
 
 def metric_names(engine: Engine, task: Task, batches: list[Batch]) -> list[str]:
     """Returns the names of what is measured on some batches, including the metrics that so few rows do not define."""
-    rows, sums = [], {}
+    rows: list[EvaluationRow] = []
+    sums: dict[str, torch.Tensor] = {}
     for batch in batches:
         with torch.no_grad():
             batch_rows, batch_sums = _evaluate_batch(engine, task, batch)

@@ -29,7 +29,7 @@ class _Beat(NamedTuple):
 
 class Pulse:
     def __init__(self, store: dist.Store, ranks: Ranks, timeout: float) -> None:
-        self._store, self._ranks, self._timeout = store.clone(), ranks, timeout  # type: ignore[attr-defined]
+        self._store, self._ranks, self._timeout = store.clone(), ranks, timeout
         self._stopping, self._parent = threading.Event(), os.getppid()
         self._beat(0)
         self._thread = threading.Thread(target=self._run, daemon=True)

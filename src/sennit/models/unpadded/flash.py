@@ -123,7 +123,10 @@ def _largest_error(variant: _Variant) -> float:
 def _plain_results(exact: list[torch.Tensor], upstream: torch.Tensor, scale: float, causal: bool) -> list[torch.Tensor]:
     inputs = [tensor.clone().requires_grad_() for tensor in exact]
     rows = zip(*(tensor.transpose(0, 1).split(_TRIAL_LENGTHS, 1) for tensor in inputs), strict=True)
-    outputs = [F.scaled_dot_product_attention(*row, is_causal=causal, scale=scale, enable_gqa=True) for row in rows]
+    outputs = [
+        F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale, enable_gqa=True)
+        for query, key, value in rows
+    ]
     output = torch.cat(outputs, 1).transpose(0, 1)
     return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
 

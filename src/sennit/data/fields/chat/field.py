@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class ChatField(TokenField):
     settings: rows.ChatSettings
     generating = False
     truncation_note = "An answer that is cut loses its stop token."
-    _derived = ("cutting", "template", "_encoder", "expands", "stop_ids", "_hidden_ids")
+    _derived: ClassVar[tuple[str, ...]] = ("cutting", "template", "_encoder", "expands", "stop_ids", "_hidden_ids")
 
     def __init__(self, column: str | int | Sequence[str] | None = None, **settings: object) -> None:
         super().__init__(column, **settings)

@@ -97,12 +97,14 @@ class Seq2SeqField(ChatField):
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         return sum(map(self.tokens_over, self.prompt_and_answer(sample)))
 
-    def describe(self, sample: Sample, item: Item) -> Any:
-        shown = super().describe(sample, {key: value for key, value in item.items() if key != "labels"})
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
+        prompt = {key: value for key, value in item.items() if key != "labels"}
+        shown = super().describe(sample, prompt)
         if "labels" in item:
             backend, labels = self.tokenizer.whole, item["labels"].tolist()
             shown["labels"] = list(map(backend.id_to_token, labels))
-            shown["runs"] += [
+            shown["runs"] = [
+                *self._runs(prompt),
                 {"text": " → ", "role": "plain"},
                 {"text": backend.decode(labels, False), "role": "trained"},
             ]

@@ -84,7 +84,7 @@ def _call(entry: Json) -> ToolCall:
     # Arguments under another key would be trained as a call without any.
     if unknown := [key for key, item in function.items() if key not in _CALL_KEYS and item is not None]:
         raise BadSample("cell-type", f"a tool call has the unknown key {listing(unknown)}.", _CALL_FIX)
-    stated = next((function[key] for key in _ARGUMENTS if not is_missing(function.get(key))), {})
+    stated: object = next((function[key] for key in _ARGUMENTS if not is_missing(function.get(key))), {})
     arguments = structure(stated, "the arguments of a tool call", _CALL_FIX)
     if not isinstance(arguments, dict):
         raise BadSample("cell-type", f"a tool call has the arguments {quote(arguments)}.", _CALL_FIX)

@@ -34,7 +34,7 @@ class PairField(ChatField):
 
     Settings = PairSettings
     settings: PairSettings
-    expands = False  # type: ignore[assignment]
+    expands = False
     truncation_note = "The two answers are then compared by their beginnings."
     _derived = tuple(name for name in ChatField._derived if name != "expands")
 
@@ -141,7 +141,7 @@ class PairField(ChatField):
         if sides[0] == sides[1]:
             message = "the two answers give the same tokens, so neither can be preferred."
             raise BadSample("pair-identical", message, "correct one of them, or remove the row.")
-        start = max(1, len(commonprefix([prompt, *sides])))
+        start = max(1, len(commonprefix([prompt, *sides])))  # noqa: RUF071 - These are no paths.
         return [Encoded(np.array(ids, np.int64), np.arange(len(ids)) >= start, {}, "") for ids in sides]
 
     def _ids(self, text: str) -> list[int]:

@@ -97,7 +97,7 @@ def no_answer(column: str) -> BadSample:
 def _no_pair(record: Record, columns: tuple[str, str]) -> BadSample:
     if verdict := verdict_column(record):
         message = f"the row is one answer that {quote(verdict)} marks as good or bad, as for KTO, and so it is no pair."
-        fix = f"give two answers to each prompt, or train the good ones with `task: sft` and `where: {{{verdict}: true}}`."
+        fix = f"give each prompt two answers, or train the good ones: `task: sft` and `where: {{{verdict}: true}}`."
         return BadSample("pair-missing", message, fix)
     message = f"the row's columns {listing(record)} do not include both of {listing(columns)}."
     return BadSample("pair-missing", message, "name the columns of the answers as the field's `chosen` and `rejected`.")
@@ -163,7 +163,7 @@ def _unread_prompts(record: Record, prompt: Conversation, settings: PairSettings
 
 def _split_texts(chosen: str, rejected: str, others: Record, settings: PairSettings) -> TextPair:
     """Takes the characters that two whole texts begin with as their prompt. A last space goes with the next word."""
-    prompt = commonprefix([chosen, rejected]).removesuffix(" ")
+    prompt = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 - These are no paths.
     if not prompt.strip():
         message = "the row has no known column of a prompt, and its two texts do not begin alike."
         raise BadSample("pair-prompt", message, "name the column of the prompt as the field's `prompt`.")
