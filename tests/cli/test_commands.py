@@ -193,7 +193,8 @@ def test_plugin_code_runs_only_if_trusted(memes):
     run = sennit.train(classify_config(memes, plugins=["mine.py"], model__type="gated", trainer__check=True))
     for name in ("mine.py", "was-run"):
         Path(name).unlink()
-    del sys.modules[next(name for name in sys.modules if name.startswith("sennit_plugin_mine"))]
+    for name in [name for name in sys.modules if name.startswith("sennit_plugin_mine")]:
+        del sys.modules[name]
     refused("code-untrusted", sennit.load, run)
     refused("code-untrusted", sennit.evaluate, run.path)
     assert not Path("was-run").exists()

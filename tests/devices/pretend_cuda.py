@@ -1,4 +1,4 @@
-"""A pretend CUDA device on the CPU, with real numbers and CUDA's rules. docs/scaling.md lists its limits.
+"""A pretend CUDA device on the CPU, with real numbers and CUDA's rules. docs/gpus.md lists its limits.
 
     with pretend_cuda(T4, memory=4_000_000) as gpu:
         sennit.train(config)  # With trainer.device at `auto`.
