@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from sennit.compat.settings import as_in_format_1
 from sennit.config.settings import as_list
 from sennit.data.fields.base import Field
 from sennit.data.loading.ledger import Ledger
@@ -93,8 +94,7 @@ def build_fields(config: Config, settings: ExperimentSettings) -> dict[str, Fiel
             raise ConfigError("config-required", "data.fields is missing.", fix)
     fields = {}
     for name, stated in settings.data.fields.items():
-        is_literal = config.run_format == 1 and "literal" in type(stated).model_fields
-        fields[name] = saved.build_field(name, stated.changed(literal=True) if is_literal else stated)
+        fields[name] = saved.build_field(name, as_in_format_1(stated) if config.run_format == 1 else stated)
     used = _inputs_used(config, settings, [name for name, field in fields.items() if not field.is_target])
     return {name: field for name, field in fields.items() if field.is_target or name in used}
 

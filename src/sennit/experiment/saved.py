@@ -18,6 +18,7 @@ import torch
 from sennit import __version__, registry
 from sennit.batch import Input
 from sennit.compat.model import heads_and_network
+from sennit.compat.settings import as_in_format_1
 from sennit.config.loading import load_tree
 from sennit.config.plugins import is_imported, load_plugins
 from sennit.config.settings import ComponentSettings, component
@@ -151,9 +152,9 @@ class SavedModel:
             node |= ({"path": None} if "column" in changed and "path" in node else {}) | dict(changed)
             if "***" in str(node.get("path")):
                 node["path"] = self._path_with_secrets(name, node["path"])
-            field = fields[name] = build_field(
-                name, validated(lambda keys: component("field", keys), node, ("fields", name))
-            )
+            stated = validated(lambda keys: component("field", keys), node, ("fields", name))
+            is_old_chat = stored.get("type") == "chat" and "literal" not in stored
+            field = fields[name] = build_field(name, as_in_format_1(stated) if is_old_chat else stated)
             queries.fit(field, {}, [], None)
         return fields
 

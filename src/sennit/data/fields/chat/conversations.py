@@ -47,6 +47,8 @@ class Turn:
     """What stood before and after the reasoning, if the row wrote it into the text."""
     keys: Mapping[str, object] = field(default_factory=dict)
     """The message's other keys, such as `name`, which the template is given as they are."""
+    has_null_content: bool = field(default=False, compare=False)
+    """Whether the message had no content, which a few templates write otherwise than an empty one."""
 
     @property
     def text(self) -> str:

@@ -18,6 +18,8 @@ Apply = Callable[[list[Message], bool, Mapping[str, object]], str]
 """Messages, whether to end on the opening of an answer, and the template's arguments -> text."""
 
 _REASONING_PLACES = ("reasoning_content", "thinking", "reasoning", "thinking part", "reasoning part")
+_PRINTED_PART = re.compile(r"""["']type["']""")
+"""Shows that a template took a list of parts for a text."""
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": []}
 
 TOOL = {"type": "function", "function": {"name": "forecast", "description": "The weather", "parameters": _PARAMETERS}}
@@ -37,8 +39,11 @@ class Dialect:
     """The key or the type of part that holds reasoning."""
     keeps_inline: bool = True
     """Whether reasoning that a row wrote into its text stays there."""
+    cuts_inline: bool = False
+    """Whether the template takes inline reasoning off even the last answer, though its model writes some."""
     json_arguments: bool = False
-    omits_empty_content: bool = False
+    empty_contents: tuple[str | None, ...] = ("",)
+    """What the content of a call without words can be."""
     needs_call_ids: bool = False
 
     @classmethod
@@ -60,18 +65,22 @@ class Dialect:
         for place in _REASONING_PLACES:
             dialect = replace(self, reasoning=place)
             text = dialect._tried(apply, THOUGHTFUL)
-            if THOUGHTFUL.reasoning in text and f"'{THOUGHTFUL.reasoning}'" not in text:  # A list may be printed whole.
+            if THOUGHTFUL.reasoning in text and not _PRINTED_PART.search(text):
                 inline = dialect._tried(apply, INLINE)
                 is_understood = THOUGHTFUL.reasoning in inline and inline.count(END_THINK) == text.count(END_THINK)
                 return replace(dialect, keeps_inline=is_understood)
-        return self
+        inline = self._tried(apply, INLINE)
+        return replace(self, cuts_inline=ANSWER.content in inline and THOUGHTFUL.reasoning not in inline)
 
     def _with_calls(self, apply: Apply) -> "Dialect":
-        for needs_ids, omits_content, as_json in product((False, True), repeat=3):
-            dialect = replace(self, needs_call_ids=needs_ids, omits_empty_content=omits_content, json_arguments=as_json)
-            text = dialect._tried(apply, CALL, RESULT)
-            if "Townz" in text and "{'city'" not in text:
-                return dialect
+        for needs_ids, as_json in product((False, True), repeat=2):
+            dialect, contents = replace(self, needs_call_ids=needs_ids, json_arguments=as_json), []
+            for content in ("", None):
+                text = replace(dialect, empty_contents=(content,))._tried(apply, CALL, RESULT)
+                if "Townz" in text and "{'city'" not in text:
+                    contents.append(content)
+            if contents:
+                return replace(dialect, empty_contents=tuple(contents))
         return self
 
     def messages(self, conversation: Conversation) -> list[Message]:
@@ -85,12 +94,13 @@ class Dialect:
         if turn.reasoning and not is_inline:
             kind, _, is_part = self.reasoning.partition(" ")
             if is_part:
-                message["content"] = [{"type": kind, kind: turn.reasoning, "text": turn.reasoning}, *in_parts(text)]
+                message["content"] = [{"type": kind, kind: turn.reasoning}, *in_parts(text)]
             else:
                 message[self.reasoning] = turn.reasoning
         if turn.tool_calls:
             message["tool_calls"] = [self._call(call) for call in turn.tool_calls]
-            if self.omits_empty_content and not message["content"]:
+            may_be_null = None in self.empty_contents and not message["content"]
+            if may_be_null and (turn.has_null_content or "" not in self.empty_contents):
                 message["content"] = None
         return message
 

@@ -18,7 +18,7 @@ from sennit.errors import BadSample, quote
 
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("instruction", "prompt", "question", "query"),
+    "prompt": ("instruction", "prompt", "question"),
     "context": ("input", "context"),
     "response": ("output", "response", "completion", "answer"),
     "reasoning": REASONING,
@@ -109,6 +109,7 @@ class _Row:
         layout = self._layout
         if layout.prompt:
             response = (layout.response or "response") if layout.reads_response else None
+            self._read.update(name for name in self._columns["history"] if not _holds_pairs(self._record[name]))
             return self._history() + self._exchange(layout.prompt, response)
         if column := layout.column or next(iter(self._columns["messages"]), None):
             return self._reader.read(find(self._record, column), column)
@@ -224,6 +225,11 @@ def holds_messages(cell: object) -> bool:
     if isinstance(cell, str):  # An answer may be JSON in its own right, so only a list of roles counts.
         return bool(re.match(r'\s*\[\s*\{\s*"role"\s*:\s*"(system|user|assistant)"', cell))
     return isinstance(cell, list | np.ndarray) or (isinstance(cell, Mapping) and bool({"role", "from"} & cell.keys()))
+
+
+def _holds_pairs(cell: object) -> bool:
+    """Beside stated columns, a `history` may as well be a patient's."""
+    return isinstance(cell, list | np.ndarray) or (isinstance(cell, str) and cell.startswith('[["'))
 
 
 def _repeats(text: str, others: Iterable[object]) -> bool:

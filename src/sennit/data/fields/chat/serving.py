@@ -15,6 +15,7 @@ from sennit.data.fields.chat.dialect import ANSWER, CALL, QUESTION, RESULT, THOU
 from sennit.data.fields.text.tokens import well_formed
 from sennit.errors import BadSample, first_line
 
+_TWO_CALLS = replace(CALL, tool_calls=CALL.tool_calls * 2)
 _LONGEST_OPENING = 200
 """Characters. No template puts more between the last turn and the first word of an answer."""
 
@@ -91,19 +92,26 @@ class ChatTemplate:
     def _cut(self, asked: Conversation, turn: Turn) -> tuple[str, str]:
         """Returns the prompt, and all that the template writes of the answer to it."""
         prompt, text = self.prompt(asked), self.render(asked.followed_by(turn))
-        leaves_thinking_open = prompt.rstrip().endswith(THINK)
         if text.startswith(prompt):
             rest = text[len(prompt) :]
         else:
             start, unmatched = self._start(asked, prompt, text)
-            if turn.reasoning and unmatched.strip() and not leaves_thinking_open:  # The prompt rules reasoning out.
+            # An opening that goes past the place of the reasoning, such as an empty <think></think>, rules it out.
+            if turn.reasoning and unmatched.strip() and not prompt.rstrip().endswith(THINK):
                 return self._cut(asked, replace(turn, reasoning="", inline=None))
             rest = text[start:]
-        if leaves_thinking_open and END_THINK not in rest:
-            return prompt, f"{turn.reasoning}\n{END_THINK}\n\n{rest.lstrip()}"
-        if leaves_thinking_open and rest.lstrip().startswith(THINK):
-            return prompt, rest.lstrip().removeprefix(THINK)
-        return prompt, rest
+        return prompt, self._with_thinking(prompt, turn, rest)
+
+    def _with_thinking(self, prompt: str, turn: Turn, written: str) -> str:
+        """Adds to an answer what its model writes of <think>, where the template keeps that out of finished turns."""
+        if prompt.rstrip().endswith(THINK):
+            if END_THINK not in written:
+                return f"{turn.reasoning}\n{END_THINK}\n\n{written.lstrip()}"
+            return written.lstrip().removeprefix(THINK) if written.lstrip().startswith(THINK) else written
+        is_cut = self.dialect.cuts_inline and turn.reasoning and END_THINK not in written
+        if is_cut and not prompt.rstrip().endswith(END_THINK):
+            return f"{THINK}\n{turn.reasoning}\n{END_THINK}\n\n{written.lstrip()}"
+        return written
 
     def _start(self, asked: Conversation, prompt: str, text: str) -> tuple[int, str]:
         """Returns where the answer starts in a text that departs from the prompt, and what of the opening it lacks."""
@@ -119,40 +127,59 @@ class ChatTemplate:
 
     @cached_property
     def _ending(self) -> _Ending:
+        """The stop token is the first after the answer's words that does not also close its reasoning."""
         with suppress(BadSample):
-            _, found, after = self.render(Conversation((QUESTION, ANSWER))).rpartition(ANSWER.content)
-            if found and (stop := self.special.search(after)) and not after[: stop.start()].strip(" \n\"'"):
-                return _Ending(stop[1], after[stop.end() :], is_written=True)
-            text, ranges, *_ = self.whole(Conversation((QUESTION, ANSWER) * 2))
-            stop_token = text[slice(*ranges[0])].rpartition(ANSWER.content)[2].strip()
-            return _Ending(stop_token or self.eos, after if found else "")
+            text = self.render(Conversation((QUESTION, ANSWER)))
+            thoughtful = self.render(Conversation((QUESTION, THOUGHTFUL)))
+            _, found, after = text.rpartition(ANSWER.content)
+            if not found:
+                return _Ending(self.eos)
+            for stop in self.special.finditer(after):
+                if re.search(r"\w", self.special.sub("", after[: stop.start()])):
+                    break
+                if thoughtful.count(stop[1]) <= text.count(stop[1]):
+                    return _Ending(stop[1], after[stop.end() :], is_written=True)
+            return _Ending(self.earlier_stop or self.eos, after)
         return _Ending(self.eos)
+
+    @cached_property
+    def earlier_stop(self) -> str:
+        """What ends an answer that another turn follows, in a conversation that is rendered whole."""
+        with suppress(BadSample):
+            text, ranges, *_ = self.whole(Conversation((QUESTION, ANSWER) * 2))
+            return text[slice(*ranges[0])].rpartition(ANSWER.content)[2].strip()
+        return ""
 
     @cached_property
     def _call_ending(self) -> _Ending:
         """Some templates end a call with a token of its own, and some with the one that opens the result."""
         ending, asked = self._ending, Conversation((QUESTION,), (TOOL,))
         with suppress(BadSample):
-            _, rest = self._cut(asked, CALL)
-            if not ending.is_written:
-                following = self.prompt(asked.followed_by(CALL, RESULT)).rpartition(rest.strip()[-20:])[2]
-                stop = self.special.match(following)
-                return _Ending(stop[1]) if stop and ending.stop != self.eos else ending
-            body = rest.removesuffix(ending.tail).rstrip()
-            for token in self.special.findall(body)[-1:]:
-                if ending.stop not in rest and body.endswith(token) and not token.startswith(("</", "[/")):
-                    return _Ending(token, is_written=True)
+            written = self._cut(asked, CALL)[1].removesuffix(ending.tail).rstrip()
+            if not ending.is_written and ending.stop != self.eos and written:
+                following = self.prompt(asked.followed_by(CALL, RESULT)).rpartition(written)[2]
+                return _Ending(stop[1]) if (stop := self.special.match(following)) else ending
+            last = next((token for token in self.special.findall(written)[-1:] if written.endswith(token)), None)
+            if last and ending.is_written and ending.stop not in written and not self._closes_each_call(last):
+                return _Ending(last, is_written=True)
         return ending
+
+    def _closes_each_call(self, token: str) -> bool:
+        with suppress(BadSample):
+            return self._cut(Conversation((QUESTION,), (TOOL,)), _TWO_CALLS)[1].count(token) > 1
+        return False
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        return list(dict.fromkeys([self._ending.stop, self._call_ending.stop, self.eos]))
+        """The tokens that end a trained answer. Some templates end earlier answers with another than the last."""
+        earlier = [] if self.filler.strip() or not self.earlier_stop else [self.earlier_stop]
+        return list(dict.fromkeys([self._ending.stop, self._call_ending.stop, *earlier, self.eos]))
 
     @cached_property
     def markup(self) -> set[str]:
         """The special tokens that the template writes within answers, around reasoning and calls."""
         tokens: set[str] = set()
-        for turn in (THOUGHTFUL, CALL, replace(CALL, tool_calls=CALL.tool_calls * 2)):
+        for turn in (THOUGHTFUL, CALL, _TWO_CALLS):
             with suppress(BadSample):
                 asked = Conversation((QUESTION,), (TOOL,) if turn.tool_calls else ())
                 for arguments in ({}, {"enable_thinking": True}):

@@ -92,13 +92,12 @@ class Splitter:
             if not opens_answers:
                 # Such a template has no prompt of its own to be true to, but for the words that it must hold.
                 filler = "" if self._words(text[:start]).startswith(self._words(served.prompt)) else None
-            stop, served_stop = (answer.rpartition(words)[2] for answer in (text[start:end], served.answer))
-            if filler is None or (stop != served_stop and index != chat.answers[-1]):
+            if filler is None or text[start:end].rpartition(words)[2].strip() not in template.stop_tokens:
+                return None
+            if opens_answers and changes_prompt(self._backend, served.prompt, text[len(served.prompt) : end]):
                 return None
             fillers.append(filler)
         if fillers[0] != fillers[1] or not shows_all(text, chat.turns):
-            return None
-        if fillers[0] and changes_prompt(self._backend, answers[0].prompt, fillers[0]):
             return None
         return _Fillers(fillers[0], fillers[-1])
 

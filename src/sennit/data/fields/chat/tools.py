@@ -29,18 +29,19 @@ def is_missing(value: object) -> bool:
 def structure(value: object, what: str, fix: str, padded: bool = False) -> Any:
     """Returns lists and dicts for a value that may be JSON text. With `padded`, null keys are a table's filling."""
     if not isinstance(value, str):
-        return _plain(value, padded)
+        return plain(value, padded)
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
         raise BadSample("cell-type", f"{what} cannot be read as JSON: {first_line(error)}.", fix) from error
 
 
-def _plain(value: object, padded: bool) -> object:
+def plain(value: object, padded: bool) -> object:
+    """Returns a value in JSON's own types."""
     if isinstance(value, Mapping):
-        return {key: _plain(item, padded) for key, item in value.items() if not (padded and item is None)}
+        return {key: plain(item, padded) for key, item in value.items() if not (padded and item is None)}
     if isinstance(value, list | tuple | np.ndarray):
-        return [_plain(item, padded) for item in value]
+        return [plain(item, padded) for item in value]
     return value.item() if isinstance(value, np.generic) else value
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from sennit.config.settings import as_list
 from sennit.data.fields.chat import tools
 from sennit.data.fields.chat.conversations import END_THINK, IMAGE, IN_COLUMN, THINK, Json, Role, ToolCall, Turn, Unused
 from sennit.data.fields.chat.tools import is_missing
@@ -86,14 +87,11 @@ class TurnReader:
         if (role := _ROLES.get(name)) is None:
             fix = f"use one of {listing(dict.fromkeys(_ROLES.values()))}."
             raise BadSample("chat-role", f"a message has the role {quote(stated_role)}.", fix)
-        value, content = (
-            keys.pop(next((key for key in ("content", "value", "text") if key in keys), ""), ""),
-            _Content(),
-        )
+        value, content = _take(keys, "content", "value", "text"), _Content()
         if name in _CALLING_ROLES:
             self._add_calling(value, content)
         elif role == "tool" and _is_data(value):
-            content.add_text(json.dumps(tools.structure(value, "", "", self.padded), ensure_ascii=False, default=str))
+            content.add_text(json.dumps(tools.plain(value, self.padded), ensure_ascii=False, default=str))
         elif isinstance(value, list | tuple | np.ndarray):
             for part in value:
                 self._add_part(part, content, column)
@@ -106,7 +104,7 @@ class TurnReader:
         if content.results and not content.texts:
             return content.results
         text, reasoning = "".join(content.texts), "\n\n".join(dict.fromkeys(content.reasoning))
-        turn = Turn(role, text, reasoning, tuple(content.calls), tuple(content.images), trained, None, keys)
+        turn = Turn(role, text, reasoning, tuple(content.calls), tuple(content.images), trained, None, keys, value is None)
         return [*content.results, with_inline_reasoning(turn)]
 
     def _take_keys(self, role: Role, keys: Json, content: _Content, column: str) -> bool:
@@ -120,7 +118,7 @@ class TurnReader:
             elif key in _CALLS:
                 content.calls += tools.calls(keys.pop(key), self.padded)
             elif key in ("image", "images"):
-                for image in keys.pop(key)[::-1] if isinstance(keys[key], list) else [keys.pop(key)]:
+                for image in reversed(as_list(keys.pop(key))):
                     content.texts.insert(0, IMAGE)
                     content.images.insert(0, image)
             elif key in ("video", "videos", "audio", "audios"):
