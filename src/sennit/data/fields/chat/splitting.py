@@ -86,15 +86,16 @@ class Splitter:
             opens_answers = template.render(chat.before(-1), opening=True) != template.render(chat.before(-1))
         except BadSample:
             return None
+        has_opening = opens_answers or text[: ranges[-1][0]] == answers[-1].prompt  # Some write it unasked.
         for index, served, (start, end) in zip(chat.answers, answers, ranges, strict=True):
             words = chat.turns[index].content
             filler = text[len(served.prompt) : start] if text[:start].startswith(served.prompt) else None
-            if not opens_answers:
+            if not has_opening:
                 # Such a template has no prompt of its own to be true to, but for the words that it must hold.
                 filler = "" if self._words(text[:start]).startswith(self._words(served.prompt)) else None
             if filler is None or text[start:end].rpartition(words)[2].strip() not in template.stop_tokens:
                 return None
-            if opens_answers and changes_prompt(self._backend, served.prompt, text[len(served.prompt) : end]):
+            if has_opening and changes_prompt(self._backend, served.prompt, text[len(served.prompt) : end]):
                 return None
             fillers.append(filler)
         if fillers[0] != fillers[1] or not shows_all(text, chat.turns):

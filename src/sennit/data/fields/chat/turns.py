@@ -104,7 +104,9 @@ class TurnReader:
         if content.results and not content.texts:
             return content.results
         text, reasoning = "".join(content.texts), "\n\n".join(dict.fromkeys(content.reasoning))
-        turn = Turn(role, text, reasoning, tuple(content.calls), tuple(content.images), trained, None, keys, value is None)
+        turn = Turn(
+            role, text, reasoning, tuple(content.calls), tuple(content.images), trained, None, keys, value is None
+        )
         return [*content.results, with_inline_reasoning(turn)]
 
     def _take_keys(self, role: Role, keys: Json, content: _Content, column: str) -> bool:
