@@ -18,7 +18,7 @@ Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "reference"
 
 VERSIONS: dict[Kind, int] = {
     "index": 1,  # A source's parsed rows, with the findings of its parser.
-    "survey": 3,  # What is worked out from all rows: labels, lengths, views, held-out shares and checks.
+    "survey": 4,  # What is worked out from all rows: labels, lengths, views, held-out shares and checks.
     "tokenizer": 1,  # A tokenizer's files, with its repairs.
     "pixels": 1,  # Decoded and resized images.
     "features": 1,  # A frozen encoder's outputs, which also depend on how its field loads a row.

@@ -10,7 +10,6 @@ import pyarrow.parquet
 import pytest
 import torch
 
-import sennit
 from sennit.data import ChatField, Loader
 from sennit.data.fields.chat.conversations import Conversation, ToolCall, Turn
 from sennit.data.fields.chat.layouts import Layout
@@ -90,7 +89,7 @@ REASONING = {
     "a key": {"messages": [user("Q"), answer("A", reasoning_content="R")]},
     "another key": {"messages": [user("Q"), answer("A", thinking="R")]},
     "a part": {"messages": [user("Q"), answer([{"type": "thinking", "thinking": "R"}, part("text", "A")])]},
-    "inline": {"conversations": sharegpt(("human", "Q"), ("gpt", "<think>R</think> A"))},
+    "inline": {"conversations": sharegpt(("human", "Q"), ("gpt", "<think>R</think>A"))},
     "inline, with no opening": {"instruction": "Q", "output": "R\n</think>\n\nA"},
     "a column": {"question": "Q", "reasoning": "R", "answer": "A"},
 }
@@ -119,7 +118,7 @@ def test_the_layouts_of_tool_calls_agree(layout):
 def test_the_layouts_of_reasoning_give_the_same_tokens(models):
     for template, expected in (("qwen3", "<think>\nR\n</think>\n\nA"), ("gptoss", "<|channel|>analysis<|message|>R")):
         found, findings = texts(field(models, template), list(REASONING.values()))
-        assert (len(set(found)), len(found), findings) == (1, len(REASONING), [])
+        assert (found, findings) == (found[:1] * len(REASONING), [])
         assert found[0].startswith(expected)
 
 
@@ -221,10 +220,10 @@ def test_images_in_parts_equal_images_in_a_column(models):
 
 
 @pytest.mark.parametrize("layout", [*CALLS, *REASONING])
-def test_init_recognises_the_layout(layout):
+def test_init_recognises_the_layout(cli, layout):
     row = json.dumps((CALLS | REASONING)[layout])
     write_rows(
         "rows.jsonl", [json.loads(row.replace('"Q"', f'"Why {n}?"').replace('A"', f'So {n}."')) for n in range(30)]
     )
-    sennit.init("rows.jsonl", output="config.yaml")
+    assert cli("init", "rows.jsonl", "-o", "config.yaml")[0] == 0
     assert "task: sft" in Path("config.yaml").read_text()

@@ -63,11 +63,12 @@ def as_the_template_takes(tokenizer, forms, words, **options):
 @pytest.mark.parametrize("name", TRL)
 def test_every_template_of_trl_trains_what_it_serves(tokenizer, under, name):
     field, as_json = under(name), json.dumps({"port": "Brest"})
+    forms_of_a_call = [calling(arguments, content) for content in ("", None) for arguments in (None, as_json)]
     cases = [
         ([PLAIN], None, ["Q2", "A1"], ["A1", "A2"]),
         ([[system("Rules"), *PLAIN]], None, ["Q2", "A1"], ["A1", "A2"]),
         ([THINKING], None, ["Q2", "A1"], ["A1", "A2"]),
-        ([calling(), calling(as_json), calling(content=None)], TOOLS, ["Brest", "4 m"], ["Brest", "A1", "A2"]),
+        (forms_of_a_call, TOOLS, ["Brest", "4 m"], ["Brest", "A1", "A2"]),
     ]
     for forms, tools, shown, said in cases:
         rows = [{"messages": forms[0], "tools": tools}]

@@ -53,16 +53,17 @@ class ChatEncoder:
         self._splits: dict[int, list[list[int]]] = {}
         """The answers of each sample, for conversations that give several. Each sample would work it out again."""
 
-    def count(self, conversation: Conversation) -> int:
-        """Returns how many samples `part` gives of a conversation."""
+    def count(self, conversation: Conversation, renders: bool) -> int:
+        """Returns how many samples `part` gives. Unless it `renders`, a plain chat is judged by the examples alone."""
         _require_answers(conversation)
-        if len(conversation.answers) == 1 or self.splitter.is_one_sample(conversation):
+        if len(conversation.answers) == 1:
             return 1
-        return len(self.splitter.groups(conversation))
+        is_one = self.splitter.plain(conversation) if renders else self.splitter.is_one_sample(conversation)
+        return 1 if is_one else len(self.splitter.groups(conversation))
 
-    def part(self, conversation: Conversation, number: int) -> Draft:
+    def part(self, conversation: Conversation, number: int, renders: bool) -> Draft:
         """Returns one of the samples that together train each answer once."""
-        if self.splitter.is_one_sample(conversation):
+        if self.splitter.is_one_sample(conversation) and (not renders or self.splitter.plain(conversation)):
             return self.single(conversation)
         _require_answers(conversation)
         key = xxhash.xxh3_128_intdigest(ascii(conversation).encode())

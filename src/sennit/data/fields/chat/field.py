@@ -247,8 +247,9 @@ class ChatField(TokenField):
             return self._encoded(encoder.prompt(conversation.prompt_and_answer()[0]), sample)
         if self.settings.literal:
             return self._encoded(encoder.literal(conversation), sample)
-        draft = encoder.part(conversation, sample.part) if self.expands else encoder.single(conversation)
-        return self._encoded(draft, sample)
+        if self.expands:
+            return self._encoded(encoder.part(conversation, sample.part, self.settings.split_answers), sample)
+        return self._encoded(encoder.single(conversation), sample)
 
     def _encoded(self, draft: Draft, sample: Sample | None) -> Encoded:
         self._name([*draft.shown.unused, *draft.unused], sample)
@@ -302,7 +303,7 @@ class ChatField(TokenField):
         """A row that cannot be used is one sample, which is named when it is loaded."""
         with suppress(BadSample):
             if self.expands and not isinstance(conversation := self.conversation(sample), str):
-                return self._encoder.count(conversation)
+                return self._encoder.count(conversation, self.settings.split_answers)
         return 1
 
     def measure(self, samples: Sequence[Sample]) -> list[list[int]]:
