@@ -1,5 +1,6 @@
 """Small clips whose frames show their own numbers."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -23,7 +24,13 @@ def number_of(pixels):
     return int(np.packbits(np.asarray(pixels)[4, 4::8, 1] > 127)[0])
 
 
-def write(path, numbers, codec="libx264", options=None, first=0, sound=None, muxer=None, display=None):
+def write(*arguments, **options):
+    # As root, SVT-AV1 leaves its calling thread at real-time priority, where later tests would starve the machine.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_write, *arguments, **options).result()
+
+
+def _write(path, numbers, codec="libx264", options=None, first=0, sound=None, muxer=None, display=None):
     """Frame n is on show from (first + n) / RATE seconds. `sound` is the start and end of a 1 kHz tone."""
     with av.open(path, "w", options=muxer or {}) as clip:
         video = clip.add_stream(codec, rate=RATE, options={"g": "12"} | (options or {}))
