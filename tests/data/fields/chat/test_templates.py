@@ -18,6 +18,7 @@ from tests.helpers import refused, write_rows
 
 PLAIN = [user("Q1"), answer("A1"), user("Q2"), answer("A2")]
 THINKING = [user("Q1"), answer("A1", reasoning_content="R1"), user("Q2"), answer("A2", reasoning_content="R2")]
+ON_COMMAND = tiny.CHATML + "{{ '[BRIEF]' if add_generation_prompt and '/brief' in messages[-1].content }}"
 
 
 def calling(arguments=None, content=""):
@@ -92,6 +93,40 @@ def test_every_template_of_trl_trains_what_it_serves(tokenizer, under, name):
             whole, _ = loaded(rows, field.variant(literal=True))
             if [before for before, _ in trained(whole)] == prompts:
                 assert trained(whole) == trained(items)
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"),
+    [
+        ("olmo3_instruct", [*PLAIN[:2], system("Rules"), *PLAIN[2:]]),
+        ("glm4moe", [*PLAIN[:2], system("Rules"), *PLAIN[2:]]),
+        ("deepseekv3_v2", [*PLAIN[:2], system("Rules"), *PLAIN[2:]]),
+        ("deepseekv3_v2", [system("Rules"), answer("Hello"), *PLAIN]),
+        ("glm4moe", [*PLAIN[:2], answer("More"), *PLAIN[2:]]),
+        ("qwen3", [*PLAIN[:2], user("<tool_response>4 m</tool_response>"), answer("A2")]),
+        (ON_COMMAND, [*PLAIN, user("Q3 /brief"), answer("A3")]),
+    ],
+    ids=range(7),
+)
+def test_a_plain_chat_that_is_unlike_the_usual_ones_trains_what_it_serves(tokenizer, under, name, messages):
+    field = under(name)
+    pairs = trained(loaded([{"messages": messages}], field)[0])
+    assert [before for before, _ in pairs] == served(tokenizer, messages, chat_template=field.settings.template)
+    assert all(ids[-1] in field.stop_ids for _, ids in pairs)
+
+
+@pytest.mark.parametrize("name", ["mistral_large_4", "gemma4_v5"])
+def test_answers_that_a_template_runs_together_are_refused(under, name):
+    rows = [{"messages": PLAIN}, {"messages": [*PLAIN, answer("More")]}]
+    finding = refused("chat-template", loaded, rows, under(name))
+    assert (finding.line, finding.fix) == (2, "join them into one message.")
+
+
+def test_no_reasoning_is_trained_after_a_result_while_thinking_is_off(tokenizer, under):
+    messages = [*calling()[:3], answer("A1", reasoning_content="R1")]
+    items, findings = loaded([{"messages": messages}], under("deepseekv3_v5"))
+    assert answers(tokenizer, items)[-1].startswith("A1")
+    assert ["reasoning" in finding.message for finding in findings] == [True]
 
 
 def test_a_row_gives_only_as_many_samples_as_its_rewritten_turns_need(tokenizer, under):

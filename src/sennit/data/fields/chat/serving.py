@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 from sennit.data.fields.chat import chat_template
 from sennit.data.fields.chat.chat_template import Rendered
-from sennit.data.fields.chat.conversations import END_THINK, THINK, Conversation, Message, Turn
+from sennit.data.fields.chat.conversations import END_THINK, IMAGE, THINK, Conversation, Message, Turn
 from sennit.data.fields.chat.dialect import ANSWER, CALL, QUESTION, RESULT, THOUGHTFUL, TOOL, Dialect
 from sennit.data.fields.text.tokens import well_formed
 from sennit.errors import BadSample, first_line
 
 _TWO_CALLS = replace(CALL, tool_calls=CALL.tool_calls * 2)
+_SOUGHT = re.compile(r"""(?:with\(\s*(["'])([</][^"'\\]+)\1)|(?:(["'])([</][^"'\\]+)\3\s+(?:not\s+)?in\b)""")
+"""A tag or a command in `'/no_think' in text` or `text.startswith('<tool_response>')`."""
 _LONGEST_OPENING = 200
 """Characters. No template puts more between the last turn and the first word of an answer."""
 
@@ -50,6 +52,8 @@ class ChatTemplate:
         self._apply, self._arguments, self.special, self.eos = apply, arguments, special, eos
         self.words = set(re.findall(r"\w+", source))
         """Every name that the template could read."""
+        self.cues = {found[2] or found[4] for found in _SOUGHT.finditer(source)} - {IMAGE}
+        """What the template looks for in the text of a message, to write that conversation otherwise."""
         self.dialect = Dialect.of(self._applied, parts)
 
     def _applied(self, messages: list[Message], opening: bool, arguments: Mapping[str, object]) -> str:
@@ -80,6 +84,9 @@ class ChatTemplate:
     def served(self, conversation: Conversation, index: int) -> Served:
         """Renders the answer at a position of the conversation, after the turns before it."""
         turn = conversation.turns[index]
+        if index and conversation.turns[index - 1].role == "assistant" and self._joins_answers:
+            message = "two answers follow each other, and the chat template writes them as one."
+            raise BadSample("chat-template", message, "join them into one message.")
         prompt, rest = self._cut(conversation.before(index), turn)
         ending = self._call_ending if turn.tool_calls else self._ending
         stops = "|".join(re.escape(found.stop) for found in (ending, self._ending) if found.is_written)
@@ -88,6 +95,13 @@ class ChatTemplate:
             end = len(body) - len(stop[0]) + len(stop[1])
             return Served(prompt, rest[:end], rest[end:])
         return Served(prompt, body + ending.stop, rest[len(body) :])
+
+    @cached_property
+    def _joins_answers(self) -> bool:
+        with suppress(BadSample):
+            parts = self.render(Conversation((QUESTION, ANSWER, ANSWER))).split(ANSWER.content)
+            return self._ending.is_written and len(parts) == 3 and not parts[1].strip()
+        return False
 
     def _cut(self, asked: Conversation, turn: Turn) -> tuple[str, str]:
         """Returns the prompt, and all that the template writes of the answer to it."""
@@ -100,16 +114,17 @@ class ChatTemplate:
             if turn.reasoning and unmatched.strip() and not prompt.rstrip().endswith(THINK):
                 return self._cut(asked, replace(turn, reasoning="", inline=None))
             rest = text[start:]
-        return prompt, self._with_thinking(prompt, turn, rest)
+        return prompt, self._with_thinking(asked, prompt, turn, rest)
 
-    def _with_thinking(self, prompt: str, turn: Turn, written: str) -> str:
+    def _with_thinking(self, asked: Conversation, prompt: str, turn: Turn, written: str) -> str:
         """Adds to an answer what its model writes of <think>, where the template keeps that out of finished turns."""
         if prompt.rstrip().endswith(THINK):
             if END_THINK not in written:
                 return f"{turn.reasoning}\n{END_THINK}\n\n{written.lstrip()}"
             return written.lstrip().removeprefix(THINK) if written.lstrip().startswith(THINK) else written
         is_cut = self.dialect.cuts_inline and turn.reasoning and END_THINK not in written
-        if is_cut and not prompt.rstrip().endswith(END_THINK):
+        # After a tool's result there may be no opening, so a question shows whether thinking is switched off.
+        if is_cut and not self.prompt(replace(asked, turns=(QUESTION,))).rstrip().endswith(END_THINK):
             return f"{THINK}\n{turn.reasoning}\n{END_THINK}\n\n{written.lstrip()}"
         return written
 

@@ -1,10 +1,11 @@
 """Decides which answers of a conversation can be trained in one sample.
 
 Two answers share a sample where the later one's prompt begins with the earlier one's prompt and answer. Finding that
-out renders each prompt. A plain chat is spared it: where an example shows that the template leaves earlier turns
-alone, the conversation is rendered whole, which takes two renderings however long it is.
+out renders each prompt. A plain chat is spared it: where an example with the same order of roles shows that the
+template leaves earlier turns alone, the conversation is rendered whole, which takes two renderings however long it is.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,12 @@ from sennit.errors import BadSample
 Group = dict[int, Served]
 """The answers of one sample, by their positions in the conversation."""
 
+_TURNS = {"s": SYSTEM, "u": QUESTION, "a": ANSWER}
+"""The roles of a plain chat are written as their first letters."""
+_USUAL_ROLES = re.compile("(s?)(?:ua)+u?")
+_UNUSUAL_EXAMPLES = ("uasua", "suasua", "uaaua", "uuaua")
+_MOST_ORDERS_REMEMBERED = 1000
+
 
 class _Fillers(NamedTuple):
     """What stands between the prompt and the first word of a plain answer, in a conversation rendered whole."""
@@ -34,6 +41,7 @@ class _Fillers(NamedTuple):
 class Splitter:
     def __init__(self, template: ChatTemplate, backend: tokenizers.Tokenizer, max_length: int) -> None:
         self._template, self._backend, self._max_length = template, backend, max_length
+        self._by_roles: dict[str, _Fillers | None] = {}
 
     @cached_property
     def rewrites_turns(self) -> bool:
@@ -49,12 +57,11 @@ class Splitter:
 
     def is_one_sample(self, conversation: Conversation) -> bool:
         """Tells without rendering whether a conversation is a plain one that the template leaves alone."""
-        return conversation.is_plain and self._fillers[conversation.turns[0].role == "system"] is not None
+        return self._fillers(conversation) is not None
 
     def plain(self, conversation: Conversation) -> Rendered | None:
         """Renders a plain chat whole. It returns None where that could differ from what is served, or loses text."""
-        turns = conversation.turns
-        fillers = self._fillers[turns[0].role == "system"] if conversation.is_plain else None
+        turns, fillers = conversation.turns, self._fillers(conversation)
         if fillers is None:
             return None
         try:
@@ -71,23 +78,35 @@ class Splitter:
                 ranges.append((start - len(filler), end))
         return Rendered(text, ranges) if shows_all(text, turns) else None
 
-    @cached_property
-    def _fillers(self) -> dict[bool, _Fillers | None]:
-        """By whether a chat has a system message."""
-        chat = [replace(turn, content=f"{turn.content}{number}z") for number in range(3) for turn in (QUESTION, ANSWER)]
-        return {False: self._tried(Conversation(tuple(chat))), True: self._tried(Conversation((SYSTEM, *chat)))}
+    def _fillers(self, conversation: Conversation) -> _Fillers | None:
+        """Returns None for a conversation that no example vouches for."""
+        turns, cues = conversation.turns, self._template.cues
+        if not conversation.is_plain or any(cue in turn.content for cue in cues for turn in turns):
+            return None
+        roles = "".join(turn.role[0] for turn in turns)
+        usual = _USUAL_ROLES.fullmatch(roles)
+        roles = usual[1] + "ua" * 3 if usual else re.sub("(?:ua){3,}", "uaua", roles)
+        if roles not in self._by_roles:
+            if len(self._by_roles) >= _MOST_ORDERS_REMEMBERED:
+                self._by_roles.clear()
+            self._by_roles[roles] = self._tried(_plain_example(roles))
+        return self._by_roles[roles]
 
     def _tried(self, chat: Conversation) -> _Fillers | None:
         """Compares a chat that is rendered whole with each of its answers as served."""
-        template, fillers = self._template, []
+        template, positions = self._template, [index for index in chat.answers if index]
+        if not positions:
+            return None
         try:
             text, ranges, *_ = template.whole(chat)
-            answers = [template.served(chat, index) for index in chat.answers]
-            opens_answers = template.render(chat.before(-1), opening=True) != template.render(chat.before(-1))
+            answers = [template.served(chat, index) for index in positions]
+            asked = chat.before(positions[-1])
+            opens_answers = template.render(asked, opening=True) != template.render(asked)
         except BadSample:
             return None
         has_opening = opens_answers or text[: ranges[-1][0]] == answers[-1].prompt  # Some write it unasked.
-        for index, served, (start, end) in zip(chat.answers, answers, ranges, strict=True):
+        fillers = {}
+        for index, served, (start, end) in zip(positions, answers, ranges[-len(positions) :], strict=True):
             words = chat.turns[index].content
             filler = text[len(served.prompt) : start] if text[:start].startswith(served.prompt) else None
             if not has_opening:
@@ -97,10 +116,10 @@ class Splitter:
                 return None
             if has_opening and changes_prompt(self._backend, served.prompt, text[len(served.prompt) : end]):
                 return None
-            fillers.append(filler)
-        if fillers[0] != fillers[1] or not shows_all(text, chat.turns):
-            return None
-        return _Fillers(fillers[0], fillers[-1])
+            fillers[index] = filler
+        last = fillers.pop(len(chat.turns) - 1, "")
+        earlier, *others = set(fillers.values()) or {""}
+        return _Fillers(earlier, last) if not others and shows_all(text, chat.turns) else None
 
     def _words(self, text: str) -> str:
         return "".join(self._template.special.sub("", text).split())
@@ -154,7 +173,13 @@ def shows_all(text: str, turns: Sequence[Turn]) -> bool:
     return True
 
 
+def _plain_example(roles: str) -> Conversation:
+    turns = [_TURNS[letter] for letter in roles]
+    return Conversation(tuple(replace(turn, content=f"{turn.content}{at}z") for at, turn in enumerate(turns)))
+
+
 def _examples() -> Iterator[Conversation]:
+    yield from map(_plain_example, _UNUSUAL_EXAMPLES)
     for answer in (ANSWER, THOUGHTFUL, INLINE):
         yield Conversation((QUESTION, answer) * 2)
         yield Conversation((SYSTEM, *(QUESTION, answer) * 2))
