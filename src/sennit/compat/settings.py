@@ -7,7 +7,10 @@ from sennit.data.fields.chat.rows import ChatSettings
 
 Stated = TypeVar("Stated", bound=ComponentSettings)
 
-_NEVER_READ = ["videos", "video", "audios", "audio", "documents", "chat_template_kwargs", "system_prompt"]
+_NEVER_READ = [
+    *("videos", "video", "audios", "audio"),
+    *("tools", "functions", "documents", "chat_template_kwargs", "system_prompt"),
+]
 _READ_ONLY_IN_ALPACA = ["system", "history", "reasoning", "thinking"]
 
 

@@ -1,6 +1,7 @@
 """Every layout of a row is read into the same conversation, and what is not read is named."""
 
 import base64
+import datetime
 import json
 from pathlib import Path
 
@@ -165,6 +166,47 @@ def test_every_column_of_the_question_is_read_and_other_prose_is_named():
     [unused] = Layout().read(row | {"choices": ["Lima", "Quito"]}).unused
     assert '"choices"' in unused.message
     assert not Layout(ignore=["choices"]).read(row | {"choices": ["Lima", "Quito"]}).unused
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        ("conversations", sharegpt(("human", "Why?"), ("gpt", "So."))),
+        ("context", "Peru"),
+        ("history", [["Why?", "So."]]),
+        ("reasoning", "Hmm."),
+        ("response", "Quito"),
+        ("image_path", "a.jpg"),
+        ("video_file", "a.mp4"),
+    ],
+)
+def test_a_column_beside_the_messages_is_named_unless_it_repeats_them(models, column, cell):
+    turns = (("human", "Its capital?"), ("gpt", "It is Lima."))
+    copies = {"prompt": "Its capital?", "answer": "Lima", "conversations": sharegpt(*turns), "source": "talk.mp4"}
+    row = {"messages": [user("Its capital?"), answer("It is Lima.")], **copies}
+    _, [finding] = loaded(write_rows("rows.jsonl", [row, row | {column: cell}]), field(models))
+    assert (finding.code, finding.line, f'"{column}"' in finding.message) == ("chat-unused", 2, True)
+
+
+def test_a_table_of_mixed_layouts_reads_each_row_by_its_filled_columns():
+    rows = [
+        {"messages": [user("Q"), answer("A")]},
+        {"conversations": sharegpt(("human", "Q"), ("gpt", "A"))},
+        {"instruction": "Q", "output": "A"},
+        {"prompt": "Q", "completion": "A"},
+        {"messages": [{"role": "user", "parts": [{"text": "Q"}]}, answer({"type": "text", "text": "A"})]},
+    ]
+    nulls = {column: None for row in rows for column in row}
+    for found in (Layout().read(nulls | row) for row in rows):
+        assert (found, found.unused) == (Conversation((Turn("user", "Q"), Turn("assistant", "A"))), ())
+
+
+def test_nothing_of_a_call_is_lost_in_silence():
+    made = call({"day": datetime.datetime(2024, 5, 1), "at": datetime.datetime(2024, 5, 1, 9)}, thought="Hmm.")
+    found = Layout().read({"system": [part("text", "S")], "messages": [user("Q"), answer("", tool_calls=[made])]})
+    assert found.turns[0] == Turn("system", "S")
+    assert found.turns[2].tool_calls[0].arguments == {"day": "2024-05-01", "at": "2024-05-01T09:00:00"}
+    assert ['"thought"' in unused.message for unused in found.unused] == [True]
 
 
 def test_an_unknown_key_is_named_once_with_its_line_unless_it_is_ignored(models):

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
+from sennit.compat.settings import as_in_format_1
 from sennit.data import ChatField, Loader, read
 from sennit.data.fields.chat.conversations import Conversation, ToolCall, Turn
 from sennit.data.fields.chat.serving import ChatTemplate
@@ -127,6 +128,19 @@ def test_no_reasoning_is_trained_after_a_result_while_thinking_is_off(tokenizer,
     items, findings = loaded([{"messages": messages}], under("deepseekv3_v5"))
     assert answers(tokenizer, items)[-1].startswith("A1")
     assert ["reasoning" in finding.message for finding in findings] == [True]
+
+
+def test_an_answer_of_which_the_template_leaves_nothing_is_refused(under):
+    rows = [{"messages": [user("Q"), answer("<think>R</think>")]}]
+    assert "reasoning" in refused("chat-template", loaded, rows, under("deepseekv3_v5")).message
+
+
+def test_a_run_of_format_1_reads_its_rows_as_it_began(tokenizer, under):
+    field = under("qwen3")
+    field = field.variant(**as_in_format_1(field.settings).model_dump(include={"literal", "ignore"}))
+    [item], findings = loaded([{"messages": PLAIN, "tools": TOOLS, "video": "clip"}], field)
+    whole = tokenizer.apply_chat_template(PLAIN, chat_template=TRL["qwen3"])["input_ids"]
+    assert (item["input_ids"].tolist(), findings) == (whole, [])
 
 
 def test_a_row_gives_only_as_many_samples_as_its_rewritten_turns_need(tokenizer, under):

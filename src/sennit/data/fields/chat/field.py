@@ -239,8 +239,8 @@ class ChatField(TokenField):
 
     def _encode(self, sample: Sample) -> Encoded:
         conversation, encoder = self.conversation(sample), self._encoder
-        if isinstance(conversation, str) or (self.processor and not conversation.images):
-            self._name(prompting.unread_images(sample.record, self.settings.ignore, bool(self.processor)), sample)
+        if isinstance(conversation, str) or not conversation.images:
+            self._name(prompting.unread_media(sample.record, self.settings.ignore, bool(self.processor)), sample)
         if isinstance(conversation, str):
             return self._encode_text(sample, conversation)
         if self.generating:

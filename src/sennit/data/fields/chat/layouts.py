@@ -84,6 +84,11 @@ class _Row:
         self._reader = TurnReader(layout.ignore, padded)
         self._read: set[str] = {*layout.prompt, layout.column or "", layout.response or ""}
 
+    def _present(self, purpose: str) -> list[str]:
+        """Returns the columns of a purpose. Null ones come last, since a table of mixed layouts has them all."""
+        columns = self._columns[purpose]
+        return sorted(columns, key=lambda name: _is_null(self._record[name])) if len(columns) > 1 else columns
+
     def _filled(self, purpose: str) -> list[str]:
         """Returns the columns of a purpose that hold something and were not read yet, and counts them as read."""
         columns = [name for name in self._columns[purpose] if name not in self._read]
@@ -111,14 +116,22 @@ class _Row:
             response = (layout.response or "response") if layout.reads_response else None
             self._read.update(name for name in self._columns["history"] if not _holds_pairs(self._record[name]))
             return self._history() + self._exchange(layout.prompt, response)
-        if column := layout.column or next(iter(self._columns["messages"]), None):
-            return self._reader.read(find(self._record, column), column)
+        if layout.column:
+            return self._reader.read(find(self._record, layout.column), layout.column)
+        for column in self._present("messages")[:1]:
+            is_asked = any(not is_missing(self._record[name]) for name in self._columns["prompt"])
+            if not (_is_null(self._record[column]) and is_asked):
+                self._read.add(column)
+                turns = self._reader.read(self._record[column], column)
+                self._name_unread_parts(turns)
+                return turns
         self._take_instance()
         prompts = self._prompts()
         if not prompts:
             return None
         stated = layout.response if layout.reads_response else None
-        turns = self._history() + self._exchange(prompts, stated or next(iter(self._columns["response"]), None))
+        turns = self._history() + self._exchange(prompts, stated or next(iter(self._present("response")), None))
+        self._name_unread_parts(turns)
         self._name_unread_prose(turns)
         return turns
 
@@ -137,7 +150,7 @@ class _Row:
 
     def _prompts(self) -> list[str]:
         """Returns every column that is part of the question. One that repeats the first is a formatted copy."""
-        prompts, contexts = self._columns["prompt"], self._columns["context"]
+        prompts, contexts = self._present("prompt"), self._present("context")
         columns = prompts[:1] + contexts[:1]
         for column in contexts[1:] + prompts[1:]:
             texts = [self._record[name] for name in (column, *columns)]
@@ -186,7 +199,10 @@ class _Row:
     def _system(self, turns: list[Turn]) -> list[Turn]:
         system: list[Turn] = []
         for column in self._filled("system"):
-            text, first = text_of(self._record[column], column), (system + turns)[0]
+            cell, first = self._record[column], (system + turns)[0]
+            if isinstance(cell, list | np.ndarray):  # Anthropic's content parts.
+                cell = self._reader.read([{"role": "system", "content": cell}], column)[0].content
+            text = text_of(cell, column)
             if first.role != "system":
                 system = [_said("system", text)]
             elif text.strip() not in first.content:
@@ -205,6 +221,15 @@ class _Row:
             cell = self._record[column]
             arguments["documents"] = cell if is_text(cell) else tools.structure(cell, quote(column), "", padded=True)
         return arguments
+
+    def _name_unread_parts(self, turns: list[Turn]) -> None:
+        """Names a column that is called as a part of a conversation, and says something that the turns do not."""
+        answering = ("response", "reasoning") if self._layout.reads_response and not self._layout.response else ()
+        for purpose in ("messages", "prompt", "context", "history", *answering):
+            for column in self._filled(purpose):
+                said = [text for turn in turns for text in (turn.content, turn.reasoning)]
+                if not _is_copy(self._record[column], said):
+                    self._reader.leave(f"beside the conversation, column {quote(column)}", column)
 
     def _name_unread_prose(self, turns: list[Turn]) -> None:
         """Names a passage or a list of choices beside a question. An id, a category or a formatted copy is none."""
@@ -236,6 +261,20 @@ def _repeats(text: str, others: Iterable[object]) -> bool:
     """Tells whether a text holds the first line of another."""
     lines = (other.strip().partition("\n")[0] for other in others if isinstance(other, str))
     return any(line in text and (len(line.split()) > 1 or line == text.strip()) for line in lines if line)
+
+
+def _is_copy(cell: object, said: list[str]) -> bool:
+    """Tells whether a cell says nothing but what some texts do, perhaps with formatting around them."""
+    if isinstance(cell, list | np.ndarray):
+        return all(_is_copy(item, said) for item in cell)
+    if isinstance(cell, Mapping):
+        return _is_copy(cell.get("content") or cell.get("value") or "", said)
+    text = str(cell).strip()
+    return any(text in other for other in said) or _repeats(text, said)
+
+
+def _is_null(cell: object) -> bool:
+    return cell is None or (isinstance(cell, float) and cell != cell)
 
 
 def _is_prose(cell: object) -> bool:

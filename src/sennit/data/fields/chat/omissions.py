@@ -60,7 +60,8 @@ class _Tagger:
         if content.replace(IMAGE, "").strip() and (is_trained or not turn.tool_calls):
             content = self._tag(content, _text_of(turn))
         if reasoning and is_trained:
-            reasoning = self._tag(reasoning, self._reasoning)
+            is_all = not (turn.content.strip() or turn.tool_calls)
+            reasoning = self._tag(reasoning, self._reasoning._replace(is_needed=is_all))
         which = "one of several tool calls in an answer" if len(turn.tool_calls) > 1 else "a tool call"
         calls = tuple(self._call(call, _Offered(which, True)) for call in turn.tool_calls)
         return replace(turn, content=content, reasoning=reasoning, tool_calls=calls)

@@ -18,7 +18,8 @@ PROMPT = "prompt_template"
 CAPTION_FIX = 'to learn it as a caption, set the field\'s `prompt_template: "Describe the picture."` and `response`.'
 
 _DOUBLE_BRACE = re.compile(r"(\{\{|\}\})")
-_IMAGE_ENDINGS = tuple(f".{extension}" for extension, kind in MEDIA.items() if kind == "image")
+_IMAGE_COLUMN = re.compile("image|img|picture|photo", re.IGNORECASE)
+_CLIP_COLUMN = re.compile("video|audio|clip|wav|speech", re.IGNORECASE)
 
 
 def columns_of(template: str | None) -> list[str]:
@@ -62,16 +63,20 @@ def one_answer(answers: list[str], sample: Sample) -> str:
     return Counter(answers).most_common(1)[0][0]
 
 
-def unread_images(record: Record, ignore: Collection[str], takes_images: bool) -> Iterator[Unused]:
-    """Names the columns that hold an image's file name, in a row that is read without images.
+def unread_media(record: Record, ignore: Collection[str], takes_images: bool) -> Iterator[Unused]:
+    """Names the columns that hold the name of a media file, in a row that is read without images.
 
-    For a model of text alone, such a column counts only under the usual names.
+    A file name may only say where a text came from. So unless the model takes it, the column's name must fit too.
     """
     for column, cell in record.items():
-        if column in ignore or not (takes_images or column in ("image", "images")):
-            continue
         name = cell[0] if isinstance(cell, list) and cell else cell
-        if isinstance(name, str) and name[-8:].lower().endswith(_IMAGE_ENDINGS):
+        kind = MEDIA.get(name[-8:].lower().rpartition(".")[2]) if isinstance(name, str) and "." in name[-8:] else None
+        if not kind or column in ignore:
+            continue
+        if kind == "image" and (takes_images or _IMAGE_COLUMN.search(column)):
             message = f"column {quote(column)} names an image, and the row is read without it."
             fix = f"give a vision-language model the field's `images: {column}`, or add {column} to its `ignore`."
             yield Unused(message, fix)
+        elif kind in ("video", "audio") and _CLIP_COLUMN.search(column):
+            message = f"column {quote(column)} names a file of {kind}, and the row is read without it."
+            yield Unused(message, f"if that is right, add {column} to the field's `ignore`.")

@@ -1,7 +1,8 @@
 """Reads tool schemas and tool calls in the forms that OpenAI, Anthropic, TRL and LLaMA-Factory write."""
 
+import datetime
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from sennit.errors import BadSample, first_line, listing, quote
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
 _CALL_KEYS = {"type", "id", "call_id", "index", "function", "name", "tool_name", *_ARGUMENTS}
 _CALL_FIX = 'write each call as {"name": ..., "arguments": {...}}.'
-_SCHEMA_FIX = 'write a list of {"name": ..., "description": ..., "parameters": {...}}.'
+_SCHEMA_FIX = 'write a list of {"name": ..., "description": ..., "parameters": {...}}, or add the column to `ignore`.'
 
 
 def is_missing(value: object) -> bool:
@@ -42,6 +43,8 @@ def plain(value: object, padded: bool) -> object:
         return {key: plain(item, padded) for key, item in value.items() if not (padded and item is None)}
     if isinstance(value, list | tuple | np.ndarray):
         return [plain(item, padded) for item in value]
+    if isinstance(value, datetime.date | datetime.time):  # Arrow takes a text such as 2024-05-01 for one.
+        return value.isoformat().removesuffix("T00:00:00")
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -72,9 +75,14 @@ def schemas(value: object, column: str, padded: bool) -> tuple[Json, ...]:
     return tuple(tools)
 
 
-def calls(value: object, padded: bool) -> list[ToolCall]:
-    """Reads one call or a list of them."""
-    return [_call(entry) for entry in _entries(value, "a tool call", _CALL_FIX, padded)]
+def calls(value: object, padded: bool, leave: Callable[[str, str], None]) -> list[ToolCall]:
+    """Reads one call or a list of them. `leave` is told of each key beside `function` that is not read."""
+    entries = _entries(value, "a tool call", _CALL_FIX, padded)
+    for entry in entries:
+        for key in sorted(entry.keys() - _CALL_KEYS):
+            if not is_missing(entry[key]):
+                leave(f"the key {quote(key)} of a tool call", key)
+    return list(map(_call, entries))
 
 
 def _call(entry: Json) -> ToolCall:

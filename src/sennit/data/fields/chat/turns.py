@@ -87,7 +87,7 @@ class TurnReader:
         if (role := _ROLES.get(name)) is None:
             fix = f"use one of {listing(dict.fromkeys(_ROLES.values()))}."
             raise BadSample("chat-role", f"a message has the role {quote(stated_role)}.", fix)
-        value, content = _take(keys, "content", "value", "text"), _Content()
+        value, content = _take(keys, "content", "value", "text", "parts"), _Content()
         if name in _CALLING_ROLES:
             self._add_calling(value, content)
         elif role == "tool" and _is_data(value):
@@ -95,6 +95,8 @@ class TurnReader:
         elif isinstance(value, list | tuple | np.ndarray):
             for part in value:
                 self._add_part(part, content, column)
+        elif isinstance(value, Mapping) and "type" in value:
+            self._add_part(value, content, column)
         else:
             content.add_text(text_of(value, column, allow_empty=True))
         trained = self._take_keys(role, keys, content, column) if keys else True
@@ -118,7 +120,7 @@ class TurnReader:
             elif key in REASONING:
                 content.reasoning.append(text_of(keys.pop(key), key))
             elif key in _CALLS:
-                content.calls += tools.calls(keys.pop(key), self.padded)
+                content.calls += tools.calls(keys.pop(key), self.padded, self.leave)
             elif key in ("image", "images"):
                 for image in reversed(as_list(keys.pop(key))):
                     content.texts.insert(0, IMAGE)
@@ -145,7 +147,7 @@ class TurnReader:
                 content.add_text("".join([words, *tagged[1::2]]).strip())
             value = tagged[::2] or turn.content
         for entry in value if isinstance(value, list) else [value]:
-            content.calls += tools.calls(entry, self.padded)
+            content.calls += tools.calls(entry, self.padded, self.leave)
 
     def _add_part(self, part: object, content: _Content, column: str) -> None:
         if not isinstance(part, Mapping):
@@ -165,7 +167,7 @@ class TurnReader:
             content.reasoning.append(text_of(_take(keys, kind, *_TEXT_KEYS), column, allow_empty=True))
         elif kind in (*_CALLING_ROLES, "tool_use"):
             wrapped = _take(keys, kind, *_TEXT_KEYS)
-            content.calls += tools.calls(keys if wrapped is None else wrapped, self.padded)
+            content.calls += tools.calls(keys if wrapped is None else wrapped, self.padded, self.leave)
             keys = {} if wrapped is None else keys
         elif kind == "tool_result":
             result = {"content": _take(keys, *_TEXT_KEYS) or "", "tool_call_id": _take(keys, "tool_use_id")}
@@ -212,7 +214,7 @@ def _is_data(value: object) -> bool:
     if not isinstance(value, list | np.ndarray):
         return isinstance(value, Mapping | bool)
     kinds = [str(part.get("type")) if isinstance(part, Mapping) else "" for part in value]
-    return not kinds or not all(re.search("text|image|video|audio", kind) for kind in kinds)
+    return not kinds or not all(re.match("(input_|output_)?(text|image|video|audio)", kind) for kind in kinds)
 
 
 def _take(keys: Json, *names: str) -> object:
