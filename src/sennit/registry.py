@@ -42,7 +42,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
         "sentence_pairs": "compat.fields:SentencePairsField",
         "chat": "compat.fields:ChatField",
         "pair": "compat.fields:PairField",
-        "seq2seq": "data.fields.chat.seq2seq:Seq2SeqField",
+        "seq2seq": "compat.fields:Seq2SeqField",
     },
     "model": {
         "concat": "models.backbones.concat:Concat",
@@ -122,6 +122,10 @@ def register(name: str) -> Callable[[T], T]:
     return add
 
 
+_COUNTERPARTS = {"judge": "evaluation_rows", "metrics": "default_metrics"}
+"""What a built-in task has in place of these methods of `sennit.Task`."""
+
+
 def _name_misspelt_members(component: type) -> None:
     """Warns of a method or attribute that is nearly one of its base's, since sennit would never look at it."""
     known: set[str] = set()
@@ -132,7 +136,8 @@ def _name_misspelt_members(component: type) -> None:
             (known if package == "sennit" else defined).update(name for name in vars(base) if name[0] != "_")
     for name in sorted(vars(component).keys() & defined - known):
         is_event = name.startswith("on_") and "on_step" in known
-        for meant in difflib.get_close_matches(name, sorted(known - defined), 1, 0.3 if is_event else 0.78):
+        similar = difflib.get_close_matches(name, sorted(known - defined), 1, 0.3 if is_event else 0.78)
+        for meant in [_COUNTERPARTS[name]] if _COUNTERPARTS.get(name) in known else similar:
             message = f"{component.__name__} has `{name}`, which sennit does not use."
             warn("plugin-member", message, f"did you mean `{meant}`? If it is your own, start its name with _.")
 

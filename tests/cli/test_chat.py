@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -131,7 +132,8 @@ def test_in_a_terminal_an_error_and_ctrl_c_keep_the_session_and_ctrl_d_leaves(ru
     ours, theirs = os.openpty()
     # A penalty below 1 rewards repetition, so the answer does not end.
     command = [sys.executable, "-m", "sennit", "chat", run, "task.max_new_tokens=30000", "task.repetition_penalty=0.1"]
-    process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, stderr=theirs)
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, stderr=theirs, preexec_fn=hear_ctrl_c)
 
     def read_until(descriptor, wanted):
         seen = b""

@@ -32,9 +32,12 @@ def assert_waits_once_a_step(run, seen):
     repeats = round(math.log(State().loss_scale / state["loss_scale"], 4))
     # transformers' LLaVA itself waits, to count the image tokens of a batch that has any.
     others = ("llava/modeling_llava.py", "utils/import_utils.py") if run.startswith("vlm") else ()
-    waits = [wait for step in seen["waits"] for wait in step if not any(file in wait for file in others)]
+    ordinary = [step for step in seen["waits"] if not any("unpadded/proof.py" in wait for wait in step)]
+    # The step with the first picture may hold the trial of its shortcuts.
+    assert grid.STEPS - 1 - run.startswith("vlm") <= len(ordinary) <= grid.STEPS - 1, run
+    waits = [wait for step in ordinary for wait in step if not any(file in wait for file in others)]
     assert len(set(waits)) == 1, (run, waits)
-    assert grid.STEPS - 1 <= len(waits) <= grid.STEPS - 1 + repeats, (run, waits)
+    assert len(ordinary) <= len(waits) <= len(ordinary) + repeats, (run, waits)
 
 
 def train_on_two_ranks(configs, cells):
@@ -64,7 +67,8 @@ def train_on_two_ranks(configs, cells):
 
 
 def test_the_grid_has_every_task(memes, models):
-    assert {config["task"] for config in grid.configs(memes, models).values()} >= set(registry.built_in("task"))
+    tasks = [config["task"] for config in grid.configs(memes, models).values()]
+    assert {task["type"] if isinstance(task, dict) else task for task in tasks} >= set(registry.built_in("task"))
 
 
 def test_two_ranks_follow_the_cpu(memes, models):

@@ -45,7 +45,7 @@ def broken(memes, kind, method, statement="{}['typo']"):
         *(("field", name) for name in ("columns", "input", "save", "tokens_cut")),
         *(("source", name) for name in ("__init__", "parse")),
         *(("model", name) for name in ("__init__", "field_defaults", "forward")),
-        *(("task", name) for name in ("__init__", "counts", "losses", "judge", "metrics")),
+        *(("task", name) for name in ("__init__", "counts", "losses", "evaluation_rows", "measurements")),
     ],
 )
 def test_an_exception_is_named_once_with_its_line_and_hides_no_other_fault(memes, kind, method):
@@ -67,14 +67,19 @@ def test_a_plugin_that_exits_does_not_end_the_check(memes):
 
 
 def test_a_task_that_judges_too_few_rows_is_named(memes):
-    (failure,) = sennit.check(broken(memes, "task", "judge", "return [{}]")[0]).of("error")
+    (failure,) = sennit.check(broken(memes, "task", "evaluation_rows", "return [sennit.EvaluationRow()]")[0]).of("error")
     assert "1 row for 4 samples" in failure.message
 
 
 def test_the_other_trials_run_when_one_raises(memes):
     trials = sennit.check(broken(memes, "task", "losses")[0]).coverage["experiments"]
-    assert trials["loss, gradients, accumulated == whole"] == "failed"
-    assert trials["reloaded == saved"] == trials["an evaluation"] == "passed"
+    assert trials["loss, gradients, accumulated == whole"] == trials["an evaluation"] == "failed"
+    assert trials["reloaded == saved"] == trials["alone == batched"] == "passed"
+
+
+def test_a_method_that_a_built_in_task_would_not_call_is_named(memes):
+    (found,) = sennit.check(broken(memes, "task", "judge", "return []")[0]).of("warning")
+    assert (found.code, "`evaluation_rows`" in found.fix) == ("plugin-member", True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

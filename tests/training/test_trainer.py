@@ -119,7 +119,7 @@ def test_cached_features_equal_fresh_ones(memes, models, cold_cache, kind, monke
     assert curve(sennit.train(config, "output=other", "data.fields.image.fit=pad")) != pytest.approx(
         curve(cold), abs=1e-4
     )
-    monkeypatch.setattr(sennit.Model, "cacheable", lambda self: {})
+    monkeypatch.setattr(sennit.Network, "cacheable", lambda self: {})
     assert curve(sennit.train(config, "output=fresh")) == pytest.approx(curve(cold), abs=1e-4)
 
 
@@ -266,7 +266,7 @@ def test_groups_and_schedules(memes, models):
         name: next((g["lr"], g["weight_decay"]) for g in groups if any(p is each for p in g["params"]))
         for name, each in built.model.named_parameters()
     }
-    assert [own[f"classifier.0.{part}"] for part in ("weight", "bias")] == [(1e-3, 0.01), (1e-3, 0)]
+    assert [own[f"heads.label.{part}"] for part in ("weight", "bias")] == [(1e-3, 0.01), (1e-3, 0)]
     assert [
         own[f"backbone.encoders.text.body.embeddings.{part}.weight"] for part in ("word_embeddings", "LayerNorm")
     ] == [

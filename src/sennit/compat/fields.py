@@ -2,6 +2,7 @@
 
 from sennit.compat.field import Field
 from sennit.data.fields.chat.field import ChatField as CoreChatField
+from sennit.data.fields.chat.seq2seq import Seq2SeqField as CoreSeq2SeqField
 from sennit.data.fields.image.field import ImageField as CoreImageField
 from sennit.data.fields.preferences.field import PairField as CorePairField
 from sennit.data.fields.regions.field import RegionsField as CoreRegionsField
@@ -45,6 +46,10 @@ class SentencePairsField(CoreSentencePairsField, Field):
 
     def for_prediction(self) -> CoreTextField:
         return self.as_text_field(TextField)
+
+
+class Seq2SeqField(CoreSeq2SeqField, Field):
+    __doc__ = CoreSeq2SeqField.__doc__
 
 
 class TextField(CoreTextField, Field):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         PairField,
         RegionsField,
         SentencePairsField,
+        Seq2SeqField,
         TextField,
     )
 
@@ -44,6 +45,7 @@ __all__ = [
     "Row",
     "Sample",
     "SentencePairsField",
+    "Seq2SeqField",
     "Source",
     "TextField",
     "VideoField",

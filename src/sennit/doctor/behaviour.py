@@ -189,13 +189,14 @@ def largest_batch(bench: Bench) -> Iterator[Finding]:
 
 def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
     batch, compute = bench.batch(bench.rows[-1:], raw=True), bench.engine.compute
-    before = bench.outputs(batch)
+    before, sample = bench.outputs(batch), bench.rows[-1][0]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, bench.vacated():
         save_model(Path(scratch) / "model", bench.engine, bench.task, [], 0)
         try:
             stored = SavedModel(scratch, trust_code=True)
             reloaded = stored.model(bench.task, packed=False, compute=bench.experiment.compute)
-            reloaded_fields = stored.fields()
+            reloaded_fields = stored.fields()  # They read their files when they are first used.
+            reloaded_items = {name: _loaded(field, sample) for name, field in reloaded_fields.items()}
         except SennitError as error:
             message = f"the model could not be used after training: {error.findings[0].message}"
             fix = "make its settings JSON, and name functions as file.py:name."
@@ -208,9 +209,8 @@ def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
     if (gap := difference(before, after)) > bench.tolerance:
         message = f"the output changes by {gap:.1%} when the model is saved and loaded."
         yield Finding("reload-differs", "error", message, "keep every tensor as a parameter or a persistent buffer.")
-    sample = bench.rows[-1][0]
     for name, field in bench.task.fields.items():
-        first, again, reloaded_item = (_loaded(version, sample) for version in (field, field, reloaded_fields[name]))
+        first, again, reloaded_item = _loaded(field, sample), _loaded(field, sample), reloaded_items[name]
         if first and again and _is_same(first, again) and not (reloaded_item and _is_same(first, reloaded_item)):
             message = f'the field "{name}" reads this row otherwise once it is saved and loaded.'
             fix = "have `fit` keep what it learns in self.settings, which is saved with the model."
