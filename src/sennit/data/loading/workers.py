@@ -63,10 +63,12 @@ def _blamed(field: Field | None, sample: Sample) -> Any:
     except Exception as error:
         culprit = f'field "{field.name}"' if field else sample.source.name
         where = f" It was raised at {place}." if (place := raised_at(error)) else ""
+        fix = "mend the code, or raise sennit.BadSample there to leave the row out."
+        fix = fix if place else "correct this row or remove it."
         raise SennitError(
             "load-failed",
             f"{culprit} raised {type(error).__name__}: {first_line(error)}.{where}",
-            "mend the code, or raise sennit.BadSample there to leave the row out. --debug shows the traceback.",
+            f"{fix} --debug shows the traceback.",
             sample.place,
         ) from error
 
