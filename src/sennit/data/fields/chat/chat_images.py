@@ -28,6 +28,11 @@ class Processor:
         except (OSError, ValueError, ImportError) as error:
             message = f'the processor of "{name}" cannot be loaded: {first_line(error)}.'
             raise SennitError("model-missing", message, "give a hub name or a folder that has one.") from error
+        if not hasattr(self.inner, "tokenizer"):  # For want of a processor, transformers gives a tokenizer.
+            message = f'"{name}" has a tokenizer, and no processor for images.'
+            raise SennitError(
+                "model-missing", message, "set the field's `processor` to a model that has one, or to null."
+            )
         self._options, self._lock = options, threading.Lock()
         self.inner.tokenizer.add_tokens(added)
         self.image_token = str(getattr(self.inner, "image_token", IMAGE))
@@ -39,7 +44,7 @@ class Processor:
         return Processor, self._arguments
 
     def option_names(self) -> set[str]:
-        """The keyword arguments that the processor acts on. It passes over any other."""
+        """Lists the keyword arguments that the processor acts on. It passes over any other."""
         from transformers.processing_utils import ProcessingKwargs
 
         beside = vars(inspect.getmodule(type(self.inner)))
@@ -67,7 +72,7 @@ class Processor:
     def expand(
         self, text: str, images: list[np.ndarray], ids: np.ndarray, trained: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Item]:
-        """Ids with each placeholder widened to its image's tokens, which of them are trained, and the other arrays."""
+        """Widens each placeholder to its image's tokens. Returns the ids, which are trained, and the other arrays."""
         pictures = [list(map(Image.fromarray, images))]
         try:
             with self._lock:  # Its tokenizer keeps state between calls.
@@ -91,7 +96,12 @@ class Processor:
                 raise BadSample("chat-images", message, "put images into the user's turns.")
             end = found // wide.itemsize + lead
             marks[end : end + stop - start] = True
-        return wide, marks, {key: as_array(value) for key, value in output.items() if isinstance(value, torch.Tensor)}
+        return wide, marks, {key: _array(value) for key, value in output.items() if isinstance(value, torch.Tensor)}
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    """Llama 4's processor gives its pixels in bf16, which numpy lacks."""
+    return as_array(tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
 
 
 def _parts(content: str) -> list[dict[str, str]]:
@@ -101,7 +111,7 @@ def _parts(content: str) -> list[dict[str, str]]:
 
 
 def plain_texts(messages: list[Message]) -> list[str]:
-    """All that a conversation says, but for the marks of its images."""
+    """Gives all that a conversation says, but for the marks of its images."""
     return [str(message | {"content": message["content"].replace(IMAGE, " ")}) for message in messages]
 
 
@@ -111,9 +121,10 @@ def with_placeholders(messages: list[Message], images: int) -> list[Message]:
         return messages
     first = next((message for message in messages if message["role"] == "user"), None)
     if placeholders or first is None:
-        message = f"the row has {plural(images, 'image')} and {plural(placeholders, f'{IMAGE} placeholder')}."
-        raise BadSample("chat-images", message, f"write {IMAGE} once for each image.")
-    return [each | {"content": IMAGE * images + each["content"]} if each is first else each for each in messages]
+        cause = f"the row has {plural(images, 'image')} and {plural(placeholders, f'{IMAGE} placeholder')}."
+        raise BadSample("chat-images", cause, f"write {IMAGE} once for each image.")
+    marked = first | {"content": IMAGE * images + first["content"]}
+    return [marked if message is first else message for message in messages]
 
 
 def collate(items: Sequence[Item], key: str) -> torch.Tensor:
