@@ -61,7 +61,7 @@ class PackedBody:
         if runner.model.config.is_encoder_decoder and runner.purpose != "states":
             self._fastest, cause = Verdict(Route.PADDED, "only a text encoder or a decoder can be packed")
         else:
-            table = self.body.get_input_embeddings().weight
+            table = runner.model.get_input_embeddings().weight
             rows = [row.to(table.device) for row in made_up_rows(len(table), self.pad_id)]
             with on_trial(runner.model, table.device) as tolerance:
                 proof = Proof(runner, rows, self.pad_id, tolerance)

@@ -4,7 +4,8 @@ The attention goes through transformers' AttentionInterface. It raises Unpackabl
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from sennit.models.unpadded.shortcuts import Narrowing, SharedPrefixes, widened
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.utils import ModelOutput
 
 _PACKED, _AUDITED = "sennit", "sennit_audited"
 _UNREAD = frozenset({"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "wanted"})
@@ -149,25 +151,31 @@ class BodyHooks:
             self.as_written()
 
     @contextmanager
+    def watching(self) -> Iterator[list[torch.Tensor]]:
+        """Collects the body's last states, and changes nothing."""
+        states: list[torch.Tensor] = []
+
+        def collect(body: nn.Module, args: object, output: object) -> None:
+            if isinstance(hidden := getattr(output, "last_hidden_state", None), torch.Tensor):
+                states.append(hidden)
+
+        with self.body.register_forward_hook(collect):
+            yield states
+
+    @contextmanager
     def taking(self, shortcut: Shortcut) -> Iterator[None]:
         """Within this, the body takes padded input, and gives what `shortcut.reshape` makes of its states."""
         is_packed = isinstance(shortcut.packing, Packing)
         self._use(_PACKED if is_packed else None)
-        handles = [self.body.register_forward_hook(lambda body, args, output: self._after(shortcut, output))]
-        if is_packed:
-            handles.append(
-                self.body.register_forward_pre_hook(
-                    lambda body, args, kwargs: self._before(shortcut, args, kwargs), with_kwargs=True
-                )
-            )
-        try:
+        with ExitStack() as hooks:
+            hooks.enter_context(self.body.register_forward_hook(partial(self._after, shortcut)))
+            if is_packed:
+                before = partial(self._before, shortcut)
+                hooks.enter_context(self.body.register_forward_pre_hook(before, with_kwargs=True))
             yield
-        finally:
-            for handle in handles:
-                handle.remove()
 
     def _before(
-        self, shortcut: Shortcut, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]
+        self, shortcut: Shortcut, body: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[()], dict[str, Any]]:
         packing, _, prefixes, wanted = shortcut
         assert isinstance(packing, Packing)
@@ -183,7 +191,7 @@ class BodyHooks:
 
         positions = kwargs.pop("position_ids", None)
         if positions is None:
-            positions = packing.positions() + position_offset(self.body)
+            positions = packing.positions() + position_offset(body)
         for name, value in kwargs.items():
             if isinstance(value, torch.Tensor) and value.shape[:2] == packing.mask.shape:
                 kwargs[name] = packed(value)
@@ -196,14 +204,14 @@ class BodyHooks:
             name: value for name, value in added.items() if value is not None
         }
 
-    def _after(self, shortcut: Shortcut, output: Any) -> Any:
+    def _after(self, shortcut: Shortcut, body: nn.Module, args: object, output: "ModelOutput") -> "ModelOutput":
         packing, reshape, prefixes, wanted = shortcut
         hidden = output.last_hidden_state
         if isinstance(packing, Packing):
             hidden = prefixes.restore(hidden) if prefixes else hidden
             hidden = hidden if wanted is None else widened(hidden, wanted, packing)
             if getattr(output, "pooler_output", None) is not None:
-                output.pooler_output = self.body.pooler(packing.first(hidden)[:, None])
+                output.pooler_output = body.get_submodule("pooler")(packing.first(hidden)[:, None])
             if hidden.requires_grad:  # Another batch may take another route before this one's backward pass.
                 hidden.register_hook(lambda gradient: self._use(_PACKED))
         output.last_hidden_state = reshape(hidden, packing)

@@ -1,6 +1,6 @@
 """Finds the fastest route whose output equals that of the model as written, on each row alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -91,7 +91,7 @@ class Proof:
 
     def __init__(self, runner: Runner, rows: Sequence[Rows], pad_id: int, tolerance: Tolerance) -> None:
         self._runner, self._pad_id, self._tolerance = runner, pad_id, tolerance
-        self._rows = [row if runner.purpose == "classes" else with_compared_positions(row) for row in rows]
+        self._rows = list(map(with_compared_positions, rows))
 
     def verdict(self, routes: Sequence[Route], swaps_neighbours: bool = False) -> Verdict:
         """Takes the first of these routes that passes. The last is taken on trust."""
@@ -99,36 +99,30 @@ class Proof:
             expected = concatenated([self._runner.run(row, Route.ALONE, is_trial=True) for row in self._rows])
         except Exception as error:  # It may refuse a resized row, and take the real ones.
             return Verdict(routes[-1], failure(Route.ALONE, error))
-        causes: dict[Route, str | None] = {}
+        causes: dict[Route, str] = {}
         for route in routes[:-1]:
-            causes[route] = self._objection(route, lambda route: self._differs(route, expected))
-            if not causes[route] and route <= Route.PACKED:
-                causes[route] = self._objection(route, self._leaks if swaps_neighbours else self._audit)
-            if not causes[route]:
-                break
-        else:
-            route = routes[-1]
-        if route == Route.ALONE:
-            return Verdict(route, causes.get(Route.PADDED))
-        return Verdict(route, causes.get(Route.PACKED) or causes.get(Route.NARROWED))
+            if cause := self._objection(route, expected, swaps_neighbours):
+                causes[route] = cause
+            else:
+                return Verdict(route, causes.get(Route.PACKED) or causes.get(Route.NARROWED))
+        return Verdict(routes[-1], causes.get(Route.PADDED) or causes.get(Route.PACKED) or causes.get(Route.NARROWED))
 
-    def _objection(self, route: Route, test: Callable[[Route], str | None]) -> str | None:
+    def _objection(self, route: Route, expected: Outputs, swaps_neighbours: bool) -> str | None:
         try:
-            return test(route)
+            if route <= Route.PACKED and not swaps_neighbours:
+                self._runner.audit(self._rows[0])
+            if not self._tolerance.allows(expected, self._together(self._rows, route)):
+                return f"{_STEPS[route]} would change its output"
+            if route <= Route.PACKED and swaps_neighbours and self._leaks(route):
+                return "packed rows would see each other"
         except Exception as error:  # An architecture may object to a shortcut in any way.
             return failure(route, error)
+        return None
 
     def _together(self, rows: Sequence[Rows], route: Route) -> Outputs:
         return self._runner.run(joined(rows, self._pad_id), route, is_trial=True)
 
-    def _differs(self, route: Route, expected: Outputs) -> str | None:
-        is_same = self._tolerance.allows(expected, self._together(self._rows, route))
-        return None if is_same else f"{_STEPS[route]} would change its output"
-
-    def _audit(self, route: Route) -> None:
-        self._runner.audit(self._rows[0])
-
-    def _leaks(self, route: Route) -> str | None:
+    def _leaks(self, route: Route) -> bool:
         """Other neighbours of the same lengths leave the rounding as it was, so this shows a far smaller effect."""
         *before, last = self._rows
         swapped = [with_ids(row, self._rows[0].ids.flip(1)[:, : row.ids.shape[1]]) for row in before]
@@ -138,7 +132,7 @@ class Proof:
             tokens, rows = self._together([*neighbours, last], route)
             outputs.append([None if tokens is None else tokens[-count:], None if rows is None else rows[-1]])
         finer = self._tolerance._replace(share=self._tolerance.share / 10)
-        return None if finer.allows(*outputs) else "packed rows would see each other"
+        return not finer.allows(*outputs)
 
     def require_causality(self) -> None:
         """Refuses a model whose guess at the next token depends on that token."""
@@ -148,13 +142,18 @@ class Proof:
             return
         ids = row.ids.clone()
         ids[0, changed] = int(ids[0, -1])
-        row = replace(row, positions=np.arange(ids.shape[1])[None] == changed[0] - 1)
+        distances = changed[0] - np.arange(ids.shape[1])
+        row = replace(row, positions=((distances > 0) & (distances <= 3))[None])
         try:
-            outputs = [self._runner.run(version, Route.ALONE, is_trial=True) for version in (row, with_ids(row, ids))]
+            first, second = (
+                self._runner.run(version, Route.ALONE, True).tokens for version in (row, with_ids(row, ids))
+            )
         except Exception as error:  # The real rows follow, and show whether the model takes any.
             failure(Route.ALONE, error)
             return
-        if not self._tolerance.allows(*outputs):
+        assert first is not None and second is not None
+        # Rounding can send one token to another expert, so a single changed guess proves nothing.
+        if not any(self._tolerance.allows([one], [other]) for one, other in zip(first, second, strict=True)):
             message = f"{self._runner.name} sees the later tokens of a row, so it would learn to copy the next one."
             fix = "use a decoder. A BERT becomes one with model.config={is_decoder: true}."
             raise SennitError("model-unfit", message, fix)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from sennit.batch import to_device
 from sennit.errors import SennitError
 from sennit.models.unpadded.hooks import BodyHooks, Reshape, Shortcut, is_causal
-from sennit.models.unpadded.packing import Packing, Padding
+from sennit.models.unpadded.packing import Layout, Packing, Padding
 from sennit.models.unpadded.rows import Rows
 from sennit.models.unpadded.shortcuts import SharedPrefixes
 
@@ -54,7 +55,9 @@ def _read(output: Any, purpose: Purpose) -> Outputs:
 
 
 def concatenated(parts: Sequence[Outputs]) -> Outputs:
-    return Outputs(*(None if tensors[0] is None else torch.cat(tensors) for tensors in zip(*parts, strict=True)))
+    return Outputs(
+        *(None if any(part is None for part in tensors) else torch.cat(tensors) for tensors in zip(*parts, strict=True))
+    )
 
 
 class Runner:
@@ -85,11 +88,33 @@ class Runner:
             self._call = self.model
 
     def run(self, rows: Rows, route: Route, is_trial: bool = False) -> Outputs:
+        """In a trial, a classifier also gives its body's states at `rows.positions`, since a few scores show little."""
         if route == Route.ALONE:
             return self._alone(rows, is_trial)
-        if route == Route.PADDED:
-            return self._plain(rows, is_trial)
-        with self.hooks.taking(self._shortcut(rows, route, is_trial)):
+        shortcut = None if route == Route.PADDED else self._shortcut(rows, route, is_trial)
+        if not (is_trial and self.purpose == "classes" and rows.positions is not None):
+            return self._run(rows, shortcut, is_trial)
+        unmarked, positions = replace(rows, positions=None), rows.positions
+        if shortcut:
+            states, reshape = [], self._reshape(unmarked)
+
+            def kept(hidden: torch.Tensor, layout: Layout) -> torch.Tensor:
+                states.append(layout.unpack(hidden))
+                return reshape(hidden, layout)
+
+            outputs = self._run(unmarked, shortcut._replace(reshape=kept), is_trial)
+        else:
+            with self.hooks.watching() as states:
+                outputs = self._run(unmarked, None, is_trial)
+        if not states or states[-1].shape[:2] != positions.shape:  # Its body may pool, or pad further.
+            return outputs
+        return outputs._replace(tokens=Padding(rows.mask, rows.device).select(states[-1], positions))
+
+    def _run(self, rows: Rows, shortcut: Shortcut | None, is_trial: bool) -> Outputs:
+        if shortcut is None:
+            self.hooks.as_written()
+            return self._called(rows, is_trial)
+        with self.hooks.taking(shortcut):
             outputs = _read((self.model if is_trial else self._call)(**rows.arguments), self.purpose)
         if outputs.tokens is None or rows.positions is None:
             return outputs
@@ -118,10 +143,6 @@ class Runner:
         if self.pools_last:  # Whichever position the head takes for the last, it finds the last real token there.
             return lambda hidden, layout: layout.last(hidden)[:, None].expand(-1, length, -1)
         return lambda hidden, layout: layout.unpack(hidden)
-
-    def _plain(self, rows: Rows, is_trial: bool) -> Outputs:
-        self.hooks.as_written()
-        return self._called(rows, is_trial)
 
     def _called(self, rows: Rows, is_trial: bool) -> Outputs:
         """A trial spares memory by asking transformers for the scores of the compared columns only."""
@@ -162,7 +183,7 @@ class Runner:
             config.pad_token_id = pad_id
 
     def _alone(self, rows: Rows, is_trial: bool) -> Outputs:
-        parts = [self._plain(rows.alone(row), is_trial) for row in range(len(rows))]
+        parts = [self.run(rows.alone(row), Route.PADDED, is_trial) for row in range(len(rows))]
         if rows.positions is not None or parts[0].tokens is None:
             return concatenated(parts)
         flat = concatenated([part._replace(tokens=part.tokens[0]) for part in parts if part.tokens is not None])
