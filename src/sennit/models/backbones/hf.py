@@ -12,7 +12,7 @@ from torch import nn
 from sennit.batch import Batch
 from sennit.config.settings import NameOrFolder, Options, invalid_at
 from sennit.errors import ConfigError, listing, quote
-from sennit.models.backbones.hf_config import TransformersHeads, trained_labels, update_config
+from sennit.models.backbones.hf_config import TransformersHeads, require_token_table, trained_labels, update_config
 from sennit.models.backbones.hf_language import LanguageModel
 from sennit.models.backbones.hf_seq2seq import answers, decoder_arguments, require_fitting_labels
 from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings, repeated_layers
@@ -99,6 +99,8 @@ class Hf(Backbone):
         with torch.device("meta") if blueprint.on_meta_device else nullcontext():
             weights = settings.pretrained and not blueprint.on_meta_device
             self.model = pretrained.transformers(name, "model", self.auto_class, config, weights, dtype, **options)
+            if self.text:
+                require_token_table(self.model, name)
             new_ids = fit_to_tokenizer(self.model, self.text, name, pretrained) if self.text else []
         self.packed_body = None
         if self.text and len(self.inputs) == 1 and not self._is_seq2seq:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +15,7 @@ from sennit.models.heads.logits import joined_labels, split_logits
 from sennit.models.unpadded.routes import Outputs, Purpose
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _CLASSIFIERS = {
     ("text",): "AutoModelForSequenceClassification",
@@ -42,6 +43,15 @@ def update_config(config: "PreTrainedConfig", changes: Mapping[str, Any], key: s
             update_config(getattr(config, name), value, f"{key}.{name}")
         else:
             setattr(config, name, value)
+
+
+def require_token_table(model: "PreTrainedModel", name: str) -> None:
+    """Refuses a model that reads characters or bytes without a table of tokens, as CANINE and Perceiver do."""
+    with suppress(NotImplementedError):
+        if hasattr(model.get_input_embeddings(), "weight"):
+            return
+    message = f"{name} has no table of token embeddings, so it cannot be matched with a tokenizer."
+    raise ConfigError("model-unfit", message, "choose another model.")
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Pretrained:
             for key, value in vars(part_config).items():
                 # Dropping whole layers is switched on by nobody but the model's authors.
                 if type(value) in (int, float) and (_DROPOUT_KEY.search(key) or (value and _DEPTH_KEY.search(key))):
-                    setattr(part_config, key, self._dropout)
+                    setattr(part_config, key, self._dropout or type(value)())  # A config may insist on its int.
         return config
 
     def transformers(
