@@ -206,6 +206,8 @@ def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
             after = bench.outputs(batch, Engine(reloaded.to(compute.device), compute))
         finally:
             reloaded.cpu()  # Its hooks refer to it, so letting go of it would not free its memory yet.
+        # A field may open its files only when it first loads a row, so the folder must still be there.
+        reloaded_items = {name: _loaded(field, sample) for name, field in reloaded_fields.items()}
     if (gap := difference(before, after)) > bench.tolerance:
         message = f"the output changes by {gap:.1%} when the model is saved and loaded."
         yield Finding("reload-differs", "error", message, "keep every tensor as a parameter or a persistent buffer.")
