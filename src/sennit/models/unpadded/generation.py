@@ -11,7 +11,8 @@ from sennit.models.unpadded.body import PackedBody, model_failure
 from sennit.models.unpadded.proof import failure, on_trial
 from sennit.models.unpadded.routes import Route
 from sennit.models.unpadded.rows import Rows, joined
-from sennit.models.unpadded.trials import Kind, trial_rows
+from sennit.models.unpadded.selections import SELECTS_TOKENS, watched
+from sennit.models.unpadded.trials import Kind, made_up_rows, trial_rows
 
 _TRIED_STEPS = 2
 """The first reads the prompt, and the second the cache."""
@@ -21,22 +22,45 @@ class Generation:
     def __init__(self, body: PackedBody) -> None:
         self._body, self._model = body, body.runner.model
         self._takes_padding: dict[Kind, bool] = {}
+        self._uses_cache: bool | None = None
 
     def __call__(self, rows: Rows, **options: Any) -> torch.Tensor:
         """Returns each row's new tokens, padded on the right."""
         self._body.runner.hooks.as_written()
         try:
+            if self._uses_cache is None:
+                self._try_cache(rows.device)
             if rows.is_real.all() or not rows.is_separable or self._is_proved(rows):
                 return self._new_tokens(rows, options)
             answers = [answer for row in range(len(rows)) for answer in self._new_tokens(rows.alone(row), options)]
         except Exception as error:
             if isinstance(error, SennitError) or is_out_of_memory(error):
                 raise
+            if isinstance(error, TypeError) and "multiple values for keyword argument" in str(error):  # As in BLIP.
+                message = f"{self._body.runner.name} has a `generate` of its own, which takes no stop or pad token."
+                raise SennitError("model-unfit", message, "export the model, and generate in transformers.") from error
             raise model_failure(self._body.runner.name, Route.PADDED, error) from error
         return pad_sequence(answers, batch_first=True, padding_value=self._body.pad_id)
 
     def _generate(self, rows: Rows, **options: Any) -> Any:
-        return self._model.generate(**rows.arguments, use_cache=True, pad_token_id=self._body.pad_id, **options)
+        options = {"use_cache": self._uses_cache, "pad_token_id": self._body.pad_id} | options
+        return self._model.generate(**rows.arguments, **options)
+
+    def _try_cache(self, device: torch.device) -> None:
+        """Some architectures can only generate by reading the whole row again for each token."""
+        row = made_up_rows(len(self._model.get_input_embeddings().weight), self._body.pad_id)[0].to(device)
+        causes = []
+        with on_trial(self._model, device):
+            for use_cache in (True, False):
+                try:
+                    self._scores(row, int(row.ids[0, -1]), use_cache=use_cache)
+                    break
+                except Exception as error:
+                    causes.append(failure(Route.ALONE, error))
+        self._uses_cache = len(causes) != 1  # If neither works on this row, the real ones show why.
+        if not self._uses_cache:
+            message = f"{self._body.runner.name} generates without a cache, since with one {causes[0]}."
+            note("runs-padded", f"{message} The results are the same, only slower.")
 
     def _new_tokens(self, rows: Rows, options: dict[str, Any]) -> torch.Tensor:
         return self._generate(rows, **options)[:, rows.mask.shape[1] :]
@@ -57,13 +81,15 @@ class Generation:
         token = int(rows[0].ids[0, -1])
         with on_trial(self._model, rows[0].device) as tolerance:
             try:
-                expected = torch.cat([self._scores(row, token) for row in rows])
+                parts, selects_tokens = watched(lambda row: self._scores(row, token), rows)
+                if selects_tokens:
+                    return SELECTS_TOKENS
                 found = self._scores(joined(rows, self._body.pad_id, left=True), token)
             except Exception as error:  # An architecture may object to padding in any way.
                 return failure(Route.PADDED, error)
-        return None if tolerance.allows([expected], [found]) else "padding would change its output"
+        return None if tolerance.allows([torch.cat(parts)], [found]) else "padding would change its output"
 
-    def _scores(self, rows: Rows, token: int) -> torch.Tensor:
+    def _scores(self, rows: Rows, token: int, **options: Any) -> torch.Tensor:
         """Gives [batch, steps, vocabulary]. Every row goes on with `token`, so that a tie cannot part two runs."""
         output = self._generate(
             rows,
@@ -74,5 +100,6 @@ class Generation:
             prefix_allowed_tokens_fn=lambda row, ids: [token],
             output_logits=True,
             return_dict_in_generate=True,
+            **options,
         )
         return torch.stack(output.logits, 1)

@@ -14,6 +14,7 @@ from sennit.memory import is_out_of_memory
 from sennit.models.unpadded.hooks import Unpackable
 from sennit.models.unpadded.routes import Outputs, Route, Runner, concatenated
 from sennit.models.unpadded.rows import Rows, joined
+from sennit.models.unpadded.selections import SELECTS_TOKENS, watched
 from sennit.models.unpadded.trials import ordinary_tokens, with_compared_positions, with_ids
 
 _ROUNDING_IN_FP32, _ROUNDING_IN_TF32, _ROUNDING_IN_HALF = 1e-4, 1e-2, 0.08
@@ -96,9 +97,12 @@ class Proof:
     def verdict(self, routes: Sequence[Route], swaps_neighbours: bool = False) -> Verdict:
         """Takes the first of these routes that passes. The last is taken on trust."""
         try:
-            expected = concatenated([self._runner.run(row, Route.ALONE, is_trial=True) for row in self._rows])
+            parts, selects_tokens = watched(lambda row: self._runner.run(row, Route.ALONE, is_trial=True), self._rows)
+            expected = concatenated(parts)
         except Exception as error:  # It may refuse a resized row, and take the real ones.
             return Verdict(routes[-1], failure(Route.ALONE, error))
+        if selects_tokens:
+            return Verdict(routes[-1], SELECTS_TOKENS)
         causes: dict[Route, str] = {}
         for route in routes[:-1]:
             if cause := self._objection(route, expected, swaps_neighbours):
@@ -155,5 +159,5 @@ class Proof:
         # Rounding can send one token to another expert, so a single changed guess proves nothing.
         if not any(self._tolerance.allows([one], [other]) for one, other in zip(first, second, strict=True)):
             message = f"{self._runner.name} sees the later tokens of a row, so it would learn to copy the next one."
-            fix = "use a decoder. A BERT becomes one with model.config={is_decoder: true}."
+            fix = "choose a model whose attention is causal. A BERT's is with model.config={is_decoder: true}."
             raise SennitError("model-unfit", message, fix)

@@ -1,6 +1,7 @@
 """The ways to run a transformers model on a batch, from the fastest to the model as written on one row at a time."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Purpose = Literal["states", "classes", "masked_tokens", "next_tokens"]
 """What is read from a model: its last states, or the scores of one of its heads."""
+_REQUIRED_TYPES = re.compile(r"`(\w*token_type_ids)` is required")
 
 
 class Route(IntEnum):
@@ -69,6 +71,7 @@ class Runner:
         self._call: Callable[..., Any] = model
         self.pools_last = purpose == "classes" and self.is_causal and not model.config.is_encoder_decoder
         self._takes_columns = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._required_types: set[str] = set()
 
     def routes(self, has_media: bool) -> list[Route]:
         """Lists the routes that differ for this model, fastest first."""
@@ -115,10 +118,22 @@ class Runner:
             self.hooks.as_written()
             return self._called(rows, is_trial)
         with self.hooks.taking(shortcut):
-            outputs = _read((self.model if is_trial else self._call)(**rows.arguments), self.purpose)
+            outputs = self._forward(rows.arguments, is_trial)
         if outputs.tokens is None or rows.positions is None:
             return outputs
         return outputs._replace(tokens=outputs.tokens.squeeze(0))
+
+    def _forward(self, arguments: Mapping[str, torch.Tensor], is_trial: bool) -> Outputs:
+        """Some vision-language models insist on token types in training. For text, their processors give zeros."""
+        zeros = {name: torch.zeros_like(arguments["input_ids"]) for name in self._required_types}
+        try:
+            return _read((self.model if is_trial else self._call)(**{**zeros, **arguments}), self.purpose)
+        except ValueError as error:
+            required = _REQUIRED_TYPES.search(str(error))
+            if not required or required[1] in {*zeros, *arguments}:
+                raise
+            self._required_types.add(required[1])
+        return self._forward(arguments, is_trial)
 
     def audit(self, row: Rows) -> None:
         """Raises Unpackable if the model's own attention masks say more of this row than packing would."""
@@ -151,7 +166,7 @@ class Runner:
         if is_trial and self._takes_columns and columns is not None:
             options["logits_to_keep"] = to_device(torch.from_numpy(columns), rows.device)
         with self._with_last_token_by_mask(rows) as arguments:
-            outputs = _read((self.model if is_trial else self._call)(**arguments, **options), self.purpose)
+            outputs = self._forward({**arguments, **options}, is_trial)
         if outputs.tokens is None:
             return outputs
         count, length = outputs.tokens.shape[1], rows.mask.shape[1]
