@@ -12,7 +12,13 @@ from torch import nn
 from sennit.batch import Batch
 from sennit.config.settings import NameOrFolder, Options, invalid_at
 from sennit.errors import ConfigError, listing, quote
-from sennit.models.backbones.hf_config import TransformersHeads, require_token_table, trained_labels, update_config
+from sennit.models.backbones.hf_config import (
+    TransformersHeads,
+    require_token_table,
+    sees_images,
+    trained_labels,
+    update_config,
+)
 from sennit.models.backbones.hf_language import LanguageModel
 from sennit.models.backbones.hf_seq2seq import answers, decoder_arguments, require_fitting_labels
 from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings, repeated_layers
@@ -30,6 +36,7 @@ from sennit.models.unpadded.rows import Rows
 
 _ABOUT_WEIGHTS = ("name", "frozen", "pretrained", "lora", "pooling")
 """The keys of an encoder that ask for another model than the whole checkpoint."""
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class Hf(Backbone):
@@ -75,8 +82,10 @@ class Hf(Backbone):
         config = read_json(settings.name, "config.json") or {}
         if modality == "label":
             return {"names": names} if settings.pretrained and (names := trained_labels(config)) else {}
-        sees_images = modality == "text" and "vision_config" in config
-        return expected_by(settings.name, modality) | ({"processor": settings.name} if sees_images else {})
+        # A checkpoint that was tuned on text is often saved without its processor.
+        has_processor = modality == "text" and any(read_json(settings.name, file) for file in _PROCESSOR_FILES)
+        processor = {"processor": settings.name} if has_processor and sees_images(config) else {}
+        return expected_by(settings.name, modality) | processor
 
     def __init__(self, settings: Settings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
@@ -91,7 +100,7 @@ class Hf(Backbone):
         heads.name_labels(config, settings.pretrained)
         token_head = cast(TokenLogits | None, blueprint.heads.get(heads.tokens or ""))
         self._is_seq2seq = bool(token_head and require_fitting_labels(config, token_head, name))
-        self.is_multimodal = heads.predicts_next and hasattr(config, "vision_config") and not self._is_seq2seq
+        self.is_multimodal = heads.predicts_next and sees_images(config.to_dict()) and not self._is_seq2seq
         self.auto_class = heads.auto_class(config, self.inputs)
         self.text = next((field_input for field_input in self.inputs.values() if field_input.modality == "text"), None)
         dtype = pretrained.frozen_dtype(config, blueprint.frozen_dtype) if settings.lora else None

@@ -45,6 +45,17 @@ def update_config(config: "PreTrainedConfig", changes: Mapping[str, Any], key: s
             setattr(config, name, value)
 
 
+def _opens_with_images(model_type: str | None) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def sees_images(config: Mapping[str, Any]) -> bool:
+    """Most such models have a vision tower. Chameleon and Fuyu take images without one."""
+    return "vision_config" in config or _opens_with_images(config.get("model_type"))
+
+
 def require_token_table(model: "PreTrainedModel", name: str) -> None:
     """Refuses a model that reads characters or bytes without a table of tokens, as CANINE and Perceiver do."""
     with suppress(NotImplementedError):
@@ -99,7 +110,7 @@ class TransformersHeads:
         if self.tokens and config.is_encoder_decoder:
             return "AutoModelForSeq2SeqLM"
         if self.predicts_next:
-            return "AutoModelForImageTextToText" if hasattr(config, "vision_config") else "AutoModelForCausalLM"
+            return "AutoModelForImageTextToText" if _opens_with_images(config.model_type) else "AutoModelForCausalLM"
         if self.tokens and self.rows:
             if config.model_type not in _WITH_NEXT_SENTENCE:
                 message = f"a {config.model_type} has no head for next-sentence prediction."

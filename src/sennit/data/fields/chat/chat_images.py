@@ -30,9 +30,7 @@ class Processor:
             raise SennitError("model-missing", message, "give a hub name or a folder that has one.") from error
         if not hasattr(self.inner, "tokenizer"):  # For want of a processor, transformers gives a tokenizer.
             message = f'"{name}" has a tokenizer, and no processor for images.'
-            raise SennitError(
-                "model-missing", message, "set the field's `processor` to a model that has one, or to null."
-            )
+            raise SennitError("model-missing", message, "set the field's `processor` to a model that has one.")
         self._options, self._lock = options, threading.Lock()
         self.inner.tokenizer.add_tokens(added)
         self.image_token = str(getattr(self.inner, "image_token", IMAGE))
