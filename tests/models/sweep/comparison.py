@@ -1,10 +1,12 @@
 """Runs one architecture through sennit, and compares it with transformers on each row alone."""
 
 import random
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -31,23 +33,24 @@ class Outcome(NamedTuple):
 def outcome(auto, model_type):
     """Raises if the loss, a gradient or an answer is wrong, or if sennit fails where transformers does not."""
     try:
-        oracle, has_images = save_small(auto, model_type, folder := Path("model").resolve())
+        small = save_small(auto, model_type, folder := Path("model").resolve())
     except Unbuildable as error:
         return Outcome(UNBUILT, detail=str(error))
     try:
-        built = experiment(_config(auto, str(folder), has_images))
-        compare(built, oracle)
+        built = experiment(_config(auto, str(folder), small))
+        compare(built, small.model)
     except Unbuildable as error:
         return Outcome(UNBUILT, detail=str(error))
     except SennitError as error:
-        if error.findings[0].code != "model-unfit":
+        if error.findings[0].code not in ("model-unfit", "chat-images"):
             raise
-        return Outcome(REFUSED, has_images, error.findings[0].message)
-    route = max(built.model.backbone.packed_body.verdicts.values())
-    return Outcome({Route.ALONE: ALONE, Route.PADDED: PLAIN}.get(route, SHORTCUTS), has_images, route.name)
+        return Outcome(REFUSED, small.takes_images, error.findings[0].message)
+    body = built.model.backbone.packed_body
+    route = max(body.verdicts.values()) if body else Route.PADDED
+    return Outcome({Route.ALONE: ALONE, Route.PADDED: PLAIN}.get(route, SHORTCUTS), small.takes_images, small.obstacles)
 
 
-def _config(auto, folder, has_images):
+def _config(auto, folder, small):
     rng = random.Random(0)
     texts = ["the cat " + " ".join(rng.choices(tiny.WORDS, k=count)) for count in _WORD_COUNTS]
     if auto == "AutoModelForSequenceClassification":
@@ -58,8 +61,10 @@ def _config(auto, folder, has_images):
         task, fields = "mlm", {"text": {"type": "sentence_pairs", "next_sentence": False, "max_length": 64}}
     else:
         rows = [{"prompt": "what is it", "response": text} for text in texts]
-        task, fields = "sft", {"chat": {"max_length": 2048} if has_images else {"max_length": 128, "processor": None}}
-    for at, size in ((1, (56, 84, 3)), (3, (112, 56, 3))) if has_images else ():
+        task, fields = "sft", {"chat": {"template": small.template} if small.takes_images else {"max_length": 128}}
+    pictured = (1, 3) if small.takes_text_alone else range(4)
+    for at in pictured if small.takes_images else ():
+        size = (56, 84, 3) if at < 2 else (112, 56, 3)
         Image.fromarray(np.random.default_rng(at).integers(0, 255, size, np.uint8)).save(f"{at}.png")
         rows[at]["image"] = f"{at}.png"
     return language_config(task, folder, write_rows("rows.jsonl", rows), data__val=None, data__fields=fields)
@@ -68,7 +73,7 @@ def _config(auto, folder, has_images):
 def compare(built, oracle, count=4):
     """Asserts that the first rows have the oracle's loss and gradients, and for a decoder its answers."""
     backbone = built.model.backbone
-    rows = [built.feed("train").batch(built.samples("train").pick([row])) for row in range(count)]
+    rows = [built.prefetcher("train").batch(built.samples("train").pick([row])) for row in range(count)]
     try:
         with torch.no_grad():
             first_losses = [_loss(oracle.train(mode), backbone, rows[:1]) for mode in (True, False)]
@@ -76,7 +81,11 @@ def compare(built, oracle, count=4):
         expected = _loss(oracle.train(training), backbone, rows)
         expected.backward()
     except Exception as error:
-        raise Unbuildable(f"{type(error).__name__}: {error}"[:150]) from error
+        with pytest.raises(SennitError) as refusal:  # There is no right result, so sennit must give none.
+            gradients(built, count=count, training=True)
+        if refusal.value.findings[0].code != "model-failed":
+            raise refusal.value from error
+        raise Unbuildable(f"in training, {type(error).__name__}: {error}"[:200]) from error
     loss, found = gradients(built, count=count, training=training)
     assert abs(loss - expected.item()) < 1e-4 * max(1, loss), f"the loss is {loss}, not {expected.item()}"
     wanted = {name: weight.grad for name, weight in oracle.named_parameters() if weight.grad is not None}
@@ -88,26 +97,40 @@ def compare(built, oracle, count=4):
         _compare_answers(built.model.eval(), oracle.eval(), first_batch(built, count), rows)
 
 
+def _is_seq2seq(model):
+    return model.config.is_encoder_decoder and model.can_generate()
+
+
 def _loss(oracle, backbone, rows):
     losses = []
     for row in rows:
-        logits = oracle(**backbone.arguments(row)).logits[0].float()
+        is_seq2seq = _is_seq2seq(oracle)
+        arguments = backbone.arguments(row) | ({"labels": row["labels"]} if is_seq2seq else {})
+        if oracle.config.model_type == "molmo2":  # In training it insists on what its processor gives for text.
+            arguments.setdefault("mm_token_type_ids", torch.zeros_like(row["input_ids"]))
+        logits = oracle(**arguments).logits[0].float()
         if logits.ndim == 1:
             labels, logits = row["labels" if "labels" in row else "label"], logits[None]
         else:
             labels = row["labels"][0]
-            labels = F.pad(labels[1:], (0, 1), value=IGNORE) if backbone.transformers_heads.predicts_next else labels
+            if backbone.transformers_heads.predicts_next and not is_seq2seq:
+                labels = F.pad(labels[1:], (0, 1), value=IGNORE)
         losses.append(F.cross_entropy(logits, labels, reduction="none")[labels != IGNORE])
     return torch.cat(losses).mean()
 
 
 def _compare_answers(model, oracle, batch, rows):
     options = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "do_sample": False}
-    try:
-        answers = [oracle.generate(**model.backbone.arguments(row), **options)[0, -_NEW_TOKENS:] for row in rows]
-    except Exception:  # transformers cannot generate with it, so there is nothing to compare.
+    answers = None
+    for use_cache in (True, False):
+        with suppress(Exception):
+            prompts = map(model.backbone.arguments, rows)
+            answers = [oracle.generate(**row, **options, use_cache=use_cache)[0, -_NEW_TOKENS:] for row in prompts]
+            break
+    if answers is None:  # transformers cannot generate with it, so there is nothing to compare.
         return
-    order = batch["attention_mask"].argsort(dim=1, stable=True)  # It moves the padding to the left.
+    # A decoder's prompts are padded on the left.
+    order = (batch["attention_mask"] * (not _is_seq2seq(oracle))).argsort(dim=1, stable=True)
     prompts = Batch(
         {key: value.gather(1, order) if value.shape == order.shape else value for key, value in batch.items()}
     )

@@ -27,7 +27,7 @@ _SIZES = {
 _WIDTHS = (
     r"((out|text|vision|decoder|encoder|image_text|projector|pooler|cross_attention|backbone)_)?hidden_size|d_model"
     r"|n_embd|dim|emb_dim|embed_dim|embedding_(size|dim)|(in|out)put_embedding_size|word_embed_proj_dim|lru_width"
-    r"|projection_dim|projector_(in|out)put_dim|d_latents|attention_hidden_size|patch_embed_hidden_size"
+    r"|projection_(dim|hidden_size)|vision_output_dim|projector_(in|out)put_dim|d_latents|attention_hidden_size|patch_embed_hidden_size"
 )
 _HEADS = r"(num_|n_|(en|de)coder_|swa_num_|num_(en|de)coder_|num_sliding_)?(attention_)?heads|n_head"
 _KEY_HEADS = r"(swa_)?num_(key_value|kv)_heads|num_query_groups"
@@ -45,6 +45,13 @@ VISION = {
     "gemma3": {"mm_tokens_per_image": 4},
     "gemma4": {"vision_config": {}},
     "idefics3": {"vision_config": {"image_size": 128}},
+    "llama4": {"vision_config": {"image_size": 56}},
+    "mllama": {"vision_config": {"image_size": 56}},
+    "llava_onevision": {
+        "vision_config": {"image_size": 56, "patch_size": 14},
+        "image_grid_pinpoints": [[56, 112], [112, 56]],
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
 }
 """What some default configs need before they take an image."""
 
@@ -54,7 +61,7 @@ def small_config(model_type, tokens, width, heads, head_width, stated=True):
     default = transformers.AutoConfig.for_model(model_type, **VISION.get(model_type, {}))
     values = _shrunk(default, tokens, width, heads, head_width, stated)
     start = {"decoder_start_token_id": tokens["decoder_start_token_id"]} if default.is_encoder_decoder else {}
-    return type(default)(**values | start, num_labels=2)
+    return type(default)(**values | start, id2label={0: "a", 1: "b"})
 
 
 def _shrunk(config, tokens, width, heads, head_width, stated):
@@ -81,7 +88,7 @@ def _shrunk(config, tokens, width, heads, head_width, stated):
             small[key] = 0.0
         elif type(value) is int and size is not None:
             small[key] = min(value, size) if re.fullmatch(f"{_LAYER_COUNTS}|depth", key) or size < 3 else size
-        elif isinstance(value, list) and len(value) > LAYERS and len(value) in counts:
+        elif isinstance(value, list) and len(value) > LAYERS and len(value) in counts and "aspect" not in key:
             small |= {key: _for_few_layers(value)} if stated else {}
         elif isinstance(value, list) and re.search("layer|_indexes|_indices", key) and _are_numbers(value):
             small[key] = sorted({layer % LAYERS if layer > 0 else layer for layer in value[:2]})
@@ -122,6 +129,17 @@ def _consistent(small, config, width, heads):
         if heads in small:
             inner = small.get("mamba_expand", small.get("expand", 2)) * small["hidden_size"]
             small |= {heads: 4, head_width: inner // 4} | ({"mamba_d_ssm": inner} if "mamba_d_ssm" in small else {})
+    if "pixel_shuffle_ratio" in small:
+        small["intermediate_size"] = int(width / small["pixel_shuffle_ratio"] ** 2)
+    if "intermediate_layers_indices" in small:
+        small["vision_output_dim"] = width * (1 + len(small["intermediate_layers_indices"]))
+    if "index_kpool" in small:
+        small["index_kpool"] = 2
+    if config.model_type.startswith("zamba"):
+        small = {
+            key: value for key, value in small.items() if not re.search("head_?dim|kv_chan|_ids$|attention_hidden", key)
+        }
+        small["layers_block_type"] = ["mamba", "hybrid"] * (LAYERS // 2)
     if config.model_type == "mamba2":
         small["head_dim"] = small["expand"] * small["hidden_size"] // small["num_heads"]
     for key in ("linear_num_key_heads", "linear_num_value_heads", "linear_num_heads", "index_n_heads"):
