@@ -62,7 +62,8 @@ def as_the_template_takes(tokenizer, forms, words, **options):
     return None
 
 
-@pytest.mark.parametrize("name", TRL)
+# A template that ends in _training is trl's own copy of another, with the answers marked.
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * n.endswith("_training")) for n in TRL])
 def test_every_template_of_trl_trains_what_it_serves(tokenizer, under, name):
     field, as_json = under(name), json.dumps({"port": "Brest"})
     forms_of_a_call = [calling(arguments, content) for content in ("", None) for arguments in (None, as_json)]
