@@ -118,6 +118,14 @@ class Models:
         return hf.T5ForConditionalGeneration(config), tokenizer
 
     @saved
+    def flan(self):
+        """A T5 whose head has weights of its own, though transformers says that it is tied."""
+        model = hf.AutoModelForSeq2SeqLM.from_pretrained(self.t5)
+        model.config.scale_decoder_outputs = False
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 5)
+        return model, hf.AutoTokenizer.from_pretrained(self.t5)
+
+    @saved
     def gpt2(self):
         config = hf.GPT2Config(**self.bytes, n_embd=32, n_layer=2, n_head=4, n_positions=256)
         return hf.GPT2LMHeadModel(config), byte_tokenizer(template=None)

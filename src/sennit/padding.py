@@ -30,11 +30,21 @@ def give_pad_token(tokenizer: Any) -> list[str]:
     return [f"the tokenizer had no pad token, and now pads with {token} (id {tokenizer.pad_token_id})"]
 
 
+def _grow(model: Any, vocab_size: int) -> None:
+    from sennit.tying import has_own_head, untie
+
+    own_rows = model.get_output_embeddings().weight.data if has_own_head(model) else None
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    if own_rows is not None and not has_own_head(model):
+        untie(model.get_output_embeddings())
+        model.get_output_embeddings().weight.data[: len(own_rows)] = own_rows
+
+
 def align_model(model: Any, pad_id: int, vocab_size: int) -> list[str]:
     changes = []
     rows = model.get_input_embeddings().weight.shape[0]
     if rows < vocab_size:
-        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        _grow(model, vocab_size)
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             if table is not None:  # Random rows could outscore every known token.
                 table.weight.data[rows:] = table.weight.data[:rows].mean(0)

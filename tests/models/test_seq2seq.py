@@ -52,6 +52,27 @@ def test_it_takes_lora_in_4_bits(models):
     assert (sennit.export("run", "adapter", merge=False) / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"model__lora": {"r": 2}},
+        {"model__lora": {"r": 2}, "model__quantize": "4bit"},
+        {"data__fields__chat": {"add_tokens": ["<new>"]}},
+        {"data__fields__chat": {"add_tokens": ["<new>"]}, "model__lora": {"r": 2}},
+    ],
+    ids=["all", "lora", "4bit", "added", "added-lora"],
+)
+def test_a_head_with_its_own_weights_keeps_them(models, changes):
+    run = sennit.train(pairs_config(models.flan, trainer__steps=1, optimizer__lr=0, **changes))
+    assert sennit.evaluate(run.path)["metrics"]["loss"] == pytest.approx(run.metrics["val"]["loss"])
+    original = hf.AutoModelForSeq2SeqLM.from_pretrained(models.flan)
+    exported = hf.AutoModelForSeq2SeqLM.from_pretrained(sennit.export("run", "exported"))
+    assert not torch.equal(original.lm_head.weight, original.shared.weight)
+    for name in ("lm_head.weight", "shared.weight"):
+        assert torch.equal(exported.get_parameter(name)[: original.config.vocab_size], original.get_parameter(name))
+
+
 def test_a_conversation_is_a_prompt_and_its_last_answer(models):
     turns = [("user", "why"), ("assistant", "no"), ("user", "what"), ("assistant", "a cat")]
     rows = write_rows("chats.jsonl", [{"messages": [{"role": role, "content": text} for role, text in turns]}])

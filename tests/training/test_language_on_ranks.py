@@ -24,7 +24,7 @@ def test_two_ranks_train_as_one(models):
         "tied": language_config("sft", models.llama, chats, **shape),
         "frozen": language_config("sft", models.qwen2, chats, **lora, **shape),
         "mlm": language_config("mlm", models.bert, write_documents("documents.jsonl", 4), **shape),
-        "t5": language_config("sft", models.t5, chats, **shape),
+        "t5": language_config("sft", models.flan, chats, **shape),
         "mixture": language_config("sft", models.mixture, chats, model__config=BALANCED, **shape),
         "experts": language_config(
             "sft",

@@ -52,8 +52,11 @@ def _build(config: Config, splits: Sequence[str], ranks: Ranks = ALONE) -> Exper
 
 def check(config: ConfigLike, *overrides: str, full: bool = False) -> Report:
     """Runs the doctor. With `full`, every row is loaded, and those that passed before are remembered."""
-    report, configured = Report(), _read(config, overrides)
+    report, on_reading = Report(), Report()
+    with listening(on_reading, show=False):
+        configured = _read(config, overrides)
     accept = configured.stated.accept
+    report.add(accepted(finding, accept) for finding in on_reading.findings)
     with listening(report, accept, show=False):
         examine(configured, report, full)
     report.add(accepted(finding, accept) for finding in unused_settings(configured, None))

@@ -8,10 +8,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from sennit.errors import SennitError
 from sennit.models import Network
 from sennit.ranks import Ranks
 from sennit.training.devices import Compute
 from sennit.training.unused_weights import WeightUse
+from sennit.tying import untie
 
 
 def shard(model: Network, blocks: list[nn.Module], compute: Compute, ranks: Ranks) -> WeightUse | None:
@@ -33,9 +35,23 @@ def shard(model: Network, blocks: list[nn.Module], compute: Compute, ranks: Rank
 
 def _share_what_the_first_rank_found(model: Network, blocks: list[nn.Module], ranks: Ranks) -> None:
     model.pretrained_names = ranks.gather(model.pretrained_names)[0]
+    _untie_as_the_first_rank(model, ranks)
     for packed_body in model.backbone.packed_bodies():
         if set(packed_body.body.modules()) & set(blocks):
             packed_body.shard_among(ranks)
+
+
+def _untie_as_the_first_rank(model: Network, ranks: Ranks) -> None:
+    """Only the rank that has read the checkpoint knows whether its head differs from its embedding table."""
+    names = [name for name, _ in model.named_parameters()]
+    shared = {name for name, _ in model.named_parameters(remove_duplicate=False)} - set(names)
+    first_names = ranks.gather(names)[0]
+    for name in shared.intersection(first_names):
+        owner, _, key = name.rpartition(".")
+        untie(model.get_submodule(owner), key)
+    if not all(ranks.gather([name for name, _ in model.named_parameters()] == first_names)):
+        message = "the checkpoint's weights give the model another shape than its config does, so it cannot be sharded."
+        raise SennitError("model-unfit", message, "set trainer.strategy=ddp.")
 
 
 def _keep_whole(model: Network, device: torch.device, ranks: Ranks) -> set[nn.Parameter]:

@@ -185,6 +185,8 @@ class Hf(Backbone):
             options["trainable_token_indices"] = new_ids if is_tied else named  # type: ignore[assignment]
         with torch.device("meta") if self.blueprint.on_meta_device else nullcontext():
             body = self.packed_body.body if self.packed_body else model.base_model
+            if self._is_seq2seq:  # A T5 is its own base model, with the vocabulary head in it.
+                body = nn.ModuleList([model.get_encoder(), model.get_decoder()])
             adapted = add_lora(model, self.settings.lora, body, self.blueprint.pretrained, **options)
         for parameter in model.parameters():
             if parameter.requires_grad:

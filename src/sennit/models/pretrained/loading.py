@@ -13,6 +13,7 @@ from torch import nn
 from sennit.errors import SennitError, first_line, listing, log, note, plural, quote
 from sennit.models.pretrained import quantizing
 from sennit.models.pretrained.hub import model_missing, quietly, read_json, timm_name
+from sennit.tying import has_own_head, untie
 
 _WRAPPERS = r"^(?:(?:module|_orig_mod|_forward_module|base_model\.model)\.)+"
 _OPTIONAL = re.compile(r"(^|\.)(pooler|mask_token|num_batches_tracked)(\.|$)")
@@ -131,10 +132,18 @@ class Pretrained:
             except ValueError as error:
                 message = f"{quote(name, 300)} cannot be built as {auto}: {first_line(error)[:200]}."
                 raise SennitError("model-unfit", message, "choose a model that suits the task.") from error
+        if auto != "AutoModel" and getattr(config, "tie_word_embeddings", False):
+            self._keep_own_head(model, f"own head of {part}")
         if is_dual:
             self._shared[name, weights] = model
         self._parts[part] = model.config
         return model
+
+    def _keep_own_head(self, model: Any, key: str) -> None:
+        if self._saved is not None and key in self._saved:
+            untie(model.get_output_embeddings())
+        if has_own_head(model):
+            self.record(key, True)
 
     def _quantized(
         self, builder: Any, name: str, config: Any, dtype: torch.dtype, weights: bool, use_kernels: bool
