@@ -67,7 +67,9 @@ def test_a_plugin_that_exits_does_not_end_the_check(memes):
 
 
 def test_a_task_that_judges_too_few_rows_is_named(memes):
-    (failure,) = sennit.check(broken(memes, "task", "evaluation_rows", "return [sennit.EvaluationRow()]")[0]).of("error")
+    (failure,) = sennit.check(broken(memes, "task", "evaluation_rows", "return [sennit.EvaluationRow()]")[0]).of(
+        "error"
+    )
     assert "1 row for 4 samples" in failure.message
 
 

@@ -9,7 +9,6 @@ import torch
 
 import sennit
 from sennit.models.backbones.concat import Concat
-from sennit.models.network import head_key
 from sennit.training.optimizer import ScheduleSettings, build_optimizer
 from tests.helpers import (
     as_file,
@@ -267,7 +266,7 @@ def test_groups_and_schedules(memes, models):
         name: next((g["lr"], g["weight_decay"]) for g in groups if any(p is each for p in g["params"]))
         for name, each in built.model.named_parameters()
     }
-    assert [own[f"heads.{head_key('label')}.layers.joint.{part}"] for part in ("weight", "bias")] == [(1e-3, 0.01), (1e-3, 0)]
+    assert [own[f"heads.label_head.layers.joint.{part}"] for part in ("weight", "bias")] == [(1e-3, 0.01), (1e-3, 0)]
     assert [
         own[f"backbone.encoders.text.body.embeddings.{part}.weight"] for part in ("word_embeddings", "LayerNorm")
     ] == [
