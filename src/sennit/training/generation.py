@@ -33,10 +33,9 @@ def generate_answers(
     """Returns the answers in the order of the questions, and names those that cannot be asked. All ranks call it."""
     ranks = engine.ranks
     if engine.is_sharded:
+        # FSDP takes the module that runs first for its root, and generation skips that one.
         with engine.evaluating():
-            engine(
-                prefetcher.filler
-            )  # FSDP takes the module that runs first for its root, and generation skips that one.
+            engine(prefetcher.filler)
     # Prompts of like length share a batch.
     order = sorted(range(len(questions)), key=lambda number: -_characters(questions[number]))
     share = order if engine.is_sharded else order[ranks.rank :: ranks.size]
