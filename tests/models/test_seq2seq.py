@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import sennit
+from tests import tiny
 from tests.helpers import assert_same, curve, experiment, gradients, language_config, refused, write_rows
 
 PAIRS = [
@@ -102,3 +103,13 @@ def test_flan_t5_answers_as_in_transformers_and_learns():
     )
     sennit.train(pairs_config(name, trainer__steps=8, model__lora={"r": 4}, optimizer__lr=3e-3, trainer__check=True))
     assert curve("run")[-1] < 0.7 * curve("run")[0]
+
+
+def test_answers_that_the_tokenizer_cannot_write_are_named(models):
+    tokenizer = tiny.word_tokenizer()
+    tokenizer.eos_token = "[SEP]"
+    tokenizer.save_pretrained("words")
+    for answer, is_named in (("a cat", False), ("a cat \u732b", True)):
+        rows = write_rows("rows.jsonl", [{"prompt": "the cat sat", "completion": answer}])
+        report = sennit.check(language_config("sft", models.t5, rows, data__fields__chat={"tokenizer": "words"}))
+        assert any("could never write" in found.message for found in report.findings) == is_named

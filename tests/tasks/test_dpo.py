@@ -139,3 +139,16 @@ def test_init_tells_pairs_from_rows_for_kto(cli):
     assert (status, "KTO" in err) == (2, True)
     status, _, err = cli("init", "kto.jsonl")
     assert (status, "where: {label: true}" in err) == (0, True)
+
+
+def test_a_template_that_init_from_does_not_bring_is_named_and_counted(models, caplog):
+    chat = {"template": "chatml-tools"}
+    sennit.train(language_config("sft", models.qwen2, write_chats("c.jsonl"), output="sft", data__fields__chat=chat))
+    config = language_config("dpo", models.qwen2, write_pairs("pairs.jsonl"), model__init_from="sft")
+    assert "chat-differs" not in [
+        found.code for found in sennit.check(merged(config, data__fields__pair=chat)).findings
+    ]
+    caplog.set_level("INFO", "sennit")
+    sennit.train(config, "trainer.check=true", "data.val=null")
+    assert "chat-differs" in caplog.text
+    assert sennit.check(config, "data.val=null").verdict() in caplog.text

@@ -21,6 +21,7 @@ from tests.helpers import (
     read_rows,
     refused,
     write_chats,
+    write_pairs,
     write_rows,
 )
 
@@ -226,3 +227,38 @@ def test_a_caption_never_loses_its_image_in_silence(models, caplog):
     assert 'column "photo" names an image' in caplog.text
     experiment(generating(models.llama, "captions.json"))
     assert 'column "image" names an image' in caplog.text
+
+
+def test_a_caption_is_named_by_its_file_and_a_rows_own_question_is_not_dropped_in_silence(models, caplog):
+    write_coco()
+    sennit.train(captioning(models, "captions.json"))
+    picture("photos/dog.jpg")
+    assert [row["image_id"] for row in sennit.load("run").predict("photos")] == ["dog.jpg"]
+    assert "chat-unused" not in caplog.text
+    sennit.load("run").predict([{"image": "photos/dog.jpg", "question": "what is red"}])
+    assert 'column "question" is not asked' in caplog.text
+
+
+def test_init_writes_a_config_that_captions(models, cli):
+    write_coco()
+    assert cli("init", "captions.json", "--task", "sft")[0] == 0
+    (sample, *_) = sennit.show("config.yaml", f"model.name={models.llava}", "data.val=null")["samples"]
+    trained = [run["text"] for run in sample["fields"]["chat"]["runs"] if run["role"] == "trained"]
+    assert "<image>" in sample["fields"]["chat"]["text"]
+    assert any(caption in trained[0] for captions in CAPTIONS.values() for caption in captions)
+
+
+def test_dpo_scores_generated_answers_against_the_chosen_ones(models):
+    pairs = write_pairs("pairs.jsonl")
+    task = {"type": "dpo", "metrics": ["answer_length"], "max_new_tokens": 3}
+    scored = seen(language_config(task, models.llama, pairs))
+    assert sorted(target for _, target in scored) == sorted((row["chosen"][0]["content"],) for row in read_rows(pairs))
+
+
+def test_the_check_names_a_metric_without_rows_and_a_monitor_without_its_metric(models):
+    chats = write_chats("c.jsonl")
+    assert [
+        found.code for found in sennit.check(generating(models.llama, chats, "tool_call_accuracy")).of("error")
+    ] == ["metric-unfit"]
+    (found,) = sennit.check(generating(models.llama, chats), "trainer.monitor=rouge_l").of("error")
+    assert found.fix.startswith("add rouge_l to task.metrics") and "loss_loss" not in found.fix

@@ -12,6 +12,7 @@ from sennit.api.identifying import Identities
 from sennit.data.fields.base import Field
 from sennit.data.fields.chat import prompting
 from sennit.data.fields.chat.field import ChatField
+from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.data.sources.datasets.coco import CocoSource
@@ -76,5 +77,6 @@ class ImageIdentities(Identities):
             images = self._chat.images(sample)
             if len(images) == 1 and isinstance(images[0], str) and not images[0].startswith("data:"):
                 number = _COCO_NAME.fullmatch(PurePath(images[0]).stem)
-                return {"image_id": int(number[1]) if number else redacted(self._chat.files(sample)[0].lstrip("/"))}
+                name = Media.of(images[0], sample.folder).location.removeprefix(sample.folder).lstrip("/")
+                return {"image_id": int(number[1]) if number else redacted(name)}
         return super().of(sample)

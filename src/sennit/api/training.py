@@ -170,7 +170,8 @@ def _start(config: Config, folder: RunFolder, claim: _Claim, ranks: Ranks, held:
 def _check(config: Config, ranks: Ranks, sources: Mapping[str, Sources]) -> Experiment | None:
     """Runs the doctor, and returns the experiment that it built on the way."""
     report = Report()
-    experiment = examine(config, report, ranks=ranks, opened=sources)
+    with listening(report, config.stated.accept, show=False):
+        experiment = examine(config, report, ranks=ranks, opened=sources)
     for finding in report.findings:
         if finding.severity != "error":
             announce(finding)

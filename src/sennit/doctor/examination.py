@@ -80,6 +80,10 @@ class _Examination:
         if "train" in self.samples:
             with self._stage("checking the training settings"):
                 self._add(setup.training(experiment))
+            scored = next((split for split in ("val", "test") if split in self.samples), None)
+            if scored and task.answer_scoring:
+                with self._stage("choosing the prompts to answer"):
+                    task.answer_scoring.questions(experiment.samples(scored), is_required=True)
         with self._stage("preparing rows for the model"):
             self._try_model(experiment, first)
         return experiment

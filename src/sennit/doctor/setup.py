@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from sennit import registry
 from sennit.config.settings import share_of
 from sennit.data.fields.protocols import HasVocabulary
 from sennit.data.fields.text.tokenizer import Tokenizer
@@ -88,5 +89,6 @@ def monitor(experiment: Experiment, measured: list[str]) -> Iterator[Finding]:
     known = [*measured, experiment.task.monitor]
     if name and name not in known and not experiment.task.may_measure(name):
         message = f'trainer.monitor is "{name}", which this task does not measure.'
-        finding = Finding("config-value", "error", message, f"choose one of {listing(dict.fromkeys(known), 20)}.")
-        yield experiment.config.placed(finding, ("trainer", "monitor"))
+        fix = f"choose one of {listing(dict.fromkeys(known), 20)}."
+        fix = f"add {name} to task.metrics, or {fix}" if name in registry.names("metric") else fix
+        yield experiment.config.placed(Finding("config-value", "error", message, fix), ("trainer", "monitor"))

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from sennit.data.fields.base import Field
+from sennit.data.fields.chat.field import ChatField
 from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import Finding, Place, SennitError, announce, listing, plural, warn
 from sennit.experiment.saved import all_weights
@@ -45,6 +46,19 @@ def start_from(model: Network, run: str, fields: Mapping[str, Field], with_adapt
     if with_adapters:
         transfer.copy_adapters()
         transfer.report(display(run))
+        _compare_chats(transfer.stored, fields, display(run))
+
+
+def _compare_chats(stored: StoredWeights, fields: Mapping[str, Field], run: str) -> None:
+    """A model that has learned one form of conversation is tuned, saved and exported in the form of the new field."""
+    earlier = next((field for field in stored.about["fields"].values() if "template" in field), None)
+    for name, field in fields.items():
+        if earlier and isinstance(field, ChatField):
+            keys = ("template", "template_arguments", "system", "prompt_template")
+            if lost := [key for key in keys if earlier.get(key) and not getattr(field.settings, key)]:
+                message = f"was trained with the field's {listing(lost)}, which this run does not have."
+                fix = f"to go on in the same form, copy that from its config to data.fields.{name}."
+                warn("chat-differs", message, fix, Place(run))
 
 
 class _Transfer:

@@ -110,6 +110,8 @@ def model_folder(path: str | Path) -> Path:
             return folder.absolute()
     is_run = is_run_folder(path)
     fix = "train it until its first evaluation." if is_run else "give a run folder, or the model/ folder of one."
+    if (Path(path) / "config.json").is_file():
+        fix = f"it is a folder for transformers, as `export` writes. Use it as model.name, or here {fix}"
     raise SennitError("run-missing", "holds no trained model.", fix, Place(display(path)))
 
 

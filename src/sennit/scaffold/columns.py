@@ -66,6 +66,10 @@ class Columns:
             answered += bool(conversation and conversation.answers)
         return 2 * answered > len(self.rows)
 
+    def has_tool_calls(self) -> bool:
+        conversations = filter(None, map(_conversation, self.rows))
+        return any(turn.tool_calls for conversation in conversations for turn in conversation.turns)
+
     def has_pairs(self) -> bool:
         """Says whether most rows have a chosen and a rejected answer. Columns of those names may also hold counts."""
         chosen, rejected = self.named("chosen"), self.named("rejected")

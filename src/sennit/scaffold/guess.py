@@ -34,6 +34,7 @@ class Guess:
         taken = [*taken, *as_list(stated_label), *(media.columns if media else ()), *self._segment.values()]
         answers = columns.named("answers", "answer")
         self._text = text = columns.text(taken + as_list(answers))
+        self.has_tool_calls = columns.has_tool_calls()
         self.is_latin = columns.is_mostly_latin(as_list(text))
 
         if not task and not stated_label:
@@ -53,8 +54,7 @@ class Guess:
 
         self.fields: dict[str, GuessedField] = {}
         if self.task == "sft":
-            plain = {} if columns.is_chat() else {"column": text}
-            self.fields["chat"] = GuessedField(plain | {"max_length": 1024}, "the layout of the rows is recognised")
+            self._add_chat(answers)
         elif self.task == "dpo":
             self.fields["pair"] = GuessedField({"max_length": 1024}, "the layout of the rows is recognised")
         elif self.task == "mlm":
@@ -82,8 +82,9 @@ class Guess:
             read.update(self._columns.chat_columns(), map(str, map(self._columns.named, ("chosen", "rejected"))))
         for field in self.fields.values():
             if not field.is_left_out:
-                read.update(Template(field.settings.get("path", "")).columns)
-                for key in ("column", "start", "end"):
+                for key in ("path", "images", "prompt_template"):
+                    read.update(Template(field.settings.get(key, "")).columns)
+                for key in ("column", "start", "end", "response", "images"):
                     read.update(as_list(field.settings.get(key)))
         return [column for column in self._columns.names if column not in read]
 
@@ -125,6 +126,18 @@ class Guess:
             raise ConfigError("init-unclear", message, f"{fix}, or choose another --task.")
         if self.task == "classify" and isinstance(columns.source, FolderSource):
             _require_class_folders(columns.source)
+
+    def _add_chat(self, answers: str | None) -> None:
+        media, text = self.media, self._text
+        settings: dict[str, Any] = {}
+        comment = "the layout of the rows is recognised"
+        if not self._columns.is_chat():
+            settings = {"column": text}
+            if media and media.kind == "image" and isinstance(text, str):
+                prompt = f"{{{text}}}" if answers else "Describe the picture in one short sentence."
+                settings = {"prompt_template": prompt, "response": answers or text}
+                settings["images"], comment = media.settings.get("path") or media.settings["column"], "guess"
+        self.fields["chat"] = GuessedField(settings | {"max_length": 1024}, comment)
 
     def _add_media(self, media: FoundMedia) -> None:
         settings = media.settings | self._segment

@@ -92,9 +92,17 @@ def _media_paths(name: str, split: Split, guess: Guess) -> dict[str, str]:
 
 def _field_lines(guess: Guess) -> Iterator[str]:
     for name, field in guess.fields.items():
-        yield _line(2, f"# {name}" if field.is_left_out else name, field.settings, field.comment)
+        settings = field.settings | (_for_the_chat_model(guess) if name in ("chat", "pair") else {})
+        yield _line(2, f"# {name}" if field.is_left_out else name, settings, field.comment)
     if unused := guess.columns_left_out():
         yield f"    # Columns left out: {printable(listing(unused, 40))}"
+
+
+def _for_the_chat_model(guess: Guess) -> dict[str, Any]:
+    """SmolVLM would split an image into more tokens than `max_length`, and SmolLM2's template has no tools."""
+    if guess.media:
+        return {"processor_options": {"do_image_splitting": False}}
+    return {"template": "chatml-tools"} if guess.has_tool_calls and not torch.cuda.is_available() else {}
 
 
 def _from(folder: Path, path: str) -> str:

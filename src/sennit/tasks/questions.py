@@ -61,7 +61,7 @@ def _question(samples: Samples, sample: Sample, name: str, wants_calls: bool) ->
     """Asks for a row's first call, or for its last answer that is a text."""
     chat = samples.variants[sample.origin][name]
     assert isinstance(chat, ChatField)
-    conversation = chat.conversation(sample)
+    conversation = chat.answered(sample)
     if isinstance(conversation, str):
         return None
     turns = conversation.turns

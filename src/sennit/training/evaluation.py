@@ -101,7 +101,7 @@ def metric_names(engine: Engine, task: Task, batches: list[Batch]) -> list[str]:
             batch_rows, batch_sums = _evaluate_batch(engine, task, batch)
         rows += batch_rows
         sums |= batch_sums
-    return [*(f"{term}_loss" for term in sums), *_measure(task, rows, dict.fromkeys(sums, 0.0))]
+    return list(_measure(task, rows, dict.fromkeys(sums, 0.0)))
 
 
 def _measure(task: Task, rows: list[EvaluationRow], losses: Mapping[str, float]) -> dict[str, Measurement]:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _LONGEST_SHOWN, _LONGEST_PATH = 200, 4096
 _PATH_FIX = (
     "a media path starts at the folder of its annotation file. Correct it, or build it with the field's `path`, "
-    'such as "images/{id}.jpg".'
+    'such as "images/{id}.jpg". In a chat field that setting is `images`.'
 )
 _URL_FIX = "correct the URL, or remove the row."
 _CASE_FIX = "write the name in the case that it has on disk, or rename the file."

@@ -18,11 +18,12 @@ IN_COLUMN = ...
 
 
 class Unused(NamedTuple):
-    """Names something that a row holds and the model will not see."""
+    """Names something that a row holds and the model will not see, or not as it was meant."""
 
     message: str
     fix: str
     severity: Severity = "warning"
+    code: str = "chat-unused"
 
 
 @dataclass(frozen=True, slots=True)

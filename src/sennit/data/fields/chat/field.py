@@ -19,6 +19,7 @@ from sennit.data.fields.base import Item
 from sennit.data.fields.chat import chat_images, chat_template, checks, export, prompting, rows
 from sennit.data.fields.chat.conversations import Conversation, Message, Turn, Unused
 from sennit.data.fields.chat.dialect import ANSWER, QUESTION, Dialect
+from sennit.data.fields.chat.doubts import CONTINUED_TEXT, doubts
 from sennit.data.fields.chat.encoding import ChatEncoder, Draft, Encoded
 from sennit.data.fields.chat.serving import ChatTemplate
 from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
@@ -165,6 +166,10 @@ class ChatField(TokenField):
         found = rows.read(sample, self.settings, self.name, with_answer=not self.generating)
         return found if isinstance(found, str) else self.with_images(found, sample)
 
+    def answered(self, sample: Sample) -> Conversation | str:
+        """Returns the conversation whose trained answers are the references for generated ones."""
+        return self.conversation(sample)
+
     def with_images(self, conversation: Conversation, sample: Sample) -> Conversation:
         """Completes a conversation that was read from a row, with the row's images and under the field's settings."""
         conversation = rows.under_settings(conversation, self.settings)
@@ -252,7 +257,7 @@ class ChatField(TokenField):
         return self._encoded(encoder.single(conversation), sample)
 
     def _encoded(self, draft: Draft, sample: Sample | None) -> Encoded:
-        self._name([*draft.shown.unused, *draft.unused], sample)
+        self._name([*draft.shown.unused, *draft.unused, *doubts(self.template, draft.shown)], sample)
         return self._encoder.encode(draft)
 
     def _name(self, omissions: Iterable[Unused], sample: Sample | None) -> None:
@@ -261,7 +266,7 @@ class ChatField(TokenField):
             if unused not in self._named and len(self._named) < _MOST_OMISSIONS_NAMED:
                 self._named.add(unused)
                 place = sample.place if sample else NOWHERE
-                announce(Finding("chat-unused", unused.severity, unused.message, unused.fix, *place))
+                announce(Finding(unused.code, unused.severity, unused.message, unused.fix, *place))
 
     def _encode_text(self, sample: Sample, text: str) -> Encoded:
         if self.processor:
@@ -269,6 +274,7 @@ class ChatField(TokenField):
         if (self.processor or self.settings.images) and rows.image_values(sample, self.settings):
             message = "the row has images and a plain text, which has no turn to show them in."
             raise BadSample("chat-images", message, prompting.CAPTION_FIX)
+        self._name([CONTINUED_TEXT] * self.generating, sample)
         backend, special = self.tokenizer.whole, self.tokenizer.ids
         read = text if self.generating else excerpts.excerpt(backend, text, self.max_length + 1, contiguous=True)
         ids = backend.encode(read).ids

@@ -31,6 +31,7 @@ _NAMES = {
     "images": ("images", "image"),
     "clips": ("videos", "video", "audios", "audio"),
     "verdict": ("chosen", "rejected", "kto_tag"),
+    "label": ("label",),
 }
 """The usual names of the columns, by what they hold."""
 _FEWEST_WORDS_OF_PROSE = 6
@@ -48,6 +49,12 @@ def _by_purpose(columns: tuple[str, ...], ignore: tuple[str, ...] = ()) -> dict[
 
 def has_messages(record: Record) -> bool:
     return bool(_by_purpose(tuple(record))["messages"])
+
+
+def question_columns(record: Record, ignore: Collection[str]) -> list[str]:
+    """Returns the columns that are called as a question or as messages, and hold something."""
+    columns = _by_purpose(tuple(record), tuple(ignore))
+    return [name for name in columns["messages"] + columns["prompt"] if not is_missing(record[name])]
 
 
 def is_text(cell: object) -> bool:
@@ -108,7 +115,16 @@ class _Row:
         arguments = self._arguments()
         for column in self._filled("verdict") if self._layout.reads_response else ():
             self._reader.leave(f"column {quote(column)}", column)
+        self._name_bad_verdict()
         return Conversation(tuple(turns), schemas, arguments, unused=tuple(self._reader.unused))
+
+    def _name_bad_verdict(self) -> None:
+        """Data for KTO marks each answer as good or bad."""
+        if self._layout.reads_response and any(
+            str(self._record[column]).lower() == "false" for column in self._filled("label")
+        ):
+            fix = "to train the good ones, give the source `where: {label: true}`. Otherwise add label to `ignore`."
+            self._reader.unused.append(Unused('an answer whose "label" is false is trained like any other.', fix))
 
     def _turns(self) -> list[Turn] | None:
         layout = self._layout
@@ -238,7 +254,10 @@ class _Row:
         known = self._read.union(self._layout.ignore, *(self._columns[purpose] for purpose in beside))
         for column, cell in self._record.items():
             if column not in known and _is_prose(cell) and not (isinstance(cell, str) and _repeats(cell, texts)):
-                fix = f"list it in the field's `prompt`, or if that is right, add {column} to its `ignore`."
+                fix = (
+                    "if it is part of the question, list it in the field's `prompt`. If it is the answer's reasoning, "
+                    f"call it reasoning. Otherwise add {column} to the field's `ignore`."
+                )
                 self._reader.unused.append(Unused(f"column {quote(column)} is no part of the conversation.", fix))
 
 

@@ -1,4 +1,9 @@
-"""Chat templates that a config can ask for by name."""
+"""Chat templates that a config can ask for by name or by file."""
+
+from pathlib import Path
+
+from sennit.config.settings import absolute, invalid
+from sennit.errors import first_line, listing, quote
 
 _CHATML_TOOLS = r"""
 {%- set has_system = messages[0].role == 'system' -%}
@@ -27,6 +32,17 @@ _CHATML_TOOLS = r"""
 TEMPLATES = {"chatml-tools": _CHATML_TOOLS}
 
 
-def named_or_stated(template: str) -> str:
-    """Returns the Jinja text, so that a saved model does not depend on what a name means in a later release."""
-    return TEMPLATES.get(template, template)
+def template_text(template: object) -> object:
+    """Returns the Jinja text, so that a saved model depends on no file, nor on what a name means in a later release."""
+    if not isinstance(template, str) or not template or "{{" in template or "{%" in template:
+        return template
+    if template in TEMPLATES:
+        return TEMPLATES[template]
+    fix = f"give a template's text, the path of its file, or {listing(TEMPLATES)}."
+    try:
+        text = Path(absolute(template)).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise invalid(f"is {quote(template)}, which is no template and no file: {first_line(error)}.", fix) from error
+    if "{{" not in text or text.lstrip().startswith('{"'):
+        raise invalid(f"names the file {quote(template)}, which holds no Jinja template.", fix)
+    return text

@@ -1,21 +1,22 @@
 """The settings of the chat field, and the conversation that a sample holds under them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, StringConstraints
+from pydantic import BeforeValidator, StringConstraints
 
 from sennit.config.settings import NameOrFolder, OneOrMore, Options, as_list
-from sennit.data.columns import Template, has_column
+from sennit.data.columns import Template, has_column, match
 from sennit.data.fields.chat import layouts, prompting
-from sennit.data.fields.chat.conversations import END_THINK, THINK, Conversation, Turn
+from sennit.data.fields.chat.conversations import END_THINK, THINK, Conversation, Turn, Unused
 from sennit.data.fields.chat.layouts import Layout
-from sennit.data.fields.chat.named_templates import named_or_stated
+from sennit.data.fields.chat.named_templates import template_text
 from sennit.data.fields.text.tokens import TokenSettings, text_of
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, ConfigError, listing
+from sennit.errors import BadSample, ConfigError, listing, quote
 
 _TABLES = (".parquet", ".pq", ".arrow", ".feather")
 """These formats give a mapping every key that any row's has."""
@@ -30,8 +31,8 @@ class ChatSettings(TokenSettings):
     """The column of the answer. Of a list of answers, each epoch draws one, and metrics compare with all."""
     system: str | None = None
     """A system message for the rows that have none."""
-    template: Annotated[str, AfterValidator(named_or_stated)] | None = None
-    """A Jinja chat template, in place of the tokenizer's. `chatml-tools` names one that has tools."""
+    template: Annotated[str, BeforeValidator(template_text)] | None = None
+    """A Jinja chat template or its file, in place of the tokenizer's. `chatml-tools` names one that has tools."""
     template_arguments: Options = {}
     """Passed to the template in training and in `predict`, such as {enable_thinking: false}."""
     reasoning: Literal["template", "inline", "drop"] = "template"
@@ -68,7 +69,17 @@ def read(sample: Sample, settings: ChatSettings, name: str, with_answer: bool) -
             return text_of(sample["text"], "text")
         message = f"the row's columns {listing(record)} are no known layout of a conversation."
         raise BadSample("column-missing", message, "set the field's `column`, or its `prompt` and `response`.")
-    return conversation
+    return replace(conversation, unused=(*conversation.unused, *_unasked(sample, settings)))
+
+
+def _unasked(sample: Sample, settings: ChatSettings) -> Iterator[Unused]:
+    """Names a row's own question, where `prompt_template` takes its place."""
+    if settings.prompt_template:
+        read = [*prompting.columns_of(settings.prompt_template), *as_list(settings.response)]
+        for column in layouts.question_columns(sample.record, settings.ignore):
+            if not match(column, read):
+                message = f"column {quote(column)} is not asked, since the field's `prompt_template` is the question."
+                yield Unused(message, f"put {{{column}}} into `prompt_template`, or add {column} to `ignore`.")
 
 
 def under_settings(conversation: Conversation, settings: ChatSettings) -> Conversation:

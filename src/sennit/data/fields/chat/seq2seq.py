@@ -1,6 +1,6 @@
 """Conversations for an encoder-decoder, such as T5: the encoder reads the prompt, and the decoder learns the answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from sennit.data.fields.chat import checks
 from sennit.data.fields.chat.conversations import Conversation, Turn, Unused
 from sennit.data.fields.chat.field import ChatField
 from sennit.data.fields.exporting import ExportTarget, ProcessorCall
+from sennit.data.fields.protocols import Tally
 from sennit.data.fields.text import excerpts
 from sennit.data.fields.text.export import write_tokenizer
 from sennit.data.fields.text.tokens import TokenField
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, SennitError, quote
+from sennit.errors import BadSample, Finding, SennitError, quote
 
+_MOST_UNWRITABLE = 0.05
 _REASONING = Unused("an answer's reasoning is not trained.", "set the field's `reasoning` to inline or to drop.")
 
 
@@ -96,6 +98,22 @@ class Seq2SeqField(ChatField):
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         return sum(map(self.tokens_over, self.prompt_and_answer(sample)))
+
+    def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
+        super().tally(sample, item, tallies)
+        unknown = self.tokenizer.ids["unk"]
+        if "labels" in item and unknown not in (None, self.tokenizer.ids["eos"]):
+            tallies["unwritable"].add(float(unknown in item["labels"]), sample)
+
+    def review_tallies(self, tallies: Mapping[str, Tally], split: str) -> Iterator[Finding]:
+        yield from super().review_tallies(tallies, split)
+        if (unwritable := tallies["unwritable"]).share > _MOST_UNWRITABLE:
+            message = (
+                f"{unwritable.share:.0%} of the {split} answers hold characters that the tokenizer does not know, "
+                "so the model could never write them."
+            )
+            fix = "see them with `sennit show`, and list them in the field's `add_tokens` or use another model."
+            yield Finding("tokens-unknown", "warning", message, fix, *unwritable.first)
 
     def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         prompt = {key: value for key, value in item.items() if key != "labels"}

@@ -204,6 +204,8 @@ def _listed(value: object, column: str) -> list[Mapping[str, object]]:
         # `datasets` turns a sequence of messages into a list for each key.
         value = [dict(zip(value, items, strict=False)) for items in zip(*value.values(), strict=False)]
     messages = [value] if isinstance(value, Mapping) else list(value) if isinstance(value, list | np.ndarray) else []
+    if messages and all(isinstance(message, str) for message in messages):
+        fix = f"for a list of possible answers, set the field's `response: {column}`. Otherwise {fix}"
     if not messages or not all(isinstance(message, Mapping) for message in messages):
         raise BadSample("cell-type", f"column {quote(column)} is not a list of messages.", fix)
     return messages

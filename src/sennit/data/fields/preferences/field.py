@@ -80,6 +80,15 @@ class PairField(ChatField):
         prompt = self._prompt(sample)
         return prompt if isinstance(prompt, str) else self.with_images(prompt, sample)
 
+    def answered(self, sample: Sample) -> Conversation | str:
+        """The chosen answer is the reference."""
+        pair = pairs.read(sample, self.settings, self.name)
+        return pair.prompt if isinstance(pair, TextPair) else self._joined(pair.prompt, pair.chosen, sample)
+
+    def _joined(self, prompt: Conversation, answer: tuple[Turn, ...], sample: Sample) -> Conversation:
+        context = replace(prompt, turns=tuple(replace(turn, trained=False) for turn in prompt.turns))
+        return self.with_images(context.followed_by(*answer), sample)
+
     def messages(self, sample: Sample) -> list[Message] | str:
         prompt = self._prompt(sample)
         return prompt if isinstance(prompt, str) else Dialect().messages(rows.under_settings(prompt, self.settings))
@@ -121,8 +130,7 @@ class PairField(ChatField):
                 raise pairs.no_answer(column)
 
     def _draft(self, prompt: Conversation, answer: tuple[Turn, ...], sample: Sample) -> Draft:
-        context = replace(prompt, turns=tuple(replace(turn, trained=False) for turn in prompt.turns))
-        whole = self.with_images(context.followed_by(*answer), sample)
+        whole = self._joined(prompt, answer, sample)
         draft = self._encoder.literal(whole) if self.settings.literal else self._encoder.single(whole)
         *earlier, (start, _) = draft.rendered.answers
         return draft._replace(rendered=draft.rendered._replace(answers=[*earlier, (start, len(draft.rendered.text))]))
