@@ -135,7 +135,7 @@ def _parts(model_type):
 def _chat_tokenizer(model_type):
     """It has a token for each role that the architecture's processor asks a tokenizer about."""
     asked = []
-    with suppress(KeyError, ImportError):
+    with suppress(KeyError, ImportError, TypeError):  # It has none, or one that needs another library.
         source = inspect.getsource(transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[model_type]])
         asked = re.findall(r"tokenizer\.(?!add_)(\w+_\w+)_token\b", source)
     roles = {f"{role}_token": f"<{role}>" for role in [*_ROLES, *asked]}

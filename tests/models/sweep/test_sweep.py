@@ -27,13 +27,20 @@ CAUSES = (
 )
 
 
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """Some architectures ask the hub for kernels or for a part's config."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @functools.cache
 def swept(auto, model_type):
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             return outcome(auto, model_type)
     finally:
-        gc.collect(1)
+        if swept.cache_info().misses % 20 == 0:  # Hooks tie a model into cycles. Collecting costs as much as a model.
+            gc.collect()
 
 
 @pytest.mark.parametrize(
@@ -86,6 +93,6 @@ def test_the_docs_give_the_totals():
     rows = [[f"`{auto}`", *(counts[auto, result] for result in results)] for auto in KINDS]
     rows.append(["All", *(sum(counts[auto, result] for auto in KINDS) for result in results)])
     table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
-    assert table in page, table
     with_images = sum(found.has_images and found.result in EQUAL for found in outcomes.values())
-    assert f"{with_images} of them with images" in page
+    totals = f"{table}\n\nOf the equal ones, {with_images} were given images."
+    assert totals in page, totals
