@@ -1,5 +1,6 @@
 """Generates for a batch that is padded on the left, or for each row alone where that padding changes the scores."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from sennit.models.unpadded.proof import failure, on_trial
 from sennit.models.unpadded.routes import Route
 from sennit.models.unpadded.rows import Rows, joined
 from sennit.models.unpadded.selections import SELECTS_TOKENS, watched
-from sennit.models.unpadded.trials import Kind, made_up_rows, trial_rows
+from sennit.models.unpadded.trials import Kind, trial_rows
 
 _TRIED_STEPS = 2
 """The first reads the prompt, and the second the cache."""
@@ -28,8 +29,6 @@ class Generation:
         """Returns each row's new tokens, padded on the right."""
         self._body.runner.hooks.as_written()
         try:
-            if self._uses_cache is None:
-                self._try_cache(rows.device)
             if rows.is_real.all() or not rows.is_separable or self._is_proved(rows):
                 return self._new_tokens(rows, options)
             answers = [answer for row in range(len(rows)) for answer in self._new_tokens(rows.alone(row), options)]
@@ -43,24 +42,21 @@ class Generation:
         return pad_sequence(answers, batch_first=True, padding_value=self._body.pad_id)
 
     def _generate(self, rows: Rows, **options: Any) -> Any:
-        options = {"use_cache": self._uses_cache, "pad_token_id": self._body.pad_id} | options
-        return self._model.generate(**rows.arguments, **options)
-
-    def _try_cache(self, device: torch.device) -> None:
-        """Some architectures can only generate by reading the whole row again for each token."""
-        row = made_up_rows(len(self._model.get_input_embeddings().weight), self._body.pad_id)[0].to(device)
-        causes = []
-        with on_trial(self._model, device):
-            for use_cache in (True, False):
-                try:
-                    self._scores(row, int(row.ids[0, -1]), use_cache=use_cache)
-                    break
-                except Exception as error:
-                    causes.append(failure(Route.ALONE, error))
-        self._uses_cache = len(causes) != 1  # If neither works on this row, the real ones show why.
-        if not self._uses_cache:
-            message = f"{self._body.runner.name} generates without a cache, since with one {causes[0]}."
-            note("runs-padded", f"{message} The results are the same, only slower.")
+        """Some architectures raise with a cache, and can only read the whole row again for each token."""
+        generate = partial(self._model.generate, **rows.arguments, pad_token_id=self._body.pad_id, **options)
+        if self._uses_cache is not None:
+            return generate(use_cache=self._uses_cache)
+        try:
+            output, self._uses_cache = generate(use_cache=True), True
+            return output
+        except Exception as error:
+            if isinstance(error, SennitError) or is_out_of_memory(error):
+                raise
+            message = f"{self._body.runner.name} generates without a cache, which raises {type(error).__name__}."
+        # A streamer has had the prompt already. Its owner takes the rest from the finished answer.
+        output, self._uses_cache = generate(use_cache=False, streamer=None), False
+        note("runs-padded", f"{message} The results are the same, only slower.")
+        return output
 
     def _new_tokens(self, rows: Rows, options: dict[str, Any]) -> torch.Tensor:
         return self._generate(rows, **options)[:, rows.mask.shape[1] :]
@@ -89,7 +85,7 @@ class Generation:
                 return failure(Route.PADDED, error)
         return None if tolerance.allows([torch.cat(parts)], [found]) else "padding would change its output"
 
-    def _scores(self, rows: Rows, token: int, **options: Any) -> torch.Tensor:
+    def _scores(self, rows: Rows, token: int) -> torch.Tensor:
         """Gives [batch, steps, vocabulary]. Every row goes on with `token`, so that a tie cannot part two runs."""
         output = self._generate(
             rows,
@@ -100,6 +96,5 @@ class Generation:
             prefix_allowed_tokens_fn=lambda row, ids: [token],
             output_logits=True,
             return_dict_in_generate=True,
-            **options,
         )
         return torch.stack(output.logits, 1)
