@@ -67,6 +67,8 @@ def test_a_run_resumes_and_its_exports_are_the_trained_model(models, name, preci
     quantization = hf.BitsAndBytesConfig(**json.loads(Path("adapter/quantization_config.json").read_text()))
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     loaded = hf.AutoModelForCausalLM.from_pretrained(base, quantization_config=quantization, dtype=dtype)
+    for layer in loaded.modules():  # This kernel of bitsandbytes fails on a layer that is narrower than its blocks.
+        layer.support_avx512bf16_for_cpu = False
     gap = PeftModel.from_pretrained(loaded, "adapter")(IDS).logits - trained
     assert gap.norm() < 0.03 * trained.norm()
 
