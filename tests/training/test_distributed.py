@@ -63,6 +63,7 @@ def stop_at(config, step):
     return merged(config, trainer__callbacks=[{"type": "signal_at", "step": step}])
 
 
+@pytest.mark.slow
 def test_one_two_and_three_ranks_train_alike(memes, models):
     shutil.copytree(memes, "data")
     Path("data/img/2.jpg").write_bytes(b"")
