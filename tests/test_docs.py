@@ -31,7 +31,7 @@ def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
     for link in re.findall(r"\]\(([^)#]+)", re.sub(r"```.*?```", "", content, flags=re.DOTALL)):
         assert (page.parent / link).exists(), link
     stand_ins = {"google-bert/bert-base-uncased": models.bert, "HuggingFaceTB/SmolLM2-135M-Instruct": models.llama}
-    monkeypatch.setattr("sennit.scaffold.writing._SMALL_ENCODERS", {"image": models.vit, "text": models.bert})
+    monkeypatch.setattr("sennit.scaffold.presets.SMALL_ENCODERS", {"image": models.vit, "text": models.bert})
     monkeypatch.setattr(demo, "_SPLITS", {"train": 48, "dev_seen": 16, "test_seen": 4})
     demo.write_demo(Path("sennit-demo").absolute())
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", content, re.DOTALL):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sennit.api.inspection import check, evaluate, show
     from sennit.api.prediction import Predictor, load
     from sennit.api.training import Run, train
+    from sennit.auditing import audit
     from sennit.batch import Batch, Head, Input
     from sennit.compat.field import Field
     from sennit.compat.model import Model
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from sennit.padding import align_padding
     from sennit.ranks import Ranks
     from sennit.registry import register
+    from sennit.reporting.comparison import compare
+    from sennit.scaffold import init
+    from sennit.sweeping import Sweep, sweep
     from sennit.tasks import Forward, Loss, TrainStep
     from sennit.training import Callback
 
@@ -65,21 +69,26 @@ __all__ = [
     "Source",
     "StateSizes",
     "States",
+    "Sweep",
     "Task",
     "TokenLogits",
     "Tokens",
     "TrainStep",
     "UnfitBackbone",
     "align_padding",
+    "audit",
     "chat",
     "check",
     "checkup",
+    "compare",
     "evaluate",
     "export",
     "extract",
+    "init",
     "load",
     "register",
     "show",
+    "sweep",
     "train",
 ]
 
@@ -108,6 +117,10 @@ _HOMES = {
     "api.chatting": ("Chat", "chat"),
     "api.extraction": ("extract",),
     "api.exporting": ("export",),
+    "auditing": ("audit",),
+    "reporting.comparison": ("compare",),
+    "scaffold": ("init",),
+    "sweeping": ("Sweep", "sweep"),
 }
 
 

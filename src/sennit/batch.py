@@ -72,7 +72,7 @@ class Input:
     """Holds what a model needs to know about one field."""
 
     modality: str
-    """image, text, video, audio, regions or array."""
+    """image, text, video, audio, regions, number, category or array."""
     keys: tuple[str, ...]
     """The field's batch keys, the main one first."""
     prefix: str = ""
@@ -86,6 +86,11 @@ class Input:
     max_length: int | None = None
     added_ids: tuple[int, ...] = ()
     """Of the tokens that the config adds."""
+    categories: tuple[int, ...] = ()
+    """The size of each column's vocabulary. Its values are numbered from 1, and 0 is any other."""
+    mean: tuple[float, ...] = ()
+    """With `std`, what standardises the last dimension of an array whose values are too large or small to learn."""
+    std: tuple[float, ...] = ()
 
     @property
     def encoded_key(self) -> str:

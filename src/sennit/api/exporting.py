@@ -16,7 +16,7 @@ from sennit.interop.export_check import check_export
 from sennit.interop.export_preprocessing import write_preprocessing
 from sennit.interop.export_probes import Reference, record_probes, weight_digests
 from sennit.interop.export_rows import example_rows
-from sennit.interop.task_protocols import Generates, HasActivation
+from sennit.interop.task_protocols import Generates, HasActivation, HasExportLimits
 from sennit.models import Network
 from sennit.models.pretrained.loading import quietly
 from sennit.models.pretrained.lora import plain_name
@@ -69,6 +69,7 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
     with example_rows(Path(run), model, predictor.fields, trust_code) as rows:
         reference = record_probes(model, checkpoint, rows, uses_sigmoid)
     reference.limits += write_preprocessing(model, checkpoint, predictor.fields, folder)
+    reference.limits += task.export_limits() if isinstance(task, HasExportLimits) else []
     _set_defaults(model, task, whole, uses_sigmoid)
     with quietly():
         if merge:

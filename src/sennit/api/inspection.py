@@ -17,11 +17,12 @@ from sennit.data.loading.prefill import fill_pixels
 from sennit.doctor import Report, examine
 from sennit.doctor.reliance import reliance as measure_reliance
 from sennit.doctor.report import accepted, listening
-from sennit.errors import ConfigError, log, plural
+from sennit.errors import ConfigError, log, plural, warn
 from sennit.experiment import reference
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, configure
 from sennit.experiment.data import ExperimentData, count_steps, load_data, require_split
+from sennit.experiment.schema import is_share
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.trained import open_run
 from sennit.experiment.unused import unused_settings
@@ -80,7 +81,10 @@ def evaluate(
     """Metrics of a run's best model, or of a config's model as it loads: on val, or on test where there is no val."""
     config = _unsharded(_read_with_model(target, overrides, trust_code))
     if not split:
-        split = "test" if "test" in config.splits and "val" not in config.splits else "val"
+        split = "test" if "test" in config.splits and ("val" not in config.splits or _was_refitted(config)) else "val"
+    if split == "val" and config.trained and _was_refitted(config):
+        message = "its ensemble was fitted again with the rows of val, so these scores are too good."
+        warn("val-learned", message, "read the scores of val in its report, which are from before that.")
     with distributed.joined(config.compute.device, config.stated.trainer.timeout) as ranks:
         with listening(Report(), config.stated.accept):
             experiment = on_every_rank(ranks, lambda: _build(config, [split], ranks))
@@ -90,6 +94,13 @@ def evaluate(
         if result.answers:
             outcome |= {"generated": len(result.answers), "examples": examples_of(result.answers, "answer")}
         return outcome | ({"reliance": measure_reliance(experiment, engine, split, result)} if reliance else {})
+
+
+def _was_refitted(config: Config) -> bool:
+    """Tells whether the trained model has learned from the rows that the config holds out."""
+    if not config.trained or not is_share(config.stated.data.val):
+        return False
+    return bool(RunFolder(config.trained.folder.parent).summary().get("refitted"))
 
 
 def _unsharded(config: Config) -> Config:

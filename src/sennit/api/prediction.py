@@ -30,6 +30,7 @@ from sennit.data.loading.prefetcher import Batching, Position, Prefetcher, worke
 from sennit.data.loading.prefill import fill_features
 from sennit.data.loading.samples import Samples
 from sennit.data.sources.base import Source
+from sennit.data.sources.frames import as_data_frame, is_frame
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.errors import ConfigError, Finding, SennitError, log
@@ -105,19 +106,21 @@ class Predictor:
                 self._detectors[field.name] = Detector(**field.settings.detector or {}, device=self._compute.device)
             return Regions(*self._detectors[field.name](pixels))
 
-    def predict(self, rows: Any, *, batch_size: int = 32, **options: Any) -> list[Result]:
+    def predict(self, rows: Any, *, batch_size: int = 32, as_frame: bool = False, **options: Any) -> Any:
         """Returns a result for every row, in order. One that fails has an `error`. `options` steer generation.
 
         `rows` is a list of dicts, or anything that `sennit.data.read` takes. A row may give a field by its own name.
+        The results are a list of dicts, or with `as_frame` a DataFrame, which has the index of one that was given.
         """
-        return list(self.stream(rows, batch_size=batch_size, **options))
+        results = list(self.stream(rows, batch_size=batch_size, **options))
+        return as_data_frame(results, rows) if as_frame else results
 
     def stream(self, rows: Any, *, batch_size: int = 32, **options: Any) -> Iterator[Result]:
         """Yields the results of `predict` one at a time."""
         yield from self._stream(rows, batch_size, lambda batch: self._task.predict(self.network, batch, **options))
 
     def _stream(self, rows: Any, batch_size: int, predict: Callable[[Batch], list[Result]]) -> Iterator[Result]:
-        if isinstance(rows, list) and not rows:
+        if (isinstance(rows, list) or is_frame(rows)) and not len(rows):
             return
         source = read([rows] if isinstance(rows, Mapping) and "path" not in rows else rows)
         source = captions.with_uncaptioned_images(source, self.fields)

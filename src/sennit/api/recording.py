@@ -7,7 +7,7 @@ from typing import Any
 
 from sennit import __version__
 from sennit.api.outputs import config_files
-from sennit.experiment import reference, starting
+from sennit.experiment import ensembling, reference, starting
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.code import code_of, trained_code
 from sennit.experiment.data import fingerprints
@@ -65,6 +65,8 @@ def record_model(experiment: Experiment, folder: RunFolder, engine: Engine, step
         folder.update(model_code=folder.summary()["code"])
 
     whole = experiment.ranks.on_first(place_for_whole)
-    save_model(whole or folder.model, engine, experiment.task, experiment.settings.plugins, step)
+    decides = experiment.task.decided_on_val and "val" in experiment.splits
+    is_fitted_later = bool(decides or ensembling.settings_in_effect(experiment))
+    save_model(whole or folder.model, engine, experiment.task, experiment.settings.plugins, step, is_fitted_later)
     if whole:
         experiment.ranks.on_first(lambda: adopt(whole))

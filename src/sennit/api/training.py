@@ -3,41 +3,39 @@
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sennit.api import examples, recording
+from sennit.api.concluding import conclude
 from sennit.api.outputs import require_inputs_outside
 from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.compat.model import FlatNetwork
 from sennit.config.loading import ConfigLike
 from sennit.doctor import Report, examine
-from sennit.doctor.learning import learning_findings
 from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
-from sennit.experiment import reference, resuming, starting
+from sennit.experiment import ensembling, reference, resuming
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, configure
 from sennit.experiment.data import Sources, count_steps, load_data, open_all_sources
 from sennit.experiment.schema import ExperimentSettings
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.unused import overruling_keys, unused_by_parts, unused_settings
-from sennit.experiment.weight_files import read_weights
 from sennit.files import display, write_text
 from sennit.ranks import Ranks
-from sennit.reporting.html import write_report
 from sennit.training import distributed, replacing
 from sennit.training.callbacks import build_callback
+from sennit.training.deadline import Deadline
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 from sennit.training.launching import launch
-from sennit.training.meter import metrics_line
 from sennit.training.optimizer import build_optimizer
 from sennit.training.run_folder import FORMAT, RunFolder
 from sennit.training.trainer import Trainer
 
-_STEPS_OF_A_TRIAL = 10
+_SHARE_OF_TIME_FOR_AN_ENSEMBLE = 0.3
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
     if settings.trainer.nproc > 1 and not distributed.is_launched():
         _launch(settings, tree, overwrite)
         return Run(Path(settings.output))
-    folder, report = RunFolder(settings.output), Report()
+    folder, report, deadline = RunFolder(settings.output), Report(), Deadline(settings.trainer.time_limit)
     compute = Compute.choose(settings.trainer.device)
     with (
         distributed.joined(compute.device, settings.trainer.timeout) as ranks,
@@ -104,7 +102,7 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         )
         if ranks.on_first(lambda: first_job is not None):
             job = on_every_rank(ranks, lambda: first_job or _job(_build(configured, ranks)))
-            _run(job, folder, report)
+            _run(job, folder, report, deadline)
     return Run(folder.path)
 
 
@@ -155,13 +153,13 @@ def _start(config: Config, folder: RunFolder, claim: _Claim, ranks: Ranks, held:
         resuming.require_same(folder, config, sources)
         total_steps = config.stated.trainer.steps or count_steps(load_data(config, ["train"], sources))
         resuming.require_no_fewer_steps(folder, total_steps)
-        if resuming.is_trained(folder, sources, total_steps):
+        if resuming.is_trained(folder, sources, total_steps, config.stated.trainer.patience):
             log.info("%s is already trained. To go on, raise trainer.epochs or trainer.steps.", display(folder.path))
             return None
         resuming.require_checkpoint(folder)
     checked = _check(config, ranks, sources) if config.stated.trainer.check else None
     job = _job(checked or _build(config, ranks, sources))
-    for finding in unused_by_parts(job.experiment):
+    for finding in (*unused_by_parts(job.experiment), *ensembling.unused_ensemble(job.experiment)):
         announce(finding)
     _record_start(job, folder, claim, held)
     return job
@@ -201,18 +199,19 @@ def _record_start(job: _Job, folder: RunFolder, claim: _Claim, held: ExitStack) 
     recording.record_start(job.experiment, folder, job.total_steps, claim.launchers)
 
 
-def _run(job: _Job, folder: RunFolder, report: Report) -> None:
+def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> None:
     experiment = job.experiment
     settings, ranks, model = experiment.settings, experiment.ranks, experiment.model
     splits, trainer_settings = list(experiment.samples_by_split), settings.trainer
     sees_all = job.total_steps * trainer_settings.batch_size >= len(experiment.samples("train"))
-    fill_caches(experiment, [split for split in splits if split != "train" or sees_all])
+    # Under a time limit, training rows are encoded as they are met, so that it can end among them.
+    fill_caches(experiment, [split for split in splits if split != "train" or (sees_all and not deadline.is_set)])
     prefetchers = {split: experiment.prefetcher(split) for split in splits}
     engine = Engine(model, experiment.compute, ranks)
     engine.prepare(trainer_settings.strategy, trainer_settings.activation_checkpointing, trainer_settings.compile)
     named = trainer_settings.callbacks + trainer_settings.trackers if ranks.is_first else []
     callbacks = list(map(build_callback, named))
-    started, status = [], "failed"
+    started, status, has_ensemble = [], "failed", ensembling.settings_in_effect(experiment) is not None
     try:
         trainer = Trainer(
             trainer_settings,
@@ -227,6 +226,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
             folder,
             lambda step: recording.record_model(experiment, folder, engine, step),
             callbacks,
+            deadline.earlier(_SHARE_OF_TIME_FOR_AN_ENSEMBLE * deadline.left()) if has_ensemble else deadline,
         )
         for callback in callbacks:
             callback.on_start(folder.path, settings.as_tree(), FlatNetwork.of(model), trainer.state.step)
@@ -238,7 +238,7 @@ def _run(job: _Job, folder: RunFolder, report: Report) -> None:
             is_part = split == "train" and (not sees_all or experiment.samples(split).count is None)
             reference.score_ahead(experiment, split, trainer.micro_batch_size, job.total_steps if is_part else None)
         trainer.fit()
-        _conclude(experiment, trainer, report)
+        conclude(experiment, trainer, report, deadline)
         status = "finished"
     except (Interrupted, KeyboardInterrupt):
         status = "interrupted"
@@ -265,45 +265,3 @@ def _introduce(experiment: Experiment, trainer: Trainer) -> None:
         compute.precision,
         compute.device.type + (f" with {experiment.ranks.size} ranks" if experiment.ranks.size > 1 else ""),
     )
-
-
-def _conclude(experiment: Experiment, trainer: Trainer, report: Report) -> None:
-    folder, state, meter = trainer.folder, trainer.state, trainer.meter
-    if state.step < trainer.total_steps:
-        log.info("Stopped early: %s brought no better model.", plural(state.evaluations_since_best, "evaluation"))
-    if state.best_step != state.step:
-        trainer.engine.load_whole(read_weights(folder.model, only_trained=True))
-    results = {"val": trainer.best or trainer.evaluate("val")} if "val" in trainer.prefetchers else {}
-    results |= {"test": trainer.evaluate("test")} if "test" in trainer.prefetchers else {}
-    for split, result in results.items():
-        for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
-            announce(finding)
-
-    answers = next(iter(results.values())).answers if results else []
-
-    def write() -> None:
-        if answers:
-            folder.update(examples=examples.examples_of(answers, "after", folder.summary().get("examples", ())))
-            examples.log_examples(folder.summary()["examples"])
-        if folder.summary().get("has_frozen_copy"):
-            starting.drop_copy(folder)
-            folder.update(has_frozen_copy=False)
-        folder.save_ledgers(trainer.ledgers)
-        folder.update(
-            status="finished",
-            step=state.step,
-            best_step=state.best_step,
-            metrics={split: result.metrics for split, result in results.items()},
-            intervals={split: result.intervals for split, result in results.items()},
-            skipped={split: len(ledger.rows) for split, ledger in trainer.ledgers.items()},
-            findings=list(map(asdict, report.findings)),
-            **({"speed": meter.shares() | {"packed": experiment.model.runs_packed}} if meter.elapsed else {}),
-        )
-        write_report(folder, experiment, results["val"].rows if "val" in results else [])
-
-    experiment.ranks.on_first(write)
-    for split, result in results.items():
-        log.info("Best model (step %d), %s: %s", state.best_step, split, metrics_line(result.metrics))
-    if left_out := sum(len(ledger.rows) for ledger in trainer.ledgers.values()):
-        log.warning("%s left out, as listed in %s.", plural(left_out, "row"), display(folder.path / "skipped.jsonl"))
-    log.info("The model is in %s, and the report in %s.", display(folder.model), display(folder.path / "report.html"))

@@ -7,7 +7,7 @@ import typer
 
 from sennit.cli.app import AsJson, Config, Device, Overrides, app, print_json, say
 from sennit.cli.process import memory_limit
-from sennit.errors import ConfigError, log, printable, quote
+from sennit.errors import log, printable, quote
 from sennit.files import display
 
 
@@ -39,21 +39,20 @@ def init(
         list[str] | None, typer.Argument(help="How to read it, as source.encoding=gbk.", show_default=False)
     ] = None,
     output: Annotated[Path, typer.Option("-o", "--output", help="The config to write.")] = Path("config.yaml"),
-    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    label: Annotated[str | None, typer.Option(help="The column to predict. Several quantities as a,b.")] = None,
     task: Annotated[
-        Literal["classify", "vqa", "contrastive", "mlm", "sft", "dpo"] | None, typer.Option(help="What to learn.")
+        Literal["classify", "regress", "vqa", "contrastive", "mlm", "sft", "dpo"] | None,
+        typer.Option(help="What to learn."),
     ] = None,
+    preset: Annotated[
+        Literal["fast", "best"], typer.Option(help="`best` runs more and larger encoders, for a better score.")
+    ] = "fast",
 ) -> None:
     """Look at data, and write a config for it with the guesses marked."""
-    from sennit.config.loading import load_tree
-    from sennit.scaffold import write_config
+    from sennit import scaffold
 
-    stated = load_tree({}, settings or ())
-    source = stated.pop("source", {})
-    if stated or not isinstance(source, dict) or "path" in source:
-        fix = "give one DATA, and then only settings such as source.encoding=gbk."
-        raise ConfigError("config-override", f"{quote(settings)} does not say how to read the data.", fix)
-    say(printable(write_config(data, output, label, task, source)))
+    scaffold.init(data, *settings or (), output=output, label=label, task=task, preset=preset)
+    say(printable(output.read_text(encoding="utf-8")))
     log.info("Wrote %s. Next: sennit train %s", display(output), display(output))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,10 +26,16 @@ def train(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in `output`.")] = False,
 ) -> None:
     """Check, then train. If `output` holds this experiment, resume it."""
+    began = time.monotonic()
     from sennit.api import training
+    from sennit.training.deadline import command_began
 
-    with memory_limit():
-        training.train(config, *overrides or (), overwrite=overwrite)
+    token = command_began.set(began)
+    try:
+        with memory_limit():
+            training.train(config, *overrides or (), overwrite=overwrite)
+    finally:
+        command_began.reset(token)
 
 
 @app.command("eval", epilog="Example: sennit eval runs/fashion --split test")
@@ -168,21 +175,6 @@ def search(
 
     for result in prediction.load(run, trust_code=trust_code).search(folder, text, top):
         print_json(result)
-
-
-@app.command(epilog="Example: sennit compare runs/both runs/text-only")
-def compare(runs: Annotated[list[Path], typer.Argument(help="Run folders.")], as_json: AsJson = False) -> None:
-    """Print the settings that differ between runs, beside their metrics."""
-    from sennit.reporting import comparison
-    from sennit.reporting.terminal import table
-
-    found = comparison.compare(runs)
-    rows = [(key, *(quote(value, 60).strip('"') for value in values)) for key, values in found["settings"].items()]
-    rows += [("",), *((key, *values) for key, values in found["metrics"].items())]
-    if as_json:
-        print_json(found)
-    else:
-        say(table(["", *found["runs"]], rows))
 
 
 @app.command(epilog="Example: sennit report runs/fashion")

@@ -7,8 +7,12 @@ from sennit.data.fields.image.field import ImageField as CoreImageField
 from sennit.data.fields.preferences.field import PairField as CorePairField
 from sennit.data.fields.regions.field import RegionsField as CoreRegionsField
 from sennit.data.fields.tabular.array import ArrayField as CoreArrayField
+from sennit.data.fields.tabular.category import CategoryField as CoreCategoryField
+from sennit.data.fields.tabular.date import DateField as CoreDateField
+from sennit.data.fields.tabular.number import NumberField as CoreNumberField
 from sennit.data.fields.targets.answers import AnswersField as CoreAnswersField
 from sennit.data.fields.targets.label import LabelField as CoreLabelField
+from sennit.data.fields.targets.quantity import TargetField as CoreTargetField
 from sennit.data.fields.text.field import TextField as CoreTextField
 from sennit.data.fields.text.sentence_pairs import SentencePairsField as CoreSentencePairsField
 
@@ -21,8 +25,16 @@ class ArrayField(CoreArrayField, Field):
     __doc__ = CoreArrayField.__doc__
 
 
+class CategoryField(CoreCategoryField, Field):
+    __doc__ = CoreCategoryField.__doc__
+
+
 class ChatField(CoreChatField, Field):
     __doc__ = CoreChatField.__doc__
+
+
+class DateField(CoreDateField, Field):
+    __doc__ = CoreDateField.__doc__
 
 
 class ImageField(CoreImageField, Field):
@@ -31,6 +43,10 @@ class ImageField(CoreImageField, Field):
 
 class LabelField(CoreLabelField, Field):
     __doc__ = CoreLabelField.__doc__
+
+
+class NumberField(CoreNumberField, Field):
+    __doc__ = CoreNumberField.__doc__
 
 
 class PairField(CorePairField, Field):
@@ -50,6 +66,10 @@ class SentencePairsField(CoreSentencePairsField, Field):
 
 class Seq2SeqField(CoreSeq2SeqField, Field):
     __doc__ = CoreSeq2SeqField.__doc__
+
+
+class TargetField(CoreTargetField, Field):
+    __doc__ = CoreTargetField.__doc__
 
 
 class TextField(CoreTextField, Field):

@@ -194,6 +194,7 @@ def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
         save_model(Path(scratch) / "model", bench.engine, bench.task, [], 0)
         try:
             stored = SavedModel(scratch, trust_code=True)
+            stored.restores_fitted = False
             reloaded = stored.model(bench.task, packed=False, compute=bench.experiment.compute)
             reloaded_fields = stored.fields()  # They read their files when they are first used.
             reloaded_items = {name: _loaded(field, sample) for name, field in reloaded_fields.items()}

@@ -17,6 +17,7 @@ from sennit.doctor.failures import FAILURES, explained, summary
 from sennit.doctor.report import Report, accepted
 from sennit.doctor.trials import run_trials
 from sennit.errors import Finding, Place, SennitError, log
+from sennit.experiment import ensembling
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, fill_in
 from sennit.experiment.data import (
@@ -80,6 +81,7 @@ class _Examination:
         if "train" in self.samples:
             with self._stage("checking the training settings"):
                 self._add(setup.training(experiment))
+                self._add(ensembling.unused_ensemble(experiment))
             scored = next((split for split in ("val", "test") if split in self.samples), None)
             if scored and task.answer_scoring:
                 with self._stage("choosing the prompts to answer"):

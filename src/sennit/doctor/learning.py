@@ -16,7 +16,8 @@ def learning_findings(task: Task, result: Evaluation, split: str, is_trial: bool
     """Yields a finding for each baseline that is not beaten. After a trial of a few steps they are only notes."""
     severity: Severity = "info" if is_trial else "warning"
     for baseline in task.majority_baselines(result.rows, result.metrics):
-        if baseline.majority_score == 1:  # Where one answer is right for all rows, no model can show more.
+        is_quantity = baseline.metric == "mae"
+        if baseline.majority_score == 1 and not is_quantity:  # Where one answer is always right, none can show more.
             continue
         rows, fix = plural(len(result.rows), f"{split} row"), baseline.fix or _FIX
         scores = (
@@ -30,5 +31,6 @@ def learning_findings(task: Task, result: Evaluation, split: str, is_trial: bool
             )
             yield Finding("predicts-one-class", severity, message, fix)
         elif not baseline.is_beaten:
-            message = f'on {rows}, the model does no better than the majority of "{baseline.target}". {scores}'
+            usual = "median" if is_quantity else "majority"
+            message = f'on {rows}, the model does no better than the {usual} of "{baseline.target}". {scores}'
             yield Finding("no-better-than-majority", severity, message, fix)

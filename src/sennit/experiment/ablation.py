@@ -5,6 +5,7 @@ from typing import Any
 
 from sennit import registry
 from sennit.config.tree import Dropped, Written, is_false
+from sennit.data.fields.tabular.base import TabularField
 from sennit.errors import ConfigError, Place, closest, listing, warn
 
 _MEDIA = ("image", "video", "audio", "regions")
@@ -20,9 +21,9 @@ def field_node(name: str, node: Any) -> Any:
 def splitting_field(types: Mapping[str, str]) -> str:
     """Names the field whose content stays on one side of a share. Media come before the rest."""
 
-    def rank(name: str) -> tuple[bool, bool]:
+    def rank(name: str) -> tuple[bool, bool, bool]:
         field = registry.lookup("field", types[name])
-        return field.is_target, field.modality not in _MEDIA
+        return field.is_target, field.modality not in _MEDIA, issubclass(field, TabularField)
 
     return min(types, key=rank)
 

@@ -15,6 +15,9 @@ from sennit.models import Backbone
 from sennit.training.devices import Compute
 from sennit.training.run_folder import FORMAT, RunFolder
 
+_WITH_FIXED_KEYS = ("image", "text", "label")
+"""A second field of such a type gets a prefix, since its batch keys would be those of the first."""
+
 
 @dataclass(frozen=True)
 class Config:
@@ -83,6 +86,11 @@ def fill_in(config: Config) -> ExperimentSettings:
             field = field.changed(type=config.model_class.field_type(stated.model, field.type))
         known = type(field).model_fields
         changes = {key: value for key, value in defaults.items() if key in known and not _is_stated(field, key)}
+        is_repeat = field.type in _WITH_FIXED_KEYS and any(
+            (other.type, other.prefix) == (field.type, "") for other in fields.values()
+        )
+        if is_repeat and not field.prefix and stated.model.type != "hf":
+            changes["prefix"] = f"{name}_"
         fields[name] = field.changed(**changes)
     return stated.model_copy(update={"data": stated.data.model_copy(update={"fields": fields})})
 

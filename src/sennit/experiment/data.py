@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sennit.compat.settings import as_in_format_1
 from sennit.config.settings import as_list
 from sennit.data.fields.base import Field
+from sennit.data.fields.tabular.base import TabularField
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import Batching, Prefetcher
 from sennit.data.loading.samples import Samples
@@ -17,6 +18,7 @@ from sennit.experiment import saved
 from sennit.experiment.config import Config, fill_in
 from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
 from sennit.experiment.splits import has_labels, shares
+from sennit.experiment.strata import classes_to_balance
 
 Sources = Sequence[Source | Stream]
 
@@ -95,18 +97,20 @@ def build_fields(config: Config, settings: ExperimentSettings) -> dict[str, Fiel
     fields = {}
     for name, stated in settings.data.fields.items():
         fields[name] = saved.build_field(name, as_in_format_1(stated) if config.run_format == 1 else stated)
-    used = _inputs_used(config, settings, [name for name, field in fields.items() if not field.is_target])
+    used = _inputs_used(config, settings, {name: field for name, field in fields.items() if not field.is_target})
     return {name: field for name, field in fields.items() if field.is_target or name in used}
 
 
-def _inputs_used(config: Config, settings: ExperimentSettings, inputs: list[str]) -> list[str]:
+def _inputs_used(config: Config, settings: ExperimentSettings, inputs: Mapping[str, Field]) -> list[str]:
     for name in settings.model.encoders:
         if name not in inputs:
             near = closest(name, inputs)
             fix = f'did you mean "{near}"?' if near else f"use the keys of data.fields: {listing(inputs)}."
             with config.at("model", "encoders", name):
                 raise ConfigError("config-unknown-key", f'model.encoders has "{name}", which is no input field.', fix)
-    used = config.model_class.fields_used(settings.model, inputs)
+    used = config.model_class.fields_used(settings.model, list(inputs))
+    # Numbers and categories have no encoder to choose, so they need not be listed.
+    used += [name for name, field in inputs.items() if isinstance(field, TabularField) and name not in used]
     for name in inputs:
         if name not in used:
             fix = f"to use it, add `{name}: {{}}` to model.encoders."
@@ -149,6 +153,9 @@ def open_samples(config: Config, fields: Mapping[str, Field], split: str, source
     with config.at("data", "fields"):
         samples = Samples(sources, fields, config.stated.seed, split == "train", [*data.fields, *data.split_by])
     samples.repeats_differ = config.run_format > 1
+    if data.balance and split == "train":
+        with config.at("data", "balance"):
+            samples.balanced_classes = classes_to_balance(samples, data)
     for finding in grouped(samples.findings):
         announce(finding)
     return samples

@@ -3,6 +3,7 @@
 model.json            the format version, and the settings of task, model and fields
 model.safetensors     the trained weights; replaced whenever a better model is found
 frozen.safetensors    the other weights, if there are any
+fitted.safetensors    the ensemble, calibration, thresholds and intervals, if there are any
 parts.json            the configs of the pretrained parts
 fields/, plugins/     tokenizers and processors; copies of the user's code, which runs only if trusted
 """
@@ -27,6 +28,7 @@ from sennit.config.validation import validated
 from sennit.data.fields import queries
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError, Place, SennitError, listing, quote, redacted_tree, warn
+from sennit.experiment.fitted import restore_fitted
 from sennit.experiment.weight_files import ABOUT, FORMAT, FROZEN, WEIGHTS, read_frozen, read_weights, write_weights
 from sennit.files import atomically, display, is_run_folder, read_versioned, write_json
 from sennit.models import Blueprint, Network
@@ -46,7 +48,9 @@ def build_field(name: str, settings: ComponentSettings) -> Field:
     return field
 
 
-def save_model(folder: Path, engine: Engine, task: Task, plugins: list[str], step: int) -> None:
+def save_model(
+    folder: Path, engine: Engine, task: Task, plugins: list[str], step: int, is_fitted_later: bool = False
+) -> None:
     """Writes the model folder. All ranks must call it. A kill at any moment leaves the earlier model or this one."""
     is_new = engine.ranks.on_first(lambda: not (folder / ABOUT).exists())
     trained, fixed = engine.whole_weights(trained=True), engine.whole_weights(trained=False) if is_new else {}
@@ -61,7 +65,7 @@ def save_model(folder: Path, engine: Engine, task: Task, plugins: list[str], ste
             if fixed:
                 write_weights(fixed, scratch / FROZEN, 0)
             engine.model.blueprint.pretrained.save(scratch)
-            write_json(scratch / ABOUT, _describe(scratch, engine, task, plugins))
+            write_json(scratch / ABOUT, _describe(scratch, engine, task, plugins) | {"has_fitted": is_fitted_later})
 
     engine.ranks.on_first(write)
 
@@ -123,6 +127,9 @@ def require_trust(code: list[str], trusted: bool, place: Path) -> None:
 
 
 class SavedModel:
+    restores_fitted = True
+    """Whether `model` adds what was fitted after training, to the network and to the task."""
+
     def __init__(self, path: str | Path, trust_code: bool = False) -> None:
         self.folder = model_folder(path)
         self.about = self._with_paths(read_versioned(self.folder / ABOUT, FORMAT))
@@ -195,6 +202,8 @@ class SavedModel:
             for name, tensor in stored.items():
                 weights[name].copy_(tensor)
         model.finish_building()
+        if self.restores_fitted:
+            restore_fitted(self.folder, model, task, self.about.get("has_fitted", False))
         return model.eval()
 
 

@@ -25,9 +25,12 @@ from sennit.config.settings import (
     invalid,
     is_url,
 )
-from sennit.config.tree import Origin, Written
+from sennit.config.tree import Origin, Written, typed
 from sennit.config.validation import validated
 from sennit.data.sources.base import source_settings
+from sennit.data.sources.frames import with_frames_kept
+from sennit.data.sources.shares import FOLD
+from sennit.ensemble.settings import EnsembleSettings
 from sennit.errors import Place, quote
 from sennit.experiment.ablation import field_node, without_dropped_fields
 from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
@@ -39,10 +42,15 @@ _MIX = TypeAdapter(list[Annotated[Any, PlainValidator(source_settings)]])
 
 
 def is_share(split: Any) -> bool:
-    return isinstance(split, str) and bool(re.fullmatch(r"\s*\d*\.?\d+\s*%", split))
+    """Tells whether a split is cut from `train`, as "10%" and "fold 2/5" are."""
+    return isinstance(split, str) and bool(re.fullmatch(r"\s*\d*\.?\d+\s*%", split) or FOLD.fullmatch(split))
 
 
 def _split(value: Any) -> Any:
+    if isinstance(value, str) and (fold := FOLD.fullmatch(value)):
+        if not 1 <= int(fold[1]) <= int(fold[2]) or not 2 <= int(fold[2]) <= 1000:
+            raise invalid(f"is {quote(value)}.", 'write one of 2 to 1,000 folds, counted from 1, as in "fold 2/5".')
+        return f"fold {int(fold[1])}/{int(fold[2])}"
     if is_share(value):
         if not 0 < float(value.strip()[:-1]) < 100:
             raise invalid(f"is {quote(value)}.", "write a share between 0% and 100%.")
@@ -53,6 +61,14 @@ def _split(value: Any) -> Any:
 
 
 Split = Annotated[Any, PlainValidator(_split)]
+
+
+FlagOrName = Annotated[bool | str, Field(union_mode="left_to_right")]
+
+
+def _ensemble(value: Any) -> Any:
+    flag = typed(value) if isinstance(value, str) else value
+    return None if flag is False else {} if flag is True else value
 
 
 def _fields(value: Any) -> Any:
@@ -73,11 +89,15 @@ class DataSettings(Settings):
     train: Split = None
     """A path, glob, folder or URL, or a mapping with a `path`. A list mixes sources."""
     val: Split = None
-    """As `train`, or a share of it such as "10%"."""
+    """As `train`, or a share of it such as "10%", or one of its folds such as "fold 2/5"."""
     test: Split = None
     """As `val`. It is scored once, at the end, if it has labels."""
     group_by: OneOrMore | None = None
     """Columns whose rows stay on one side of a share. The image, clip or document unless stated."""
+    stratify: FlagOrName = False
+    """Give a share or a fold its part of each class. `true` goes by the first target, or name a column."""
+    balance: FlagOrName = False
+    """Draw training rows equally often from each class. It takes the same values as `stratify`."""
     fields: Annotated[dict[str, Annotated[Any, PlainValidator(_field)]], BeforeValidator(_fields)] = {}
     """By name. A field's type and column default to its name. `false` drops one, with its encoder."""
     split_by: Annotated[dict[str, Annotated[Any, PlainValidator(_field)]], BeforeValidator(_fields)] = {}
@@ -144,6 +164,8 @@ class ExperimentSettings(Settings):
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     trainer: TrainerSettings = TrainerSettings()
+    ensemble: Annotated[EnsembleSettings | None, BeforeValidator(_ensemble)] = None
+    """`true`, or settings: after training, fit other models to the encoders' outputs, and blend them in."""
     accept: Annotated[list[str], BeforeValidator(as_list)] = []
     """Codes of findings that you have read, and that are fine here."""
 
@@ -169,6 +191,9 @@ class ExperimentSettings(Settings):
 def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[ExperimentSettings, dict[str, Any]]:
     """Returns the settings, and the tree that knows where each was written."""
     path = Path("run" if isinstance(config, Mapping) else config)
+    if isinstance(config, Mapping) and isinstance(data := config.get("data"), Mapping):
+        folder = Path(config.get("output") or "runs/run").parent / "frames"
+        config = {**config, "data": with_frames_kept(data, folder, data.get("root") or ".")}
     tree = load_tree(config, overrides)
     return from_tree(tree, path.stem), tree
 

@@ -17,9 +17,9 @@ from sennit.experiment.stored_config import run_tree
 _WITHOUT_CODE = ("plugins=[]", "trainer.callbacks=[]", "trainer.trackers=[]")
 _FIXED = re.compile(r"model(\..*)?|task\.type|data\.fields\.[^.]+\.type")
 _ONLY_FOR_TRAINING = re.compile(
-    r"""output | (optimizer|schedule)\..*
+    r"""output | (optimizer|schedule)\..* | ensemble(\..*)?
     | trainer\.(epochs|steps|max_grad_norm|log_every|eval_every|save_every|keep|monitor|patience|nproc|strategy
-                |activation_checkpointing|compile|callbacks|trackers|check)(\..*)?""",
+                |time_limit|activation_checkpointing|compile|callbacks|trackers|check)(\..*)?""",
     re.VERBOSE,
 )
 

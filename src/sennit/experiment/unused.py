@@ -7,7 +7,7 @@ from sennit.config.accepting import unknown_codes
 from sennit.config.settings import as_list
 from sennit.config.tree import Key, dotted, origin_of
 from sennit.data.sources.base import SourceSettings
-from sennit.errors import Finding
+from sennit.errors import Finding, Severity
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.config import Config
 from sennit.experiment.schema import ExperimentSettings, is_share
@@ -32,6 +32,9 @@ def unused_settings(config: Config, processes: int | None) -> Iterator[Finding]:
     if "val" not in config.splits:
         for key in ("monitor", "patience"):
             yield from _unused(config, key, "there is no validation split", "remove it, or set data.val=10%.")
+    if config.stated.ensemble and config.stated.ensemble.refit and not is_share(config.stated.data.val):
+        message = "ensemble.refit has no effect: data.val is no share of train, and so is never learned from."
+        yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("ensemble", "refit"))
     yield from _unused_by_data(config)
     for finding in unknown_codes(config.stated.accept, has_plugins=bool(config.stated.plugins)):
         yield config.placed(finding, ("accept",))
@@ -51,6 +54,8 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
     is_from_recipe = origin is not None and str(origin.place).startswith("recipe ")  # It is there for data.val=10%.
     if data.group_by and not is_from_recipe and not any(is_share(getattr(data, split)) for split in config.splits):
         causes["group_by",] = "no split is a share of train"
+    if data.stratify and not any(is_share(getattr(data, split)) for split in config.splits):
+        causes["stratify",] = "no split is a share of train"
     for name, field in data.fields.items():
         stated = {key for key, value in field if value != type(field).model_fields[key].default}
         for weaker, stronger in _FIELD_OVERRULED_BY:
@@ -64,6 +69,10 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
     """Finds the unused settings that show once the data is open and the model is built."""
     config = experiment.config
+    for key in experiment.task.decided_on_val if "val" not in experiment.splits else ():
+        severity: Severity = "warning" if key in config.stated.task.model_fields_set else "info"
+        message = f"task.{key} has no effect: it is learned on val, and there is none."
+        yield config.placed(Finding("setting-unused", severity, message, "set data.val=10%."), ("task", key))
     if experiment.samples("train").count is None:
         fix = "remove it, or read the source without `stream`."
         yield from _unused(config, "group_by_length", "a stream cannot be sorted", fix)

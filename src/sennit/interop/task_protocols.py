@@ -14,3 +14,9 @@ class HasActivation(Protocol):
     @property
     def uses_sigmoid(self) -> bool:
         """Tells whether each logit becomes a probability alone, though its head is not `independent`."""
+
+
+@runtime_checkable
+class HasExportLimits(Protocol):
+    def export_limits(self) -> list[str]:
+        """Returns what the task does to the model's outputs and an export does not, each as a clause."""

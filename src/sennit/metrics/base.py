@@ -97,11 +97,16 @@ class MeanOverTargets(Metric):
     def compute(self, rows: Rows) -> float | None:
         total = 0.0
         for target in self.targets:
-            value = self.metric.value([row.part(target) for row in rows])
+            value = self.metric.value(parts) if (parts := _parts(rows, target)) else None
             if value is None:
                 return None
             total += value
         return total / len(self.targets)
+
+
+def _parts(rows: Rows, target: str) -> Rows:
+    """A row may lack some of its targets."""
+    return [row.part(target) for row in rows if row.parts is None or target in row.parts]
 
 
 @dataclass(frozen=True)

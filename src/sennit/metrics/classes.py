@@ -51,10 +51,15 @@ class Tally:
     def accuracy(self) -> float:
         return self.right / self.rows
 
-    def f1(self) -> float:
+    def positives(self) -> tuple[int, int, int]:
+        """Returns the hits, claims and truths of the second of two classes, or of all multi-label decisions."""
         if self.is_multi_label:
-            return 2 * self.hits.total() / max(1, self.claimed.total() + self.present.total() + self.unknown)
-        return 2 * self.hits[1] / max(1, self.claimed[1] + self.present[1])
+            return self.hits.total(), self.claimed.total(), self.present.total() + self.unknown
+        return self.hits[1], self.claimed[1], self.present[1]
+
+    def f1(self) -> float:
+        hits, claimed, present = self.positives()
+        return 2 * hits / max(1, claimed + present)
 
     def macro_f1(self) -> float:
         occurrences = self.claimed + self.present  # The sum drops a class that neither occurs nor is predicted.
@@ -93,6 +98,56 @@ class F1(_OfDecisions):
 
     def compute(self, rows: Rows) -> float:
         return Tally(rows).f1()
+
+
+class Precision(F1):
+    """Measures how often a yes is right."""
+
+    interval = "wilson"
+
+    def count(self, rows: Rows) -> int:
+        return Tally(rows).positives()[1]
+
+    def compute(self, rows: Rows) -> float:
+        hits, claimed, _ = Tally(rows).positives()
+        return hits / claimed
+
+
+class Recall(F1):
+    """Measures how often the model says yes where that is right."""
+
+    interval = "wilson"
+
+    def count(self, rows: Rows) -> int:
+        return Tally(rows).positives()[2]
+
+    def compute(self, rows: Rows) -> float:
+        hits, _, present = Tally(rows).positives()
+        return hits / present
+
+
+class CalibrationError(Metric):
+    """Measures how far a probability is from the share of rows that bear it out, over ten bins of equal width.
+
+    It is that of the second of two classes, of the likeliest of more, or of each multi-label decision.
+    """
+
+    higher_is_better = False
+    bounds = (0, 1)
+    needs = ("output", "target")
+
+    def compute(self, rows: Rows) -> float:
+        gaps, count = np.zeros(10), 0
+        for scores, targets in _blocks(rows, "output", "target"):
+            if targets.ndim > 1:
+                claims, truths = scores.ravel(), targets.ravel()
+            elif scores.shape[1] == 2:
+                claims, truths = scores[:, 1], targets == 1
+            else:
+                claims, truths = scores.max(1), scores.argmax(1) == targets
+            gaps += np.bincount((claims * 10).astype(int).clip(max=9), claims - truths, 10)
+            count += len(claims)
+        return float(np.abs(gaps).sum() / count)
 
 
 class MacroF1(_OfDecisions):

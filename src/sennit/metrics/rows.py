@@ -38,6 +38,8 @@ class EvaluationRow:
     """The truth: a class's number, a 0 or 1 for each label, a quantity, or the answers that people gave."""
     prediction: _Spoolable = _Spoolable()
     """The model's decision: a class's number, a boolean for each label, a quantity, or an answer."""
+    bounds: tuple[float, float] | None = None
+    """The ends of a quantity's prediction interval."""
     has_unknown_label: bool = False
     """Whether the truth holds a label that the model cannot give."""
     score: float | None = None

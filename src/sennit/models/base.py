@@ -113,6 +113,10 @@ class Backbone(nn.Module):
         """Continues each row of a batch that is padded on the left, and returns the new tokens."""
         raise ConfigError("model-unfit", f"the model {self.settings.type} cannot generate.", "set model.type to hf.")
 
+    def pooling_encoders(self) -> Mapping[str, Encoder]:
+        """Gives, by field, the encoders whose outputs its States have as `pooled`. An ensemble needs them."""
+        return {}
+
     def checkpoint(self) -> Checkpoint | None:
         """Gives the transformers model that does all that this one does, if there is one."""
         return None

@@ -1,6 +1,6 @@
 """A backbone with a task's heads on it: the module that trains."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -28,6 +28,8 @@ class Network(nn.Module):
         self.lowers_pretrained_lr = backbone.lowers_pretrained_lr
         self.pretrained_names: frozenset[str] = frozenset()
         """The parameters that came from a checkpoint."""
+        self.ensemble: Callable[[dict[str, Any], Backbone, States, Batch], dict[str, Any]] | None = None
+        """Blends the heads' outputs with those of other models, once training is over."""
         self._still_modules: tuple[nn.Module, ...] = ()
         for name, spec in self.blueprint.heads.items():
             if name in backbone.attached_heads:
@@ -55,7 +57,7 @@ class Network(nn.Module):
                 outputs[name] = self.heads[head_key(name)](states, batch)
             is_training = self.training and torch.is_grad_enabled()
             outputs[name] = whole_logits(outputs[name]) if as_logits else spec.finish(outputs[name], batch, is_training)
-        return outputs
+        return self.ensemble(outputs, self.backbone, states, batch) if self.ensemble else outputs
 
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:
         """Continues each row of a batch that is padded on the left, and returns the new tokens."""

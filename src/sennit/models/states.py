@@ -65,6 +65,8 @@ class States:
     """By field, for those that a head asks for."""
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """By head, for the heads that came attached to a pretrained model."""
+    pooled: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """By field, [batch, width] as its encoder gave it. An ensemble reads these."""
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,171 @@
-"""Runs side by side: the settings that differ, and the metrics."""
+"""Runs side by side: the settings that differ, and the metrics. Seeds and folds of one setting form a group."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import yaml
 
 from sennit.config.tree import dotted, leaves
-from sennit.errors import redacted_tree
-from sennit.files import display
+from sennit.data.sources.frames import as_data_frame
+from sennit.data.sources.shares import FOLD
+from sennit.errors import ConfigError, closest, listing, quote, redacted_tree
+from sennit.files import display, is_run_folder
+from sennit.hashing import digest
+from sennit.reporting import significance
 from sennit.training.run_folder import RunFolder
+from sennit.training.sweep_folder import SweepFolder
+
+_NO_PART_OF_A_GROUP = ("seed", "trainer.check")
 
 
-def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
-    """`settings` and `metrics` each map a name to a value for every run, with None where a run has none."""
-    folders = [RunFolder(run).require() for run in runs]
-    trees = [yaml.safe_load((folder.path / "config.yaml").read_text(encoding="utf-8")) for folder in folders]
-    settings = [{dotted(key): value for key, value in leaves(tree) if key != ("output",)} for tree in trees]
-    summaries = [folder.summary() for folder in folders]
-    metrics = []
-    for run_settings, summary in zip(settings, summaries, strict=True):
-        for split, fingerprints in summary["data"].items():
-            run_settings[f"rows of {split}"] = " ".join(str(fingerprint)[:8] for fingerprint in fingerprints)
-        run_metrics = {"status": summary["status"], "best step": summary.get("best_step")}
-        for split, values in summary.get("metrics", {}).items():
-            run_metrics |= {f"{split} {name}": value for name, value in values.items()}
-        metrics.append(run_metrics)
-    differing = {key: values for key, values in _columns(settings).items() if any(v != values[0] for v in values)}
+@dataclass(frozen=True)
+class _Run:
+    path: Path
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "_Run":
+        summary = RunFolder(path).require().summary()
+        tree = yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8"))
+        return cls(path, {dotted(key): value for key, value in leaves(tree) if key != ("output",)}, summary)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        by_split = self.summary.get("metrics", {}).items()
+        return {f"{split} {name}": value for split, values in by_split for name, value in values.items()}
+
+    @property
+    def rows(self) -> dict[str, str]:
+        by_split = self.summary["data"].items()
+        return {f"rows of {split}": " ".join(str(one)[:8] for one in prints) for split, prints in by_split}
+
+    @property
+    def group_settings(self) -> dict[str, Any]:
+        kept = {key: value for key, value in self.settings.items() if key not in _NO_PART_OF_A_GROUP}
+        fold = FOLD.fullmatch(str(kept.get("data.val")))
+        return kept | ({"data.val": f"{fold[2]} folds"} if fold else self.rows)
+
+    def score(self, metric: str) -> significance.Score:
+        split, _, name = metric.partition(" ")
+        fold = FOLD.fullmatch(str(self.settings.get("data.val")))
+        return significance.Score(
+            self.metrics[metric],
+            self.rows.get(f"rows of {split}", ""),
+            (self.settings.get("seed"), fold and int(fold[1])),
+            int(fold[2]) if fold else 0,
+            self.summary.get("intervals", {}).get(split, {}).get(name),
+        )
+
+
+def main_metric(summary: Mapping[str, Any]) -> tuple[str, bool]:
+    """Returns the metric that a run is judged by, and whether higher is better."""
+    measured = next(iter(summary.get("metrics", {}).values()), {})
+    name = summary.get("monitor", {}).get("main")
+    name = name if name in measured else "loss"
+    return name, _is_higher_better(summary, name)
+
+
+def _is_higher_better(summary: Mapping[str, Any], name: str) -> bool:
+    if "monitor" in summary:
+        return name in summary["monitor"]["higher_is_better"]
+    return not name.endswith(("loss", "perplexity"))  # A run of format 1 has no other that is better when lower.
+
+
+def compare(*runs: str | os.PathLike[str], sort: str | None = None, as_frame: bool = False) -> Any:
+    """Compares run folders, sweeps, or folders of runs. `sort` is a metric, and the task's main one unless stated.
+
+    `settings` and `metrics` each map a name to a value for every run, with None where a run has none. `groups` has a
+    row for each setting, the best first, which is what `as_frame` returns.
+    """
+    paths, failed = _expanded([Path(run) for run in runs])
+    found = list(map(_Run.read, paths))
+    metrics = [
+        {"status": run.summary["status"], "best step": run.summary.get("best_step")} | run.metrics for run in found
+    ]
+    metric = _sorting_metric(found, sort)
+    groups = redacted_tree(_groups(found, metric))
+    if as_frame:
+        return as_data_frame(map(flat_group, groups))
     return {
-        "runs": [display(folder.path.absolute()) for folder in folders],
-        "settings": redacted_tree(differing),
+        "runs": [display(run.path.absolute()) for run in found],
+        "settings": redacted_tree(_differing([run.settings | run.rows for run in found])),
         "metrics": _columns(metrics),
+        "sorted_by": metric,
+        "groups": groups,
+        "failed": failed,
     }
+
+
+def _expanded(paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
+    """Returns the run folders, and the error of each run of a sweep that failed."""
+    runs, failed = [], {}
+    for path in paths:
+        recorded = SweepFolder(path).runs()
+        failed |= {display(path / name): run["error"] for name, run in recorded.items() if run["error"]}
+        if recorded:
+            runs += [path / name for name, run in recorded.items() if not run["error"] and is_run_folder(path / name)]
+        elif is_run_folder(path) or not path.is_dir():
+            runs.append(path)
+        else:
+            runs += [inner for inner in sorted(path.iterdir()) if is_run_folder(inner)] or [path]
+    return runs, failed
+
+
+def _sorting_metric(runs: Sequence[_Run], stated: str | None) -> str | None:
+    """Goes by val unless the name has a split, since to choose by test would spoil it."""
+    known = list(dict.fromkeys(name for run in runs for name in run.metrics))
+    scored = next((run for run in runs if run.metrics), None)
+    name = stated or (main_metric(scored.summary)[0] if scored else "")
+    chosen = next((full for full in (name, f"val {name}", f"test {name}") if full in known), None)
+    if stated and not chosen:
+        fix = f'did you mean "{near}"?' if (near := closest(stated, known)) else f"choose one of {listing(known, 20)}."
+        raise ConfigError("config-value", f"--sort is {quote(stated)}, which none of the runs has.", fix)
+    return chosen
+
+
+def _groups(runs: Sequence[_Run], metric: str | None) -> list[dict[str, Any]]:
+    by_settings: dict[str, list[_Run]] = {}
+    for run in runs:
+        by_settings.setdefault(digest(run.group_settings), []).append(run)
+    members = list(by_settings.values())
+    scores = [[run.score(metric) for run in group if metric and metric in run.metrics] for group in members]
+    scored = next((run for run in runs if metric in run.metrics), None)
+    sign = -1 if scored and metric and _is_higher_better(scored.summary, metric.partition(" ")[2]) else 1
+    merits = [sign * fmean(score.value for score in found) if found else float("inf") for found in scores]
+    order = sorted(range(len(members)), key=merits.__getitem__)
+    differing = _differing([group[0].group_settings for group in members])
+    groups = []
+    for at in order:
+        measured = {}
+        for name in dict.fromkeys(name for run in members[at] for name in run.metrics):
+            of_runs = [run.score(name) for run in members[at] if name in run.metrics]
+            low, high = significance.interval(of_runs) or (None, None)
+            measured[name] = {"mean": fmean(score.value for score in of_runs), "low": low, "high": high}
+        verdict, p_value = significance.against_best(scores[at], scores[order[0]])
+        group = {
+            "settings": {key: values[at] for key, values in differing.items()},
+            "runs": [display(run.path.absolute()) for run in members[at]],
+            "metrics": measured,
+        }
+        groups.append(group | {"verdict": verdict, "p_value": p_value})
+    return groups
+
+
+def flat_group(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a group as one row of a table."""
+    row = {**group["settings"], "runs": len(group["runs"]), "verdict": group["verdict"], "p_value": group["p_value"]}
+    for name, measured in group["metrics"].items():
+        row |= {name: measured["mean"], f"{name} low": measured["low"], f"{name} high": measured["high"]}
+    return row | {"first run": group["runs"][0]}
+
+
+def _differing(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {key: values for key, values in _columns(rows).items() if any(value != values[0] for value in values)}
 
 
 def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:

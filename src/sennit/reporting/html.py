@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from sennit.data.loading.samples import Samples
 from sennit.errors import redacted, redacted_tree
 from sennit.experiment.assembly import Experiment
 from sennit.files import write_text
@@ -33,6 +34,11 @@ class _Caption(NamedTuple):
     runs: list[TokenRun] | None
 
 
+def environment() -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+
+
 def write_report(
     folder: RunFolder,
     experiment: Experiment,
@@ -45,22 +51,23 @@ def write_report(
     `examples` are prompts with their generated answers, in place of those that the summary has.
     """
     summary, history = folder.summary(), folder.history()
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    page = environment.get_template("report.html").render(
-        name=folder.path.absolute().name,
-        summary=redacted_tree(summary),
-        task=experiment.settings.task.type,
-        model=experiment.settings.model.type,
-        curves=_curves(history, experiment.settings.trainer.monitor or experiment.task.monitor),
-        confusion=_confusion(rows),
-        mistakes=_mistakes(experiment, rows),
-        examples=_with_pictures(experiment, examples or summary.get("examples", ())),
-        samples=_cards(see_step(experiment, "train", 1, _SAMPLES)),
-        skipped=redacted_tree(folder.skipped()),
-        most_skipped=_SKIPPED,
-        config=redacted((folder.path / "config.yaml").read_text(encoding="utf-8")),
+    page = (
+        environment()
+        .get_template("report.html")
+        .render(
+            name=folder.path.absolute().name,
+            summary=redacted_tree(summary),
+            task=experiment.settings.task.type,
+            model=experiment.settings.model.type,
+            curves=_curves(history, experiment.settings.trainer.monitor or experiment.task.monitor),
+            confusion=_confusion(rows),
+            mistakes=_mistakes(experiment, rows),
+            examples=_with_pictures(experiment, examples or summary.get("examples", ())),
+            samples=_cards(see_step(experiment, "train", 1, _SAMPLES)),
+            skipped=redacted_tree(folder.skipped()),
+            most_skipped=_SKIPPED,
+            config=redacted((folder.path / "config.yaml").read_text(encoding="utf-8")),
+        )
     )
     path = path or folder.path / "report.html"
     write_text(path, page.encode(errors="replace").decode())
@@ -94,9 +101,8 @@ def _curves(history: list[dict[str, Any]], monitor: str) -> list[dict[str, Any]]
 
 
 def _confusion(rows: Rows) -> dict[str, Any] | None:
-    decisions = [
-        (row.expected, row.predicted) for row in rows if row.expected is not None and row.predicted is not None
-    ]
+    of_classes = (row for row in rows if not isinstance(row.prediction, float))
+    decisions = [(row.expected, row.predicted) for row in of_classes if None not in (row.expected, row.predicted)]
     if not decisions:
         return None
     frequent = [name for name, _ in Counter(expected for expected, _ in decisions).most_common(_CLASSES)]
@@ -112,12 +118,12 @@ def _mistakes(experiment: Experiment, rows: Rows) -> list[dict[str, Any]]:
     wrong = [row for row in rows if row.score is not None and row.score < 0.5]
     if not wrong or experiment.samples("val").count is None:
         return []
-    wrong.sort(key=lambda row: -(row.rank or row.confidence or 0))
+    wrong.sort(key=lambda row: (-(row.rank or row.confidence or 0), row.score))
     worst = {row.id: row for row in wrong[:_MISTAKES]}
     samples = experiment.samples("val")
 
     def cards(ids: list[int]) -> list[dict[str, Any]]:
-        return _cards(SeenStep(0, samples, samples.load(samples.pick(ids))), with_targets=False)
+        return sample_cards(samples, ids, with_targets=False)
 
     found = [card | {"verdict": worst[card["id"]]} for card in cards(list(worst))]
     for card in found:
@@ -132,7 +138,7 @@ def _with_pictures(experiment: Experiment, examples: Sequence[dict[str, Any]]) -
     samples = experiment.samples_by_split.get("val", experiment.samples_by_split.get("test"))
     if samples is not None:
         ids = [example["sample"] for example in examples if example["sample"] < len(samples)]
-        cards = _cards(SeenStep(0, samples, samples.load(samples.pick(ids)))) if ids else []
+        cards = sample_cards(samples, ids) if ids else []
         pictures = {card["id"]: card["pictures"] for card in cards}
     shown = []
     for example in redacted_tree(list(examples)):
@@ -141,12 +147,19 @@ def _with_pictures(experiment: Experiment, examples: Sequence[dict[str, Any]]) -
     return shown
 
 
+def sample_cards(samples: Samples, ids: list[int], with_targets: bool = True) -> list[dict[str, Any]]:
+    return _cards(SeenStep(0, samples, samples.load(samples.pick(ids))), with_targets)
+
+
 def _cards(step: SeenStep, with_targets: bool = True) -> list[dict[str, Any]]:
     """Shows an input field by its pictures if it has any, and otherwise by its description."""
-    cards = []
+    cards, first_readers = [], dict[str, str]()
+    for name, field in step.samples.fields.items():  # Several encoders may read one column, which is shown once.
+        first_readers.setdefault(str((type(field), field.columns(), getattr(field.settings, "path", None))), name)
     for sample, by_field in zip(step.as_json()["samples"], step.pictures(), strict=True):
-        captions = []
-        for name, description in sample["fields"].items():
+        captions, by_field = [], {name: by_field[name] for name in first_readers.values()}
+        for name in by_field:
+            description = sample["fields"][name]
             is_target, runs = step.samples.fields[name].is_target, token_runs(description)
             is_captioned = with_targets if is_target else runs or not by_field[name]
             if is_captioned:

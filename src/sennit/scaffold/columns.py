@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from sennit.data.columns import Record, advice, as_text, comparable, match
@@ -15,7 +16,10 @@ from sennit.data.sources.streams import Stream
 from sennit.doctor.rows import spread
 from sennit.errors import BadSample, ConfigError, listing, quote
 
-_ROWS, _CHATS_PROBED = 400, 50
+_ROWS, _CHATS_PROBED, _ROWS_SEARCHED_FOR_BLANKS, _FEWEST_WORDS = 400, 50, 200_000, 15
+_ENGLISH = ("en", "pcm")
+"""Product titles are at times taken for Nigerian Pidgin."""
+_QUANTITY_NAMES = ("price", "sale price", "y", "score", "rating")
 _TEXT_NAMES = ("text", "question", "caption", "sentence", "title", "description")
 _LABEL_NAMES = ("label", "labels", "class", "target", "category", "sentiment")
 _PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"), ("text1", "text2"))
@@ -103,7 +107,7 @@ class Columns:
         for column in self.names:
             texts = [value[0] if isinstance(value, list) and value else value for value in self.values(column)]
             if column not in taken and texts and all(isinstance(text, str) for text in texts):
-                mean_words[column] = sum(len(_WORD.findall(text[:2000])) for text in texts) / len(texts)
+                mean_words[column] = sum(map(words_in, texts)) / len(texts)
         for name in _TEXT_NAMES:
             if usual := match(name, mean_words):
                 return usual
@@ -118,6 +122,8 @@ class Columns:
             is_id = re.search(r"(^|_)(q?id|key|split)_*$|[a-z]Id$", column)
             if column not in taken and not is_id and self.has_few_values(column):
                 candidates.append(column)
+        if len(candidates) != 1 and self.names[-1] not in taken and self.named(*_QUANTITY_NAMES) == self.names[-1]:
+            return self.names[-1]
         if len(candidates) > 1:
             message = f"the label could be any of {listing(candidates, 20)}."
             fix = "say which with --label COLUMN, or learn without one with --task."
@@ -129,9 +135,30 @@ class Columns:
         hits = sum(comparable(row.get(label)) in comparable(row.get(text)).split() for row in self.rows)
         return hits > 0.98 * len(self.rows)
 
-    def is_mostly_latin(self, columns: list[str]) -> bool:
-        text = "".join(str(value)[:300] for column in columns for value in self.values(column))
-        return len(text.encode("ascii", "ignore")) > 0.97 * len(text)
+    def is_english(self, columns: list[str]) -> bool:
+        """Goes by the script, and then by py3langid, on twenty texts at a time since a title alone says too little."""
+        from py3langid import classify
+
+        texts = [str(value)[:300] for column in columns for value in self.values(column)]
+        letters = [letter for text in texts for letter in text if letter.isalpha()]
+        if sum(not letter.isascii() for letter in letters) > 0.03 * len(letters):
+            return False
+        if len({word for text in texts for word in text.lower().split() if word.isalpha()}) < _FEWEST_WORDS:
+            return True
+        languages = [classify(". ".join(texts[start : start + 20]))[0] for start in range(0, len(texts), 20)]
+        return sum(language in _ENGLISH for language in languages) >= 0.7 * len(languages)
+
+    def has_blanks(self, columns: list[str]) -> bool:
+        rows = islice(self.source.readable(), _ROWS_SEARCHED_FOR_BLANKS)
+        return any(_is_empty(row.get(column)) for _, row in rows for column in columns)
+
+
+def _is_empty(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str | float) and not as_text(cell))
+
+
+def words_in(text: str) -> int:
+    return len(_WORD.findall(text[:2000]))
 
 
 def _conversation(row: Record) -> Conversation | None:

@@ -1,19 +1,37 @@
 """Decides on the task and the fields from what the columns hold."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sennit.config.settings import as_list
-from sennit.data.columns import Template
+from sennit.data.columns import Record, Template, as_text, comparable
+from sennit.data.fields.targets.label import in_order
 from sennit.data.sources.formats.folders import FolderSource
-from sennit.errors import ConfigError, Place, listing, quote, warn
-from sennit.scaffold.columns import Columns
-from sennit.scaffold.media import FoundMedia, find_media, has_sound, segment_columns
+from sennit.errors import ConfigError, Place, listing, note, quote, warn
+from sennit.scaffold.columns import Columns, words_in
+from sennit.scaffold.leaks import find_leaks
+from sennit.scaffold.media import (
+    FoundMedia,
+    find_media,
+    has_sound,
+    lacks_files,
+    more_pictures,
+    path_for_split,
+    segment_columns,
+)
+from sennit.scaffold.table import Kind, Table, is_quantity
 
 _MEDIA_SETTINGS: dict[str, dict[str, Any]] = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}
 _ROLE_FOLDER = re.compile(r"(jpeg)?images?|imgs?|labels?|masks?|annotations?|segmentation\w*", re.IGNORECASE)
+_SUPERVISED = ("classify", "regress")
+_TABLE_FIELDS: tuple[Kind, ...] = ("number", "category", "date")
+_REASONS = {"id": "an id", "constant": "always the same", "leak": "gives the target away"}
+_WORDS_OF_A_SHORT_TEXT, _RARE, _ROWS_COMPARED = 45, 0.15, 200_000
 
 
 @dataclass
@@ -30,12 +48,17 @@ class Guess:
         self._columns, self._taken = columns, taken
         self.media = media = find_media(columns)
         self._segment = segment_columns(columns) if media and media.kind != "image" else {}
-        stated_label = columns.require(label) if label else None
-        taken = [*taken, *as_list(stated_label), *(media.columns if media else ()), *self._segment.values()]
+        self.pictures = [media, *more_pictures(columns, media)] if media else []
+        """The first media, and any further columns of pictures."""
+        names = label.split(",") if label and not columns.named(label) else as_list(label)
+        stated_labels = [columns.require(name.strip()) for name in names]
+        stated_label = stated_labels[0] if stated_labels else None
+        media_columns = [column for found in self.pictures for column in found.columns]
+        taken = [*taken, *stated_labels, *media_columns, *self._segment.values()]
         answers = columns.named("answers", "answer")
-        self._text = text = columns.text(taken + as_list(answers))
+        self._table = table = Table.of(columns, taken)
+        self._text = text = columns.text([*taken, *as_list(answers), *table.having("date", "number")])
         self.has_tool_calls = columns.has_tool_calls()
-        self.is_latin = columns.is_mostly_latin(as_list(text))
 
         if not task and not stated_label:
             if columns.has_pairs():
@@ -45,10 +68,18 @@ class Guess:
             elif columns.is_chat():
                 task = "sft"
         self._label = stated_label
-        if not stated_label and (task == "classify" or (not task and not self._has_captions())):
+        if not stated_label and (task in _SUPERVISED or (not task and not self._has_captions())):
             self._label = columns.label(taken + as_list(text))
-        self.task = task or ("classify" if self._label else "contrastive" if media else "mlm")
+        if not task and self._label:
+            task = "regress" if is_quantity(columns, self._label) else "classify"
+        self.task = task or ("contrastive" if media else "mlm")
         target = self._label or answers
+        self._targets = stated_labels or as_list(target)
+        for column in (*self._targets, *as_list(text)):
+            table.kinds.pop(column, None)
+        if self.task in _SUPERVISED and (others := table.having("text")):
+            texts = [*as_list(text), *others]
+            self._text = text = texts if len(texts) > 1 else texts[0]
         self._report_verdicts()
         self._require_something_to_learn(target)
 
@@ -64,9 +95,85 @@ class Guess:
                 self._add_media(media)
             if text:
                 self._add_text(text)
-        if self.task in ("classify", "vqa"):
-            name = "label" if self.task == "classify" else "answers"
-            self.fields[name] = GuessedField({"column": target}, "" if stated_label else "guess")
+        if self.task in _SUPERVISED:
+            self._add_table()
+        if self.task in (*_SUPERVISED, "vqa"):
+            self._add_targets("" if stated_label else "guess")
+
+    @cached_property
+    def is_english(self) -> bool:
+        return self._columns.is_english(as_list(self._text))
+
+    @property
+    def has_short_texts(self) -> bool:
+        """Tells whether nearly all fit the 64 tokens of SigLIP."""
+        rows, columns = self._columns.rows, as_list(self._text)
+        lengths = sorted(sum(words_in(as_text(row.get(column))) for column in columns) for row in rows)
+        return lengths[int(0.9 * len(lengths))] <= _WORDS_OF_A_SHORT_TEXT
+
+    @property
+    def has_table(self) -> bool:
+        return any(field.settings.get("type", name) in _TABLE_FIELDS for name, field in self.fields.items())
+
+    def has_rare_second_class(self) -> bool:
+        """Tells whether there are two classes, and the one that F1 is about is rare."""
+        counts = Counter(map(comparable, self._columns.values(self._targets[0])))
+        is_binary = self.task == "classify" and len(self._targets) == 1 and len(counts) == 2
+        return is_binary and counts[in_order(counts)[1]] < _RARE * counts.total()
+
+    def _add_targets(self, comment: str) -> None:
+        name = {"classify": "label", "regress": "target", "vqa": "answers"}[self.task]
+        if self.task == "regress" or len(self._targets) == 1:
+            self.fields[name] = GuessedField({"column": _one_or_more(self._targets)}, comment)
+            return
+        for at, column in enumerate(self._targets, 1):
+            is_plain = re.fullmatch(r"[A-Za-z]\w*", column) and column not in self.fields
+            self.fields[column if is_plain else f"{name}_{at}"] = GuessedField({"type": name, "column": column}, "")
+
+    def _add_table(self) -> None:
+        table = self._table
+        leaks = [
+            leak
+            for target in self._targets
+            for leak in find_leaks(self._columns, table, target, self.task == "regress")
+        ]
+        others = set(table.having(*_TABLE_FIELDS)) - {leak.column for leak in leaks}
+        for column, is_a_copy in dict(leaks).items():
+            is_left_out = is_a_copy and bool(others or self.inputs)
+            message = f"column {quote(column)} gives the target away: it tells it alone, in nearly every row."
+            fix = "if it is not known at the time of a prediction, take it out of data.fields."
+            if is_left_out:
+                table.kinds[column] = "leak"
+                fix = "it is left out. If it is known at the time of a prediction, add it to data.fields."
+            warn("column-leaks", message, fix, Place(self._columns.source.name))
+        for kind in ("number", "category"):
+            if found := table.having(kind):
+                self.fields[kind] = GuessedField({"column": _one_or_more(found)}, "guess")
+        by_format: dict[str | None, list[str]] = {}
+        for column in table.having("date"):
+            by_format.setdefault(table.date_formats[column], []).append(column)
+        for at, (written, found) in enumerate(by_format.items(), 1):
+            settings = {"column": _one_or_more(found)} | ({"format": written} if written else {})
+            name, stated_type = ("date", {}) if at == 1 else (f"date_{at}", {"type": "date"})
+            self.fields[name] = GuessedField(stated_type | settings, "guess")
+
+    def groups_like(self, test: Columns) -> list[str]:
+        """Returns the columns to group val by, if most rows of test are new questions on pictures of train."""
+        if not (self.media and self._text and self.media.example and self.task in (*_SUPERVISED, "vqa")):
+            return []
+        if path_for_split(test, "test", self.media):  # Its pictures have a folder of their own.
+            return []
+        columns = self.media.columns
+
+        def name(row: Record) -> str:
+            return str([row.get(column) for column in columns])
+
+        trained = {name(row) for _, row in islice(self._columns.source.readable(), _ROWS_COMPARED)}
+        is_shared = 2 * sum(name(row) in trained for row in test.rows) > len(test.rows)
+        return [*columns, *as_list(self._text)] if is_shared else []
+
+    def why_left_out(self, column: str) -> str:
+        return _REASONS.get(self._table.kinds.get(column, ""), "") if self.task in _SUPERVISED else ""
 
     @property
     def inputs(self) -> list[str]:
@@ -83,7 +190,7 @@ class Guess:
         for field in self.fields.values():
             if not field.is_left_out:
                 for key in ("path", "images", "prompt_template"):
-                    read.update(Template(field.settings.get(key, "")).columns)
+                    read.update(name for text in as_list(field.settings.get(key)) for name in Template(text).columns)
                 for key in ("column", "start", "end", "response", "images"):
                     read.update(as_list(field.settings.get(key)))
         return [column for column in self._columns.names if column not in read]
@@ -110,7 +217,8 @@ class Guess:
     def _require_something_to_learn(self, target: str | None) -> None:
         columns, text = self._columns, self._text
         needs: dict[str, list[object]] = {
-            "classify": [self._label, self.media or text],
+            "classify": [self._label, self.media or text or self._table.having(*_TABLE_FIELDS)],
+            "regress": [self._label, self.media or text or self._table.having(*_TABLE_FIELDS)],
             "vqa": [text, target],
             "contrastive": [self.media, text],
             "mlm": [text],
@@ -142,16 +250,40 @@ class Guess:
     def _add_media(self, media: FoundMedia) -> None:
         settings = media.settings | self._segment
         comment = "guess" if media.example else "guess: say where the files are, as in path: 'images/{id}.jpg'"
+        if self.task in _SUPERVISED and media.kind == "image":
+            settings = self._for_pictures(settings)
         self.fields[media.kind] = GuessedField(settings | _MEDIA_SETTINGS.get(media.kind, {}), comment)
         if media.kind == "video" and self.task != "contrastive" and has_sound(media):
             self.fields["audio"] = GuessedField(media.settings | {"mels": 64}, "the clips have sound")
+
+    def _for_pictures(self, first: dict[str, Any]) -> dict[str, Any]:
+        settings, columns = first, self._columns
+        if len(self.pictures) > 1:
+            are_columns = all("column" in found.settings for found in self.pictures)
+            each = [found.settings["column"] if are_columns else found.template for found in self.pictures]
+            settings = {"column" if are_columns else "path": each}
+        has_more = len(self.pictures) > 1 or self._text or self._table.having(*_TABLE_FIELDS)
+        has_blanks = any(columns.has_blanks(found.columns) for found in self.pictures)
+        if has_more and (has_blanks or any(lacks_files(columns, found) for found in self.pictures)):
+            message = "has rows without their picture. They are learned from, with a grey picture in its place."
+            fix = "if every row should have one, remove the field's `allow_empty`, and `sennit check` lists them."
+            (note if has_blanks else warn)("image-absent", message, fix, Place(columns.source.name))
+            return settings | {"allow_empty": True}
+        return settings
 
     def _add_text(self, text: str | list[str]) -> None:
         if self.media and self._label and isinstance(text, str) and self._columns.gives_away(text, self._label):
             comment = "left out, since it always holds the label"
             self.fields["text"] = GuessedField({"column": text}, comment, is_left_out=True)
         else:
-            self.fields["text"] = GuessedField({"column": text, "max_length": 256}, "guess")
+            has_more = self.media or isinstance(text, list) or self._table.having(*_TABLE_FIELDS)
+            allows_empty = self.task in _SUPERVISED and has_more and self._columns.has_blanks(as_list(text))
+            settings = {"column": text, "max_length": 256} | ({"allow_empty": True} if allows_empty else {})
+            self.fields["text"] = GuessedField(settings, "guess")
+
+
+def _one_or_more(columns: list[str]) -> str | list[str]:
+    return columns[0] if len(columns) == 1 else columns
 
 
 def _require_class_folders(source: FolderSource) -> None:

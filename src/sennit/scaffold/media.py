@@ -7,6 +7,7 @@ from enum import IntEnum
 from itertools import islice
 from pathlib import Path
 
+from sennit.config.settings import is_url
 from sennit.data.cells import as_items
 from sennit.data.columns import Template, as_text
 from sennit.data.io.embedded import embedded_kind
@@ -68,6 +69,31 @@ def find_media(columns: Columns) -> FoundMedia | None:
     if not file_columns:
         return None
     return FoundMedia(_kind_of_file(columns.first_value(file_columns[0])), {"column": file_columns[0]}, None)
+
+
+def more_pictures(columns: Columns, first: FoundMedia) -> list[FoundMedia]:
+    """Returns the other columns that name a picture for each row."""
+    found = []
+    for column in columns.names if first.kind == "image" and first.example else ():
+        if column not in first.columns and _kind_of_file(columns.first_value(column)) == "image":
+            tried = (
+                _in_folder(columns, folder, f"{{{column}}}") for folder in (first.folder, *_folders(columns, "train"))
+            )
+            found += list(islice(filter(None, tried), 1))
+    return found
+
+
+def lacks_files(columns: Columns, media: FoundMedia) -> bool:
+    """Tells whether more of the sampled rows name a local file that is not there than a run would leave out."""
+    if not (media.example and media.example.location) or media.example.size or is_url(media.example.location):
+        return False
+    template, missing = Template(media.template), 0
+    for number, row in zip(columns.row_numbers, columns.rows, strict=True):
+        try:
+            Media.of(template.fill(row), columns.source.folder(number)).resolved()
+        except BadSample:
+            missing += 1
+    return missing > max(1, 0.01 * len(columns.rows))
 
 
 def path_for_split(columns: Columns, split: str, in_training: FoundMedia) -> str | None:
@@ -187,11 +213,13 @@ def _suffixes(columns: Columns, folder: str) -> list[str]:
 def _in_folder(columns: Columns, folder: str, file_name: str) -> FoundMedia | None:
     """Tries a template on some rows. Most must find a file, and an id must not find the same one for all."""
     template, files = Template(folder + file_name), []
-    for number, row in islice(zip(columns.row_numbers, columns.rows, strict=True), _PROBED):
+    rows = zip(columns.row_numbers, columns.rows, strict=True)
+    probed = list(islice(((at, row) for at, row in rows if row.get(template.columns[0]) not in (None, "")), _PROBED))
+    for number, row in probed:
         with suppress(BadSample):
             files.append(Media(Media.of(template.fill(row), columns.source.folder(number)).resolved()))
     has_suffix = not file_name.endswith("}")
-    if 2 * len(files) <= min(_PROBED, len(columns.rows)):
+    if 2 * len(files) <= len(probed):
         return None
     # The first rows may all be segments or captions of one file, so the column decides.
     if has_suffix and len(columns.rows) > 1 and len(set(map(as_text, columns.values(template.columns[0])))) < 2:

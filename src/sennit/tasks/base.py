@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import torch
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
@@ -17,6 +17,7 @@ from sennit.batch import Batch
 from sennit.config.settings import ComponentSettings, as_list, component, invalid
 from sennit.data.fields.base import Field
 from sennit.data.sources.base import Source
+from sennit.ensemble.problem import TargetKind
 from sennit.errors import ConfigError, Finding, SennitError, listing, quote
 from sennit.metrics.base import Measurement, Metric, Rows, build_metric
 from sennit.metrics.rows import EvaluationRow
@@ -55,6 +56,18 @@ class Baseline:
     """Whether the model did better than the majority, by this metric or by another that suits the target."""
     fix: str = ""
     """Where the task knows a likelier cause than too little learning."""
+
+
+class HeadTargets(NamedTuple):
+    """Holds what one head should give for a batch, for models that are fitted without the task's loss."""
+
+    kind: TargetKind
+    values: torch.Tensor
+    """[rows, outputs]"""
+    known: torch.Tensor
+    """[rows, outputs]: false where a row has no target."""
+    class_weights: torch.Tensor | None = None
+    """[outputs]: how much more each class, or each label's yes, counts than it would by its rows."""
 
 
 @dataclass
@@ -122,6 +135,8 @@ class Task:
     """The outputs that the model must give, by name."""
     monitor = "loss"
     """The metric that picks the best model."""
+    main_metric = ""
+    """The metric that `compare` and a search go by, if that is another."""
     weights: Mapping[str, float] = {}
     """The weights of the loss terms. It is 1 for those not listed."""
     scores_rows_alone = True
@@ -130,6 +145,8 @@ class Task:
     """Whether the other samples of a step are what each sample is told apart from."""
     uses_dropout = True
     """False keeps the backbone in evaluation mode while it trains."""
+    decisions: Mapping[str, Any] = {}
+    """What `decide` returned. It is saved with the model."""
 
     def __init__(self, settings: Settings, fields: Mapping[str, Field]) -> None:
         self.settings, self.fields = settings, fields
@@ -198,6 +215,22 @@ class Task:
         awaited = self.answer_scoring.measurements([]) if self.answer_scoring else {}  # They have no values yet.
         metrics |= {name: metric for name, metric in self.added_metrics.items() if name not in awaited}
         return {name: Measurement.of(name, metric, rows) for name, metric in metrics.items()} | awaited
+
+    def head_targets(self, batch: Batch) -> dict[str, HeadTargets]:
+        """Returns the targets by head. A task that has them can have an ensemble, and be audited."""
+        return {}
+
+    @property
+    def decided_on_val(self) -> list[str]:
+        """Names the settings that ask for something to be learned from val after training, such as a threshold."""
+        return []
+
+    def decide(self, rows: Rows) -> dict[str, Any]:
+        """Returns what those settings ask for as JSON, from the best model's rows of val."""
+        return {}
+
+    def review_decisions(self) -> None:
+        """Refuses the settings of a trained model that ask for other `decisions` than it has."""
 
     def may_measure(self, name: str) -> bool:
         """Says whether a metric that a few rows do not give could appear on a whole split."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,21 +10,24 @@ import pydantic
 import torch
 import torch.nn.functional as F
 
-from sennit.batch import IGNORE, Batch
+from sennit.batch import IGNORE, Batch, to_device
 from sennit.data.fields.base import Field
 from sennit.data.fields.targets.label import LabelField
+from sennit.ensemble.problem import TargetKind
 from sennit.errors import ConfigError, SennitError, quote, warn
 from sennit.metrics.base import MeanOverTargets, Measurement, Metric, Rows
-from sennit.metrics.classes import F1, Accuracy, Auroc, MacroF1, Tally, majority
+from sennit.metrics.classes import F1, Accuracy, Auroc, CalibrationError, MacroF1, Precision, Recall, Tally, majority
 from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads import Logits
-from sennit.tasks.base import Baseline, Outputs, Task
-from sennit.tasks.losses import Loss, LossChoice, build_loss
+from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
+from sennit.tasks.class_weights import ClassWeights, class_weights, weighted_loss
+from sennit.tasks.decisions import EVEN_ODDS, Calibration, Threshold, choose_thresholds
+from sennit.tasks.losses import FocalLoss, Loss, LossChoice, SigmoidFocalLoss, build_loss
 
-_EVEN_ODDS = 0.5
 _MOST_PROBABILITIES_LISTED = 100
 _MOST_LABELS_SHOWN = 20
+_MOST_SCORES_DECIDED_ON = 10_000_000
 _RANKS_WELL = 0.75
 """An AUROC at which a model has learned something, whatever its accuracy."""
 
@@ -33,8 +36,15 @@ class Classify(Task):
     class Settings(Task.Settings):
         label_smoothing: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
         """The share of each target that is spread over all labels."""
-        threshold: Annotated[float, pydantic.Field(gt=0, lt=1)] = _EVEN_ODDS
-        """The probability from which a multi-label head says yes, and one of two classes says the second."""
+        threshold: Threshold = EVEN_ODDS
+        """The probability from which a multi-label head says yes, and one of two classes says the second.
+
+        `f1`, `{precision: 0.9}` or `{recall: 0.9}` has one chosen on val, for each label.
+        """
+        calibrate: bool = False
+        """Rescale the probabilities on val, so that of the rows given 0.8 about 80% are right."""
+        class_weights: ClassWeights = None
+        """How much the rows of each class count: `balanced`, or by label as in `{spam: 5}`."""
         loss: LossChoice | None = None
         """A registered Loss. Unless stated it is `softmax`, or `bce` for a label with `multi: true`."""
 
@@ -55,6 +65,7 @@ class Classify(Task):
                 raise ConfigError("config-value", *_threshold_problem(settings))
             warn("setting-unused", *_threshold_problem(settings))  # A subclass may have a use of its own for it.
         self.loss_of = {name: _loss_for(field, settings) for name, field in self.labels.items()}
+        self._class_weights = class_weights(settings.class_weights, self.labels)
         self.heads = {
             name: Logits(len(field.names), tuple(field.names), independent=field.is_multi_label)
             for name, field in self.labels.items()
@@ -70,10 +81,20 @@ class Classify(Task):
         if cls is not Classify or not _ignores_threshold(settings, fields):
             return settings
         warn("setting-unused", *_threshold_problem(settings))
-        return settings.changed(threshold=_EVEN_ODDS)
+        return settings.changed(threshold=EVEN_ODDS)
 
     def _logits(self, output: Outputs) -> list[tuple[LabelField, torch.Tensor]]:
         return [(field, output[name].float()) for name, field in self.labels.items()]
+
+    def head_targets(self, batch: Batch) -> dict[str, HeadTargets]:
+        found = {}
+        for name, field in self.labels.items():
+            labels = batch[field.key("labels")]
+            values = labels.float() if field.settings.multi else _one_hot(labels, len(field.names))
+            known = (labels != IGNORE).reshape(len(labels), -1).expand_as(values)
+            kind: TargetKind = "labels" if self.loss_of[name].activation == "sigmoid" else "choice"
+            found[name] = HeadTargets(kind, values, known, self._class_weights.get(name))
+        return found
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {name: int((batch.host(field.key("labels")) != IGNORE).sum()) for name, field in self.labels.items()}
@@ -82,14 +103,15 @@ class Classify(Task):
         sums, smoothing = {}, self.settings.label_smoothing
         for field, logits in self._logits(output):
             loss, labels = self.loss_of[field.name], batch[field.key("labels")]
-            if field.settings.multi:
-                targets = labels.float()
-            else:
-                targets = torch.zeros_like(logits).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
+            targets = truths = labels.float() if field.settings.multi else _one_hot(labels, len(field.names))
             if smoothing:
                 outcomes = 2 if loss.activation == "sigmoid" else len(field.names)
                 targets = targets * (1 - smoothing) + smoothing / outcomes
-            values = loss(logits, targets)
+            if field.name in self._class_weights and batch.samples[0].training:
+                weights = to_device(self._class_weights[field.name], logits.device)
+                values = weighted_loss(loss, logits, targets, truths * weights, field.is_multi_label)
+            else:
+                values = loss(logits, targets)
             sums[field.name] = (values if field.settings.multi else values.masked_fill(labels == IGNORE, 0)).sum()
         return sums
 
@@ -110,11 +132,56 @@ class Classify(Task):
         for field, logits in self._logits(output):
             logits = logits.cpu().double()  # In fp32, confident rows would tie at 1, and AUROC would drop.
             if field.settings.multi:
-                yield field, logits.sigmoid().numpy()
+                probabilities = logits.sigmoid().numpy()
             elif self.loss_of[field.name].activation == "sigmoid":
-                yield field, F.logsigmoid(logits).softmax(1).numpy()  # The sigmoids, scaled to add up to 1.
+                probabilities = F.logsigmoid(logits).softmax(1).numpy()  # The sigmoids, scaled to add up to 1.
             else:
-                yield field, logits.softmax(1).numpy()
+                probabilities = logits.softmax(1).numpy()
+            if self.settings.calibrate and (stored := self.decisions.get("calibrations", {}).get(field.name)):
+                probabilities = Calibration(**stored).apply(probabilities, field.is_multi_label)
+            yield field, probabilities
+
+    def _threshold(self, field: LabelField) -> float | np.ndarray:
+        """Until one has been chosen on val, a rule stands for even odds."""
+        if isinstance(self.settings.threshold, float):
+            return self.settings.threshold
+        chosen = self.decisions.get("thresholds", {}).get(field.name)
+        return np.array([EVEN_ODDS] if chosen is None else list(chosen.values())).squeeze()
+
+    @property
+    def decided_on_val(self) -> list[str]:
+        return ["calibrate"] * self.settings.calibrate + ["threshold"] * (
+            not isinstance(self.settings.threshold, float)
+        )
+
+    def decide(self, rows: Rows) -> dict[str, Any]:
+        calibrations, thresholds = {}, {}
+        for name, field in self.labels.items():
+            parts = [row.part(name) for row in rows if field.settings.multi or not row.part(name).has_unknown_label]
+            parts = parts[:: len(parts) * len(field.names) // _MOST_SCORES_DECIDED_ON + 1]
+            if not parts:
+                continue
+            scores, targets = np.array([row.output for row in parts]), np.array([row.target for row in parts])
+            if self.settings.calibrate:
+                calibration = Calibration.of(scores, targets, field.is_multi_label)
+                calibrations[name], scores = asdict(calibration), calibration.apply(scores, field.is_multi_label)
+            if "threshold" in self.decided_on_val and _has_threshold(field):
+                thresholds[name] = choose_thresholds(field, scores, targets, self.settings.threshold)
+        return {"calibrations": calibrations, "thresholds": thresholds, "settings": self._deciding_settings()}
+
+    def _deciding_settings(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json", include={"calibrate", "threshold"})
+
+    def export_limits(self) -> list[str]:
+        return [f"transformers does not apply what task.{key} learned on val" for key in self.decided_on_val]
+
+    def review_decisions(self) -> None:
+        before, now = self.decisions.get("settings", {}), self._deciding_settings()
+        needed = ["calibrate", "threshold"] if "threshold" in self.decided_on_val else self.decided_on_val
+        for key in needed:
+            if before.get(key, False) != now[key]:
+                message = f"task.{key} is learned on val when training ends, and this model was trained without that."
+                raise ConfigError("config-value", message, "train with it, or give task.threshold a number.")
 
     def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         """With several label fields, each has a row in `parts`, and the report shows the first."""
@@ -136,12 +203,12 @@ class Classify(Task):
     def _field_rows(self, field: LabelField, all_probabilities: np.ndarray, batch: Batch) -> list[EvaluationRow]:
         labels = batch.host(field.key("labels"))
         targets = labels.numpy() if field.settings.multi else labels.tolist()
-        rows = []
+        rows, threshold = [], self._threshold(field)
         for sample, probabilities, target in zip(batch.samples, all_probabilities, targets, strict=True):
             given = field.variant_for(sample).values(sample)
             numbers = [field.number(value) for value in given]
             expected = [value if n == IGNORE else field.names[n] for value, n in zip(given, numbers, strict=True)]
-            prediction = _decide(field, probabilities, self.settings.threshold)
+            prediction = _decide(field, probabilities, threshold)
             classes = _classes(prediction)
             row = EvaluationRow(
                 output=probabilities,
@@ -164,7 +231,7 @@ class Classify(Task):
         by_field = {}
         for field in self.labels.values():
             parts = [row.part(field.name) for row in rows]
-            for name, metric in (_usual_metrics(field) | self.added_metrics).items():
+            for name, metric in (_usual_metrics(field, self.settings) | self.added_metrics).items():
                 by_field[self._prefix(field) + name] = Measurement.of(name, metric, parts)
         if len(self.labels) == 1:
             return by_field
@@ -186,8 +253,8 @@ class Classify(Task):
         answer, best = majority(rows)
         tally = Tally(rows)
         is_beaten = _beats(tally, best)
-        if not is_beaten and self.settings.threshold != _EVEN_ODDS:  # It may trade accuracy for recall.
-            at_even_odds = (replace(row, prediction=_decide(field, row.output, _EVEN_ODDS)) for row in rows)
+        if not is_beaten and self.settings.threshold != EVEN_ODDS:  # It may trade accuracy for recall.
+            at_even_odds = (replace(row, prediction=_decide(field, row.output, EVEN_ODDS)) for row in rows)
             is_beaten = _beats(Tally(at_even_odds), best)
         first = _classes(rows[0].prediction)
         only = _named(field, first) if all(_classes(row.prediction) == first for row in rows) else None
@@ -201,10 +268,10 @@ class Classify(Task):
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         results: list[dict[str, Any]] = [{} for _ in batch.samples]
         for field, all_probabilities in self._probabilities(model(batch)):
-            prefix = self._prefix(field)
+            prefix, threshold = self._prefix(field), self._threshold(field)
             are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", name) for name in field.names)
             for result, probabilities in zip(results, all_probabilities, strict=True):
-                classes = _classes(_decide(field, probabilities, self.settings.threshold))
+                classes = _classes(_decide(field, probabilities, threshold))
                 labels = [int(field.names[n]) if are_numbers else field.names[n] for n in classes]
                 if len(probabilities) == 2 and not field.settings.multi:
                     result[f"{prefix}proba"] = float(probabilities[1])
@@ -216,25 +283,36 @@ class Classify(Task):
 
 def _loss_for(field: LabelField, settings: Classify.Settings) -> Loss:
     loss = build_loss(settings.loss or ("bce" if field.settings.multi else "softmax"))
+    if field.settings.multi and type(loss) is FocalLoss:
+        loss = SigmoidFocalLoss(loss.settings)
     if field.settings.multi and loss.activation != "sigmoid":
         message = f'the loss {loss.settings.type} chooses one class, and a row of "{field.name}" may have many labels.'
         raise ConfigError("loss-unfit", message, 'remove task.loss, or name a loss whose activation is "sigmoid".')
     return loss
 
 
-def _usual_metrics(field: LabelField) -> dict[str, Metric]:
+def _usual_metrics(field: LabelField, settings: Classify.Settings) -> dict[str, Metric]:
+    metrics: dict[str, Metric]
     if field.settings.multi:
-        return {"accuracy": Accuracy(), "f1": F1(), "macro_f1": MacroF1(), "auroc": Auroc()}
-    if len(field.names) == 2:
-        return {"accuracy": Accuracy(), "macro_f1": MacroF1(), "f1": F1(), "auroc": Auroc()}
-    return {"accuracy": Accuracy(), "macro_f1": MacroF1(), "auroc": Auroc()}
+        metrics = {"accuracy": Accuracy(), "f1": F1(), "macro_f1": MacroF1(), "auroc": Auroc()}
+    elif len(field.names) == 2:
+        metrics = {"accuracy": Accuracy(), "macro_f1": MacroF1(), "f1": F1(), "auroc": Auroc()}
+    else:
+        metrics = {"accuracy": Accuracy(), "macro_f1": MacroF1(), "auroc": Auroc()}
+    if _has_threshold(field) and not isinstance(settings.threshold, float):
+        metrics |= {"precision": Precision(), "recall": Recall()}
+    return metrics | ({"calibration_error": CalibrationError()} if settings.calibrate else {})
 
 
-def _decide(field: LabelField, probabilities: np.ndarray, threshold: float) -> int | np.ndarray:
+def _one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    return labels.new_zeros(len(labels), classes, dtype=torch.float32).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
+
+
+def _decide(field: LabelField, probabilities: np.ndarray, threshold: float | np.ndarray) -> int | np.ndarray:
     """Returns a class, or a boolean for each label. Of two classes, a tie at even odds goes to the first."""
     if field.settings.multi:
         return probabilities >= threshold
-    if len(probabilities) == 2 and threshold != _EVEN_ODDS:
+    if len(probabilities) == 2 and threshold != EVEN_ODDS:
         return int(probabilities[1] >= threshold)
     return int(probabilities.argmax())
 
@@ -254,11 +332,12 @@ def _has_threshold(field: LabelField) -> bool:
 
 def _ignores_threshold(settings: Classify.Settings, fields: Mapping[str, Field]) -> bool:
     labels = [field for field in fields.values() if isinstance(field, LabelField)]
-    return settings.threshold != _EVEN_ODDS and not any(map(_has_threshold, labels))
+    return settings.threshold != EVEN_ODDS and not any(map(_has_threshold, labels))
 
 
 def _threshold_problem(settings: Classify.Settings) -> tuple[str, str]:
-    message = f"task.threshold is {settings.threshold:g}, but among more than two classes the likeliest is chosen."
+    stated = quote(settings.model_dump(mode="json", exclude_none=True)["threshold"])
+    message = f"task.threshold is {stated}, but among more than two classes the likeliest is chosen."
     return message, "remove it. It is for two classes, and for labels with `multi: true`."
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from sennit import registry
 from sennit.config.settings import ComponentSettings, component
@@ -61,6 +61,32 @@ class SigmoidLoss(Loss):
 
     def untrained(self, classes: int) -> float:
         return classes * math.log(2)
+
+
+class FocalLoss(Loss):
+    """Gives the cross-entropy, lessened for the rows that the model already gets right (Lin et al. 2017)."""
+
+    class Settings(ComponentSettings):
+        gamma: Annotated[float, Field(ge=0)] = 2.0
+        """The loss is multiplied by (1 - p) to this power, where p is the probability of the truth."""
+
+    settings: Settings
+
+    def _focal(self, log_probabilities: torch.Tensor) -> torch.Tensor:
+        # A power under 1 has no finite gradient at 0.
+        return -((1 - log_probabilities.exp()).clamp(min=1e-12) ** self.settings.gamma) * log_probabilities
+
+    def compute(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return (targets * self._focal(logits.log_softmax(1))).sum(1)
+
+
+class SigmoidFocalLoss(FocalLoss):
+    """Gives the sum of the focal losses of a decision for each class."""
+
+    activation = "sigmoid"
+
+    def compute(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return (targets * self._focal(F.logsigmoid(logits)) + (1 - targets) * self._focal(F.logsigmoid(-logits))).sum(1)
 
 
 def _name_or_settings(value: object) -> str | ComponentSettings:

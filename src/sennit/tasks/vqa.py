@@ -23,7 +23,7 @@ from sennit.metrics.base import Measurement, Rows
 from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads import Logits
-from sennit.tasks.base import Baseline, Outputs, Task
+from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
 from sennit.tasks.losses import LossChoice, build_loss
 
 _MOST_TYPES = 20
@@ -74,6 +74,15 @@ class Vqa(Task):
             # A row with no known answer stays all zero.
             targets = targets.lerp(targets.mean(1, keepdim=True), self.settings.label_smoothing)
         return {"loss": self.loss(output[self.answers.name].float(), targets).sum()}
+
+    def head_targets(self, batch: Batch) -> dict[str, HeadTargets]:
+        scores = batch[self.answers.key("labels")]
+        totals = scores.sum(1, keepdim=True)
+        if self.uses_sigmoid:
+            return {self.answers.name: HeadTargets("labels", scores, torch.ones_like(scores, dtype=torch.bool))}
+        return {
+            self.answers.name: HeadTargets("choice", scores / totals.clamp(min=1e-6), (totals > 0).expand_as(scores))
+        }
 
     @property
     def uses_sigmoid(self) -> bool:

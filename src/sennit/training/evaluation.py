@@ -1,5 +1,6 @@
 """Metrics over a whole split. Each row counts once, on any number of ranks."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -90,6 +91,13 @@ def require_fitting_metrics(engine: Engine, task: Task, prefetcher: Prefetcher, 
     if rows:
         with suppress(ValueError):  # Libraries raise it for too few rows or classes, which the whole split may have.
             _measure(task, rows, _mean_losses(parts))
+
+
+def seconds_per_row(engine: Engine, task: Task, prefetcher: Prefetcher, micro_batch_size: int | None) -> float:
+    """Times a split's first steps, to tell how long all of it will take. All ranks must call it."""
+    started = time.monotonic()
+    rows, _ = _run_model(engine, task, prefetcher, micro_batch_size, most_steps=2)
+    return (time.monotonic() - started) / max(1, len(rows))
 
 
 def metric_names(engine: Engine, task: Task, batches: list[Batch]) -> list[str]:

@@ -11,13 +11,13 @@ from sennit.files import PARTIAL, scratch_target
 
 SUMMARY, CONFIG, MICRO_BATCH = "summary.json", "config.yaml", ".micro_batch_size"
 MODEL_ABOUT, CHECKPOINT_STATE = "model.json", "state.json"
-REFERENCE = "reference.safetensors"
+REFERENCE, FITTED = "reference.safetensors", "fitted.safetensors"
 RECORDS = ("metrics.jsonl", "skipped.jsonl", "report.html", CONFIG)
 RUN_FILES = ("checkpoints", "model", "tensorboard", REFERENCE, *RECORDS)
 """With the summary, the names that a run takes in its folder."""
 
 _FROZEN = "frozen.safetensors"
-_MODEL_FILES = ("model.safetensors", _FROZEN, "parts.json", MODEL_ABOUT)
+_MODEL_FILES = ("model.safetensors", _FROZEN, FITTED, "parts.json", MODEL_ABOUT)
 _FIELD_FILES = (
     "*tokenizer.json",
     "*tokenizer_config.json",

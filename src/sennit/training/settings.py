@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from sennit.config.settings import Settings, SizeOrAuto, as_list, component, invalid_at
+from sennit.training.deadline import Duration
 
 Positive = Annotated[int, Field(ge=1)]
 Callbacks = Annotated[
@@ -44,6 +45,8 @@ class TrainerSettings(Settings):
     """The validation metric that picks the best model. The task's main one unless stated."""
     patience: Positive | None = None
     """Stop after this many evaluations without a better model."""
+    time_limit: Duration | None = None
+    """Seconds, or a time such as "10m". Training stops early enough to end by then, with its best model."""
     nproc: Positive = 1
     """Processes on this machine, one for each GPU."""
     strategy: Literal["ddp", "fsdp"] = "ddp"

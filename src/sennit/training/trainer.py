@@ -18,15 +18,16 @@ from sennit.tasks import Task
 from sennit.training import nonfinite
 from sennit.training.callbacks import Callback
 from sennit.training.checkpoints import Checkpoints
+from sennit.training.deadline import Deadline
 from sennit.training.engine import Engine
-from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, with_fillers
+from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, seconds_per_row, with_fillers
 from sennit.training.meter import Meter, metrics_line, speed_text
 from sennit.training.optimizer import ScheduleSettings
 from sennit.training.run_folder import RunFolder
 from sennit.training.settings import TrainerSettings
 from sennit.training.signals import stop_requests
 
-_SECONDS_BETWEEN_SAVES = 900
+_SECONDS_BETWEEN_SAVES, _SECONDS_TO_REPORT = 900, 2
 _FIRST_LOSS_SCALE, _STEPS_BEFORE_SCALING_UP = 2.0**16, 2000
 _STARVED_SHARE, _STARVED_AFTER_SECONDS = 0.5, 20
 
@@ -59,6 +60,7 @@ class Trainer:
     folder: RunFolder
     save_model: Callable[[int], None]
     callbacks: Sequence[Callback] = ()
+    deadline: Deadline = field(default_factory=Deadline)
 
     def __post_init__(self) -> None:
         self.ranks, self.meter = self.engine.ranks, Meter()
@@ -71,12 +73,15 @@ class Trainer:
         limits = [self.settings.micro_batch_size, self.ranks.on_first(lambda: self.folder.micro_batch_limit)]
         self.micro_batch_size = min((size for size in limits if isinstance(size, int)), default=None)
         self.best: Evaluation | None = None
+        self.is_out_of_time, self._seconds_per_row, self._seconds_to_save = False, 0.0, 1.0
         self._saved_at, self._has_warned_of_waiting = time.monotonic(), False
 
     def fit(self) -> None:
         state, settings = self.state, self.settings
         self.ranks.on_first(lambda: self.folder.rewind(state.step, self.ledgers))
         self._try_added_metrics()
+        if self.deadline.is_set and (scored := self.prefetchers.get("val", self.prefetchers.get("test"))):
+            self._seconds_per_row = seconds_per_row(self.engine, self.task, scored, self.micro_batch_size)
         self.engine.model.train()
         with (
             stop_requests() as stop_requested,
@@ -88,11 +93,12 @@ class Trainer:
                 state.unlogged.append(row)
                 self._notify("on_step", state.step)
                 is_overdue = not settings.save_every and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-                signals = [stop_requested.is_set(), is_overdue, len(step.skipped)]
-                must_stop, must_save, bad_rows = self.ranks.add(signals)
+                signals = [stop_requested.is_set(), is_overdue, len(step.skipped), self._is_time_short()]
+                must_stop, must_save, bad_rows, is_time_short = self.ranks.add(signals)
                 if bad_rows:
                     self._account_for(step)
-                is_last = state.step == self.total_steps
+                self.is_out_of_time = bool(is_time_short) and state.step < self.total_steps
+                is_last = state.step == self.total_steps or self.is_out_of_time
                 if is_last or state.step % settings.log_every == 0:
                     self._log(progress)
                 progress.advance(note=f"loss {row['loss']:.4f}  {speed_text(step.size / self.meter.last_seconds)}")
@@ -117,7 +123,21 @@ class Trainer:
     @property
     def is_done(self) -> bool:
         patience = self.settings.patience
-        return self.state.step >= self.total_steps or bool(patience and self.state.evaluations_since_best >= patience)
+        has_stalled = bool(patience and self.state.evaluations_since_best >= patience)
+        return self.state.step >= self.total_steps or has_stalled or self.is_out_of_time
+
+    def _seconds_to_score(self, split: str) -> float:
+        return self._seconds_per_row * len(self.prefetchers[split].samples) if split in self.prefetchers else 0.0
+
+    def seconds_to_conclude(self) -> float:
+        """Estimates the time for scoring the best model, and for the report."""
+        passes = 1 + bool(self.task.decided_on_val)
+        return passes * self._seconds_to_score("val") + self._seconds_to_score("test") + _SECONDS_TO_REPORT
+
+    def _is_time_short(self) -> bool:
+        """Says whether one more step, and an evaluation that it may bring, would leave too little to end with."""
+        to_stop = self._seconds_to_score("val") + 2 * self._seconds_to_save
+        return self.deadline.left() < self.meter.last_seconds + 2 * to_stop + self.seconds_to_conclude()
 
     def _steps(self) -> Generator[tuple[Step, dict[str, float]]]:
         """Makes each update, with smaller micro-batches if memory runs out."""
@@ -230,7 +250,9 @@ class Trainer:
     def _evaluate(self) -> None:
         state = self.state
         if "val" in self.prefetchers:
+            started = time.monotonic()
             result = self.evaluate("val")
+            self._seconds_per_row = (time.monotonic() - started) / len(result.rows)
             self._record("val", result.metrics)
             if self.settings.monitor in result.measurements.keys() - result.metrics.keys():
                 message = f'trainer.monitor is "{self.settings.monitor}", which has no value on val. The loss decides.'
@@ -263,9 +285,11 @@ class Trainer:
 
     def _save(self) -> None:
         self.optimizer.zero_grad()
+        started = time.monotonic()
         path = self.checkpoints.save(asdict(self.state))
         self.ranks.on_first(lambda: self.folder.update(step=self.state.step, best_step=self.state.best_step))
         self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - started
         self._notify("on_checkpoint", self.state.step, path)
 
     def _notify(self, event: str, *arguments: object) -> None:

@@ -14,15 +14,16 @@ from typing import Literal
 
 from sennit.hashing import digest
 
-Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "reference", "sheet"]
+Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "reference", "ensemble", "sheet"]
 
 VERSIONS: dict[Kind, int] = {
     "index": 1,  # A source's parsed rows, with the findings of its parser.
-    "survey": 4,  # What is worked out from all rows: labels, lengths, views, held-out shares and checks.
+    "survey": 5,  # What is worked out from all rows: labels, lengths, views, held-out shares and checks.
     "tokenizer": 1,  # A tokenizer's files, with its repairs.
     "pixels": 1,  # Decoded and resized images.
     "features": 1,  # A frozen encoder's outputs, which also depend on how its field loads a row.
     "reference": 1,  # The scores of rows under the model that a run started from.
+    "ensemble": 1,  # The members of an ensemble, fitted to one matrix of inputs.
     "sheet": 1,  # The pictures that `show` draws.
 }
 KINDS = tuple(VERSIONS)

@@ -16,7 +16,7 @@ from sennit.hashing import code_digest, digest
 Encode = Callable[[Batch], Sequence[np.ndarray]]
 """A batch of one field -> an array for each row: [width], or [tokens, width]."""
 
-_WHERE_FROM = {"column", "path", "cache", "tokenizer", "prefix"}
+_WHERE_FROM = {"column", "path", "cache", "tokenizer", "prefix", "allow_empty"}
 
 
 class EncodedField(Field):

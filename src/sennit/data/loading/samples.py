@@ -21,7 +21,7 @@ from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Skipped
 from sennit.data.loading.workers import Work, in_this_process
 from sennit.data.sample import Sample
-from sennit.data.sampling.mixing import WeightedOrder
+from sennit.data.sampling.mixing import BalancedOrder, WeightedOrder
 from sennit.data.sampling.order import Order
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
@@ -66,6 +66,8 @@ class Samples:
         self.fields, self.seed, self.training = dict(fields), seed, training
         self.repeats_differ = True
         """Whether a sample that comes twice in an epoch is augmented afresh, as it is not under format 1."""
+        self.balanced_classes: np.ndarray | None = None
+        """The class of each sample, if training is to draw from all classes equally often."""
         if training:
             variants.require_known([*fields, *unread], self.settings)
         for source, opened in zip(sources, self.sources, strict=True):
@@ -230,6 +232,8 @@ class Samples:
         return other
 
     def order(self, shuffle: bool) -> Order:
+        if self.training and self.balanced_classes is not None:
+            return BalancedOrder(self.balanced_classes, self.seed, shuffle)
         weights = [settings.weight for settings in self.settings]
         if self.training and len(weights) > 1 and any(weights):
             spans = zip(self._firsts, self._firsts[1:], strict=False)

@@ -1,10 +1,11 @@
-"""The order of an epoch that mixes several sources by weight."""
+"""The order of an epoch that mixes several sources by weight, or several classes evenly."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from sennit.data.sampling.order import Order
+from sennit.hashing import number
 
 _PERIOD = 10_000
 """The pattern in which sources take turns repeats after about this many draws."""
@@ -38,3 +39,18 @@ class WeightedOrder(Order):
                 chosen = is_from_source & (passes == pass_number)
                 ids[chosen] = self._firsts[source] + order.ids(pass_number, inner[chosen]) + pass_number * self.size
         return ids
+
+
+class BalancedOrder(Order):
+    """Draws equally often from each class. It gives `id + size * passes`, as a WeightedOrder does."""
+
+    def __init__(self, classes: np.ndarray, seed: int, shuffle: bool) -> None:
+        super().__init__(len(classes), seed, shuffle)
+        self._by_class = np.argsort(classes, kind="stable")
+        sizes = np.unique(classes, return_counts=True)[1].tolist()
+        orders = [Order(size, number(seed, "class", at), shuffle) for at, size in enumerate(sizes)]
+        self._mix = WeightedOrder(orders, [1.0] * len(orders))
+
+    def ids(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        passes, places = np.divmod(self._mix.ids(epoch, positions), self.size)
+        return self._by_class[places] + passes * self.size

@@ -13,6 +13,7 @@ from sennit.data.sources.detect import detect
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.filters import filtered
 from sennit.data.sources.formats.hub import DatasetsSource
+from sennit.data.sources.frames import is_frame, records_of
 from sennit.data.sources.joins import Joined
 from sennit.data.sources.objects import ObjectSource
 from sennit.data.sources.streams import Stream
@@ -33,8 +34,8 @@ def read(data: Any, **settings: Any) -> Any:
     if type(data).__module__.startswith("datasets."):
         return _with_views(DatasetsSource(validated(DatasetsSource.Settings.model_validate, settings), data))
     stated = validated(SourceSettings.model_validate, settings)
-    if hasattr(data, "to_dict") and hasattr(data, "columns"):  # A pandas DataFrame, whose [] picks columns.
-        data = data.to_dict("records")
+    if is_frame(data):
+        data = records_of(data)
     is_iterable_dataset = any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
     is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_iterable_dataset
     if is_indexed and not isinstance(data, Mapping):

@@ -9,6 +9,7 @@ from torch import nn
 from sennit.batch import Batch
 from sennit.errors import ConfigError, SennitError
 from sennit.models.base import Backbone, Blueprint, ModelSettings
+from sennit.models.encoders.tabular import TABULAR
 from sennit.models.encoders.text import fit_to_tokenizer, rows_to_train, text_arguments, text_model, text_settings_read
 from sennit.models.ignored import Ignored, ignored_by_encoder, ignored_by_lora
 from sennit.models.pretrained.lora import add_lora, train_rows
@@ -43,10 +44,12 @@ class BertFusion(Backbone):
     def __init__(self, settings: FusionSettings, blueprint: Blueprint) -> None:
         super().__init__(settings, blueprint)
         self.text_field, self.visual_field = self.only("text"), self.only(*_VISUAL)
-        if others := [name for name in self.inputs if name not in (self.text_field, self.visual_field)]:
+        tabular = [name for name, field_input in self.inputs.items() if field_input.modality in TABULAR]
+        if others := [name for name in self.inputs if name not in (self.text_field, self.visual_field, *tabular)]:
             message = f'{settings.type} takes a text and a picture, and has no use for the field "{others[0]}".'
             raise ConfigError("model-fields", message, "list the two under model.encoders, or use `mbt` or `concat`.")
         self.encoders = self.build_encoders(self.grid, [self.visual_field])
+        self.tabular_encoders = self.build_encoders(fields=tabular)
         self.visual = self._open_bert()
         self.width = self.config.hidden_size
         wanted = settings.normalize_features
@@ -153,12 +156,18 @@ class BertFusion(Backbone):
     def add_pooler(self, width: int) -> None:
         """Adds the layers between the first token and the heads, and says what states there are."""
         self.pooler = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, 2 * width), nn.GELU(), nn.LayerNorm(2 * width))
-        self.pooler.requires_grad_(self.blueprint.needs_vectors)
+        self.tabular_projections = nn.ModuleDict(
+            {name: nn.Linear(encoder.width, width) for name, encoder in self.tabular_encoders.items()}
+        )
+        for layers in (self.pooler, self.tabular_projections):
+            layers.requires_grad_(self.blueprint.needs_vectors)
         token_widths = {self.text_field: self.width, self.visual_field: self.visual_width}
         self.state_sizes = StateSizes({"joint": 2 * width}, token_widths)
 
-    def as_states(self, first: torch.Tensor, tokens: Callable[[], tuple[Tokens, Tokens]]) -> States:
+    def as_states(self, batch: Batch, first: torch.Tensor, tokens: Callable[[], tuple[Tokens, Tokens]]) -> States:
         """`tokens` gives the text's and the picture's. Padding them again is a copy, so it waits until it is needed."""
+        for name, encoder in self.tabular_encoders.items():
+            first = first + self.tabular_projections[name](encoder(batch))
         by_field = (
             zip((self.text_field, self.visual_field), tokens(), strict=True) if self.blueprint.token_fields else ()
         )

@@ -9,6 +9,8 @@ from torch import nn
 
 from sennit.batch import Batch
 from sennit.models.base import Backbone, Blueprint, ModelSettings
+from sennit.models.encoders import Encoder
+from sennit.models.encoders.tabular import TABULAR
 from sennit.models.states import States, StateSizes
 
 DROPOUT = 0.2
@@ -39,13 +41,18 @@ class Concat(Backbone):
         for name, encoder in self.encoders.items():
             layers = nn.LayerNorm(encoder.width), nn.Dropout(DROPOUT), nn.Linear(encoder.width, settings.hidden)
             self.projections[name] = nn.Sequential(*layers)
-        parts = len(self.encoders) + (len(self.encoders) > 1)
+        self._multiplied = [name for name in self.encoders if self.inputs[name].modality not in TABULAR]
+        parts = len(self.encoders) + (len(self._multiplied) > 1)
         self.pooler = nn.Sequential(*hidden_layer(parts * settings.hidden, settings.hidden))
         self.state_sizes = StateSizes({"joint": settings.hidden})
+
+    def pooling_encoders(self) -> dict[str, Encoder]:
+        return dict(self.encoders)
 
     def forward(self, batch: Batch) -> States:
         pooled = {name: encoder(batch) for name, encoder in self.encoders.items()}
         with in_full_precision(self):
-            vectors = [self.projections[name](vector) for name, vector in pooled.items()]
-            product = [reduce(torch.mul, vectors)] if len(vectors) > 1 else []
-            return States({"joint": self.pooler(torch.cat([*vectors, *product], 1))})
+            vectors = {name: self.projections[name](vector) for name, vector in pooled.items()}
+            factors = [vectors[name] for name in self._multiplied]
+            product = [reduce(torch.mul, factors)] if len(factors) > 1 else []
+            return States({"joint": self.pooler(torch.cat([*vectors.values(), *product], 1))}, pooled=pooled)

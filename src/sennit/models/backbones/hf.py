@@ -22,6 +22,7 @@ from sennit.models.backbones.hf_config import (
 from sennit.models.backbones.hf_language import LanguageModel
 from sennit.models.backbones.hf_seq2seq import answers, decoder_arguments, require_fitting_labels
 from sennit.models.base import Backbone, Blueprint, Checkpoint, ModelSettings, repeated_layers
+from sennit.models.encoders.tabular import TABULAR
 from sennit.models.encoders.text import fit_to_tokenizer, text_arguments
 from sennit.models.heads import TokenLogits
 from sennit.models.ignored import Ignored, changed_keys, ignored_by_lora
@@ -92,6 +93,9 @@ class Hf(Backbone):
         pretrained, name = blueprint.pretrained, settings.name
         self.transformers_heads = heads = TransformersHeads.of(blueprint.heads)
         self.attached_heads = tuple(blueprint.heads)
+        if tabular := [name for name, field_input in self.inputs.items() if field_input.modality in TABULAR]:
+            message = f"a transformers model has no place for the numbers or categories of {listing(tabular)}."
+            raise ConfigError("model-fields", message, "set model.type to concat, or remove the field.")
         if heads.tokens and len(self.inputs) > 1:
             message = f"a language model reads one field, and has {listing(self.inputs)}."
             raise ConfigError("model-fields", message, "remove the others. A `chat` field reads its own `images`.")

@@ -5,6 +5,7 @@ from torch import nn
 from sennit.batch import Batch
 from sennit.models.backbones.concat import PooledSettings, hidden_layer, in_full_precision
 from sennit.models.base import Backbone, Blueprint
+from sennit.models.encoders import Encoder
 from sennit.models.states import States, StateSizes
 
 
@@ -20,7 +21,10 @@ class Late(Backbone):
             )
         self.state_sizes = StateSizes(dict.fromkeys(self.encoders, settings.hidden), separates_fields=True)
 
+    def pooling_encoders(self) -> dict[str, Encoder]:
+        return dict(self.encoders)
+
     def forward(self, batch: Batch) -> States:
         pooled = {name: encoder(batch) for name, encoder in self.encoders.items() if encoder.has_input(batch)}
         with in_full_precision(self):
-            return States({name: self.poolers[name](vector) for name, vector in pooled.items()})
+            return States({name: self.poolers[name](vector) for name, vector in pooled.items()}, pooled=pooled)

@@ -39,4 +39,4 @@ class Mmbt(BertFusion):
             of_text = torch.cat([padded[:, :1], padded[:, edge:]], 1)
             return Tokens(of_text, mask), picture._replace(values=padded[:, 1 : edge - 1])
 
-        return self.as_states(packing.first(hidden), tokens)
+        return self.as_states(batch, packing.first(hidden), tokens)

@@ -86,4 +86,4 @@ class Vilbert(BertFusion):
             of_regions = Tokens(by_region.unpack(visual)[:, 1:], regions.mask[:, 1:])
             return words._replace(values=by_word.unpack(text)), of_regions
 
-        return self.as_states(pooled, tokens)
+        return self.as_states(batch, pooled, tokens)

@@ -41,4 +41,4 @@ class VisualBert(BertFusion):
             of_text, of_picture = packing.unpack(hidden).tensor_split([words.mask.shape[1]], 1)
             return words._replace(values=of_text), picture._replace(values=of_picture)
 
-        return self.as_states(packing.first(hidden), tokens)
+        return self.as_states(batch, packing.first(hidden), tokens)

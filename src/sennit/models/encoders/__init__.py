@@ -5,6 +5,7 @@ from sennit.batch import Input
 from sennit.errors import ConfigError
 from sennit.models.encoders.base import Encoder, EncoderSettings
 from sennit.models.encoders.features import ArrayEncoder, AudioEncoder, RegionEncoder
+from sennit.models.encoders.tabular import CategoryEncoder, NumberEncoder
 from sennit.models.encoders.text import TextEncoder
 from sennit.models.encoders.vision import VisionEncoder
 from sennit.models.pretrained.loading import Pretrained
@@ -18,6 +19,8 @@ _BY_MODALITY: dict[str, type[Encoder]] = {
     "video": VisionEncoder,
     "audio": AudioEncoder,
     "regions": RegionEncoder,
+    "number": NumberEncoder,
+    "category": CategoryEncoder,
 }
 
 

@@ -59,9 +59,17 @@ class ArrayEncoder(Encoder):
         self.width = self.settings.width
         self.linear = nn.Linear(self.input.width or 1, self.width)
 
+    def standardised(self, batch: Batch) -> torch.Tensor:
+        """Returns [batch, tokens, width]. asinh leaves usual values nearly as they are, and reins in outliers."""
+        values = batch[self.input.keys[0]].float()
+        values = values.reshape(values.shape[0], -1, self.linear.in_features)
+        if not self.input.std:
+            return values
+        return torch.asinh((values - values.new_tensor(self.input.mean)) / values.new_tensor(self.input.std))
+
     def encode(self, batch: Batch) -> torch.Tensor | Tokens:
         key = self.input.keys[0]
-        values = F.gelu(self.linear(batch[key].float().reshape(batch[key].shape[0], -1, self.linear.in_features)))
+        values = F.gelu(self.linear(self.standardised(batch)))
         mask = torch.ones(values.shape[:2], dtype=torch.bool)
         if f"{key}_mask" in batch:
             real = batch.host(f"{key}_mask").bool()

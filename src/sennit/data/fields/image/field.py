@@ -15,13 +15,15 @@ from sennit.batch import Batch, Input
 from sennit.config.plugins import Function, load_function
 from sennit.config.settings import NameOrFolder, invalid
 from sennit.data.cache.store import Store
+from sennit.data.fields import defaults
 from sennit.data.fields.base import Item, as_array
 from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ExportTarget, ProcessorCall
-from sennit.data.fields.image import export, pixels
+from sennit.data.fields.image import absent, export, pixels
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.depth import Range
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.fields.protocols import Survey, Tally
+from sennit.data.fields.tabular.base import row_group
 from sennit.data.fields.unused_settings import warn_of_unused
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
@@ -43,6 +45,8 @@ class ImageField(MediaField):
         """A transformers image processor or its name, to do all the work in place of these settings."""
         value_range: Range | None = None
         """The values of black and white in images of more than 8 bits, such as [0, 4095]. Others are clipped."""
+        allow_empty: bool = False
+        """Take rows whose cell is blank or whose file does not exist, with a plain grey picture in its place."""
 
         @pydantic.field_validator("value_range")
         @classmethod
@@ -67,6 +71,19 @@ class ImageField(MediaField):
         for derived in ("_stores", "_processor", "_transform"):
             other.__dict__.pop(derived, None)
         return other
+
+    def values(self, sample: Sample) -> list[Any]:
+        if not self.settings.allow_empty:
+            return super().values(sample)
+        return absent.with_stand_ins(sample, self.settings.path, super().values)
+
+    def files(self, sample: Sample) -> list[str]:
+        return [key for key in super().files(sample) if key != absent.KEY]
+
+    def group(self, sample: Sample) -> str:
+        """Rows without a picture have nothing in common."""
+        has_none = self.settings.allow_empty and not self.files(sample)
+        return row_group(sample) if has_none else defaults.group(self, sample)
 
     def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         with suppress(BadSample):
@@ -254,6 +271,8 @@ class ImageField(MediaField):
 
     def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
         settings, cropped = self.settings, tallies["cropped"]
+        if settings.allow_empty:
+            tallies["absent"].add(float(not self.files(sample)), sample)
         is_cropped = settings.fit == "crop" and not (settings.transform or settings.processor)
         if is_cropped and settings.shape and cropped.rows < _SHAPES_LOOKED_AT:
             with suppress(BadSample):
@@ -262,6 +281,7 @@ class ImageField(MediaField):
                 cropped.add(1 - min(ratio, 1 / ratio), sample)
 
     def review_tallies(self, tallies: Mapping[str, Tally], split: str) -> Iterator[Finding]:
+        yield from absent.review(tallies["absent"], self.name, split)
         cropped = tallies["cropped"]
         if cropped.mean > 0.5:
             message = f'the centre crop of "{self.name}" discards {cropped.mean:.0%} of an image on average.'

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
+from sennit.batch import Input
 from sennit.data.cells import DecimalMark, parse_number, readings
+from sennit.data.fields import defaults
 from sennit.data.fields.base import Item
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.fields.protocols import Survey
@@ -19,7 +22,11 @@ from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.errors import BadSample, Finding, quote
 
+Moments = tuple[list[float], list[float]]
+"""The mean and the standard deviation at each place of the last dimension."""
+
 _SURVEYED = 2000
+_SMALL, _LARGE = 0.05, 10.0
 _NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
 
 
@@ -39,8 +46,11 @@ class ArrayField(MediaField):
         """With null first for a length that varies. Told from the training split's first rows unless stated."""
         decimal: DecimalMark | None = None
         """Decides a cell such as "1.234" where its source does not. It is the training split's unless stated."""
+        standardize: bool | None = None
+        """Whether the model standardises the last dimension. Unless stated, it does where values are far from 1."""
 
     settings: Settings
+    _moments: Moments | None = None
 
     def _read(self, sample: Sample, lists_if_unclear: bool = True) -> np.ndarray:
         """`lists_if_unclear` decides for cells such as "10 200" while the field has no shape that does."""
@@ -84,19 +94,28 @@ class ArrayField(MediaField):
         return [name for name in super().file_names(sample) if self.settings.path or _is_file(name)]
 
     def needs_survey(self) -> bool:
-        return self.settings.shape is None
+        return self.settings.shape is None or not (self.is_fitted or self.settings.standardize is False)
 
     def survey(self, samples: Iterable[Sample]) -> Survey:
-        """Returns the shapes of the first rows. Those that may be one number or a list are kept apart."""
+        """Returns the shapes and the spread of the first rows. Those that may be one number or a list are apart."""
         shapes, unclear_shapes, unclear_rows = [], [], []
+        by_width: dict[int, list[np.ndarray]] = {}
         for sample in islice(samples, _SURVEYED):
             with suppress(BadSample):
                 if self._is_unclear(sample):
-                    unclear_shapes.append(self._read(sample, not sample.source.notation.decimal).shape)
+                    array = self._read(sample, not sample.source.notation.decimal)
+                    unclear_shapes.append(array.shape)
                     unclear_rows.append(sample.row)
                 else:
-                    shapes.append(self._read(sample).shape)
-        return {"shapes": shapes, "unclear_shapes": unclear_shapes, "unclear_rows": unclear_rows}
+                    array = self._read(sample)
+                    shapes.append(array.shape)
+                is_sequence = array.ndim == 1 and self.settings.shape == [None]
+                vectors = array.reshape(-1, array.shape[-1] if array.ndim and not is_sequence else 1)
+                by_width.setdefault(vectors.shape[1], []).append(vectors[:: len(vectors) // 4 + 1].copy())
+        moments = {str(width): _moments(np.concatenate(vectors)) for width, vectors in by_width.items()}
+        if shapes and len(shapes[0]) < 2:  # It may turn out to be a sequence of single numbers.
+            moments["1"] = _moments(np.concatenate([v.reshape(-1, 1) for found in by_width.values() for v in found]))
+        return {"shapes": shapes, "unclear_shapes": unclear_shapes, "unclear_rows": unclear_rows, "moments": moments}
 
     def _is_unclear(self, sample: Sample) -> bool:
         columns = [] if self.settings.path else self.columns()
@@ -120,6 +139,17 @@ class ArrayField(MediaField):
             # A few rows of another width are mistakes. Many are a length that varies.
             is_ragged = usual and shapes.count(usual) < (0.8 if len(usual) == 1 else 1) * len(shapes)
             self.settings = self.settings.changed(shape=[None, *usual[1:]] if is_ragged else list(usual))
+        if surveys and self.settings.shape is not None:
+            self._moments = surveys[0].get("moments", {}).get(str((self.settings.shape or [1])[-1] or 1))
+
+    def input(self, example: Item) -> Input:
+        described, wanted = defaults.model_input(self, example), self.settings.standardize
+        if not self._moments or wanted is False or len(self._moments[0]) != described.width:
+            return described
+        mean, std = map(np.array, self._moments)
+        if not wanted and _can_be_learned_from(mean, std):
+            return described
+        return replace(described, mean=tuple(mean.tolist()), std=tuple(np.where(std > 0, std, 1).tolist()))
 
     def load(self, sample: Sample) -> Item:
         array, shape = self._read(sample), self.settings.shape
@@ -132,6 +162,15 @@ class ArrayField(MediaField):
             raise BadSample("features-width", message, "correct the row, or set the field's `shape: [null]`.")
         mask = {f"{self.name}_mask": np.ones(len(array), np.int64)} if shape[:1] == [None] else {}
         return {self.name: array, **mask}
+
+
+def _moments(vectors: np.ndarray) -> Moments:
+    return vectors.mean(0, dtype=np.float64).tolist(), vectors.std(0, dtype=np.float64).tolist()
+
+
+def _can_be_learned_from(mean: np.ndarray, std: np.ndarray) -> bool:
+    """A LayerNorm follows the first layer. It takes away the size of large values, and small ones drown in the bias."""
+    return bool((np.abs(mean) + std).max() <= _LARGE and not 0 < np.linalg.norm(std) < _SMALL)
 
 
 def _is_file(cell: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, cast
 
 import numpy as np
@@ -70,6 +70,10 @@ class LabelField(Field):
     modality = "label"
     threadsafe = True
     is_target = True
+    counts: Sequence[int] = ()
+    """The training rows of each class. A saved model has none."""
+    rows = 0
+    """The training rows that those are counted in."""
     _compared: tuple[list[str] | None, list[str] | None, bool] = (None, None, False)
     """The last answer of `_has_classes`, which every row asks for."""
 
@@ -150,7 +154,8 @@ class LabelField(Field):
         bracketed: dict[str, list[int]] = {}
         vectors: Counter[tuple[int, bool]] = Counter()
         class_names, unlabelled = None, list[int]()
-        several = repeating = rows = 0
+        ones: Counter[int] = Counter()
+        several = repeating = rows = read = 0
         for sample in samples:
             class_names = class_names or self._class_names(sample.source)
             try:
@@ -158,11 +163,12 @@ class LabelField(Field):
             except BadSample as bad:
                 unlabelled += [sample.row] * (bad.findings[0].code == "row-unlabelled")
                 continue
-            rows += bool(items)
+            rows, read = rows + bool(items), read + 1
             if len(items) > 1:
                 several, repeating = several + 1, repeating + (len(set(items)) < len(items))
                 if _is_vector(items):
                     vectors[len(items), sum(_BITS[item.lower()] for item in items) == 1] += 1
+                    ones.update(at for at, item in enumerate(items) if _BITS[item.lower()])
             for item in items:
                 if item in labels or len(labels) < _MOST_LABELS:
                     labels.setdefault(item, [0, sample.row])[0] += 1
@@ -172,6 +178,8 @@ class LabelField(Field):
             "labels": labels,
             "bracketed": bracketed,
             "rows": rows,
+            "read": read,
+            "ones": [ones[at] for at in range(max(ones, default=-1) + 1)],
             "several": several,
             "repeating": repeating,
             "vectors": [[width, is_one_hot, count] for (width, is_one_hot), count in vectors.items()],
@@ -213,6 +221,21 @@ class LabelField(Field):
         self._loose = {comparable(name): number for number, name in enumerate(self.names)}
         if settings.numbered and not any(name.lstrip("-").isdigit() for name in self.names):
             self._loose |= {str(number): number for number in range(len(self.names))}
+        self._count(surveys)
+
+    def _count(self, surveys: list[Survey]) -> None:
+        counts = [0] * len(self.names)
+        for survey in surveys:
+            if self.settings.vector:
+                by_number = enumerate(survey["ones"][: len(counts)])
+            else:
+                labels = (with_lists_opened(survey) if self.settings.multi else survey)["labels"]
+                by_number = ((self.number(label), rows) for label, (rows, _) in labels.items())  # type: ignore[assignment]
+            for number, rows in by_number:
+                if number != IGNORE:
+                    counts[number] += rows
+        self.counts = counts if surveys else ()
+        self.rows = sum(survey["read"] if self.settings.multi else survey["rows"] for survey in surveys)
 
     def _fitted_to_vectors(self, surveys: list[Survey]) -> Any:
         """Returns the settings, filled in for 0/1 vectors if nearly all rows hold one of the same length."""

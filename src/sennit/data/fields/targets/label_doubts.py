@@ -63,7 +63,7 @@ def _scores(counts: Mapping[str, int], key: str) -> Doubt | None:
         f"holds {len(values):,} numbers from {low:g} to {high:g}, which look like scores. Each is read as a class of "
         "its own, with no order among them."
     )
-    fix = f"group the scores into a few classes. If they are classes, list them in {key}.names."
+    fix = f"to predict the number, set task=regress. If they are classes, list them in {key}.names."
     return Doubt("label-scores", message, fix, (fractions or list(values))[0])
 
 

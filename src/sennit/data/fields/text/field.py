@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sennit.config.settings import as_list
+from sennit.data.fields import defaults
 from sennit.data.fields.base import Item
 from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
+from sennit.data.fields.tabular.base import row_group
 from sennit.data.fields.text import export
 from sennit.data.fields.text.excerpts import Side
 from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
@@ -79,6 +81,11 @@ class TextField(TokenField):
             [0 if isinstance(item, BadSample) else self.max_length if has_choices(sample) else len(item["input_ids"])]
             for sample, item in zip(samples, self.load_many(samples), strict=True)
         ]
+
+    def group(self, sample: Sample) -> str:
+        """Rows without a text have nothing in common."""
+        has_none = self.settings.allow_empty and not any(as_list(self.texts(sample)))
+        return row_group(sample) if has_none else defaults.group(self, sample)
 
     def identity(self, sample: Sample) -> str:
         return _ODD_SPACE.sub(" ", " ".join(as_list(self.texts(sample))).lower()).strip()

@@ -1,0 +1,124 @@
+"""The end of a run: the best weights get their ensemble and decisions, are scored, and are reported."""
+
+from dataclasses import asdict
+
+from sennit.api import examples
+from sennit.doctor import Report
+from sennit.doctor.learning import learning_findings
+from sennit.ensemble.model import Ensemble
+from sennit.errors import announce, log, note, plural, warn
+from sennit.experiment import ensembling, starting
+from sennit.experiment.assembly import Experiment
+from sennit.experiment.fitted import write_fitted
+from sennit.experiment.schema import is_share
+from sennit.experiment.weight_files import read_weights
+from sennit.files import display
+from sennit.reporting.html import write_report
+from sennit.training.deadline import Deadline
+from sennit.training.evaluation import Evaluation
+from sennit.training.meter import metrics_line
+from sennit.training.run_files import FITTED
+from sennit.training.trainer import Trainer
+
+_STEPS_OF_A_TRIAL = 10
+
+
+def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline: Deadline) -> None:
+    folder, state, meter = trainer.folder, trainer.state, trainer.meter
+    if trainer.is_out_of_time:
+        message = f"trainer.time_limit ended the training after {state.step:,} of {trainer.total_steps:,} steps."
+        note("time-limit", message, "the same command goes on for as long again.")
+    elif state.step < trainer.total_steps:
+        log.info("Stopped early: %s brought no better model.", plural(state.evaluations_since_best, "evaluation"))
+    if state.best_step != state.step:
+        trainer.engine.load_whole(read_weights(folder.model, only_trained=True))
+    results = _finish_model(experiment, trainer, deadline.earlier(trainer.seconds_to_conclude()))
+    results |= {"test": trainer.evaluate("test")} if "test" in trainer.prefetchers else {}
+    for split, result in results.items():
+        for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
+            announce(finding)
+    if deadline.left() < -1:
+        message = f"the run took {-deadline.left():,.0f} s longer than trainer.time_limit."
+        warn("time-limit", message, "allow more: loading, one step and the scoring of val and test are never left out.")
+
+    answers = next(iter(results.values())).answers if results else []
+
+    def write() -> None:
+        if answers:
+            folder.update(examples=examples.examples_of(answers, "after", folder.summary().get("examples", ())))
+            examples.log_examples(folder.summary()["examples"])
+        if folder.summary().get("has_frozen_copy"):
+            starting.drop_copy(folder)
+            folder.update(has_frozen_copy=False)
+        folder.save_ledgers(trainer.ledgers)
+        folder.update(
+            status="finished",
+            step=state.step,
+            best_step=state.best_step,
+            stopped_early=state.step < trainer.total_steps and not trainer.is_out_of_time,
+            monitor=_monitor(experiment, results),
+            metrics={split: result.metrics for split, result in results.items()},
+            intervals={split: result.intervals for split, result in results.items()},
+            skipped={split: len(ledger.rows) for split, ledger in trainer.ledgers.items()},
+            findings=list(map(asdict, report.findings)),
+            **({"speed": meter.shares() | {"packed": experiment.model.runs_packed}} if meter.elapsed else {}),
+        )
+        write_report(folder, experiment, results["val"].rows if "val" in results else [])
+
+    experiment.ranks.on_first(write)
+    for split, result in results.items():
+        log.info("Best model (step %d), %s: %s", state.best_step, split, metrics_line(result.metrics))
+    if left_out := sum(len(ledger.rows) for ledger in trainer.ledgers.values()):
+        log.warning("%s left out, as listed in %s.", plural(left_out, "row"), display(folder.path / "skipped.jsonl"))
+    log.info("The model is in %s, and the report in %s.", display(folder.model), display(folder.path / "report.html"))
+
+
+def _monitor(experiment: Experiment, results: dict[str, Evaluation]) -> dict[str, object]:
+    """Records the task's main metric, and which metrics are better when higher, for `compare`."""
+    measured = next(iter(results.values())).measurements if results else {}
+    higher = [name for name, found in measured.items() if found.metric.higher_is_better]
+    return {"main": experiment.task.main_metric or experiment.task.monitor, "higher_is_better": higher}
+
+
+def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) -> dict[str, Evaluation]:
+    """Fits and saves what comes after the last step. Returns the scores on val, if there is one."""
+    task, model, ranks = experiment.task, experiment.model, experiment.ranks
+    settings = ensembling.settings_in_effect(experiment)
+    has_val, ensemble = "val" in trainer.prefetchers, None
+    refits = bool(settings and settings.refit and is_share(experiment.settings.data.val))
+    if settings:
+        val = ensembling.collect(experiment, trainer.engine, "val", None, Deadline()) if has_val else None
+        rows = ensembling.collect_training_rows(experiment, trainer.engine, deadline)
+        log.info("Fitting the ensemble on %s.", plural(len(rows.ids), "row"))
+        first_deadline = deadline.earlier(deadline.left() / 2) if refits else deadline
+        ensemble = ranks.on_first(lambda: ensembling.fit_ensemble(experiment, rows, first_deadline))
+        model.ensemble = ensemble = ensemble.with_shares(ensembling.network_shares(ensemble, val)) if val else ensemble
+        _introduce(ensemble)
+    results = {"val": (not ensemble and trainer.best) or trainer.evaluate("val")} if has_val else {}
+    if has_val and task.decided_on_val:
+        task.decisions = task.decide(results["val"].rows)
+        results["val"] = trainer.evaluate("val")
+    if ensemble and val and refits:
+        log.info("Fitting it again, with the rows of val.")
+        both = ensembling.Collected.joined([rows, val])
+        refitted = ranks.on_first(lambda: ensembling.fit_ensemble(experiment, both, deadline))
+        shares = {(answer.head, answer.column): answer.network_share for answer in ensemble.answers}
+        ensemble = refitted.with_shares([shares.get((answer.head, answer.column), 0) for answer in refitted.answers])
+        model.ensemble = ensemble
+
+    def save() -> None:
+        folder = trainer.folder
+        about = {"ensemble": ensemble and ensemble.description(), "thresholds": task.decisions.get("thresholds")}
+        folder.update(model_files=sorted({*folder.summary()["model_files"], FITTED}), refitted=refits, **about)
+        write_fitted(folder.model, ensemble, task)
+
+    if ensemble or task.decisions:
+        ranks.on_first(save)
+    return results
+
+
+def _introduce(ensemble: Ensemble) -> None:
+    for answer in ensemble.answers:
+        members = ", ".join(member.name for member in answer.stack.members)
+        name = answer.head + ("" if not answer.column else f" {answer.column + 1}")
+        log.info("Ensemble for %s: %s, and %.0f%% of the network.", name, members, 100 * answer.network_share)

@@ -1,0 +1,5 @@
+"""Finds the rows whose labels look wrong."""
+
+from sennit.auditing.ranking import audit
+
+__all__ = ["audit"]

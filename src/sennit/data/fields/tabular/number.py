@@ -1,0 +1,136 @@
+"""Numbers in one or more columns, scaled as the training split's were."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import cast
+
+import numpy as np
+
+from sennit.batch import Input
+from sennit.data.cells import DecimalMark, parse_number
+from sennit.data.fields.base import FieldSettings, Item
+from sennit.data.fields.protocols import Survey, Tally
+from sennit.data.fields.tabular.base import TabularField, cell_of, is_blank
+from sennit.data.fields.tabular.scaling import Scale, Transform
+from sennit.data.sample import Sample
+from sennit.errors import BadSample, ConfigError, Finding, SennitError, listing, quote
+
+_VALUES_KEPT = 20_000
+_MOST_DEVIATIONS = 8.0
+"""An input further than this from the mean is held there, so that one typing error cannot decide a step."""
+
+
+class ScaledField(TabularField):
+    """Learns a Scale for each of its columns."""
+
+    class Settings(FieldSettings):
+        scaling: Transform = "auto"
+        """`log` puts a column on a log scale before it is standardised. `auto` does so where it has a long tail."""
+        decimal: DecimalMark | None = None
+        """Decides a cell such as "1.234" where its source does not. It is the training split's unless stated."""
+        scales: list[Scale] | None = None
+        """The `mean`, `std` and `log_unit` of each column. Those of the training split unless stated."""
+
+    settings: Settings
+
+    @property
+    def scales(self) -> list[Scale]:
+        return cast(list[Scale], self.settings.scales)
+
+    def number(self, sample: Sample, column: str) -> float:
+        """Returns a cell's number in the user's units, which is NaN for a blank."""
+        cell, source = cell_of(sample, column), sample.source
+        if is_blank(cell):
+            return math.nan
+        cell = cell.strip().removesuffix("%") if isinstance(cell, str) else cell
+        usual = {self.settings.decimal} if self.settings.decimal else set()
+        value = parse_number(cell, column, source.notation.decimal, lambda: source.decimal_marks(column) or usual)
+        if not abs(value) < 1e100:
+            message = f"column {quote(column)} is {quote(cell)}, which is no finite number."
+            raise BadSample("cell-type", message, "correct the cell, or leave it blank.")
+        return value
+
+    def numbers(self, sample: Sample) -> list[float]:
+        return [self.number(sample, column) for column in self.columns()]
+
+    def scaled(self, numbers: list[float]) -> np.ndarray:
+        return np.array([scale.apply(number) for scale, number in zip(self.scales, numbers, strict=True)])
+
+    def needs_survey(self) -> bool:
+        return self.settings.scales is None
+
+    def survey(self, samples: Iterable[Sample]) -> Survey:
+        """Returns each column's numbers, or an even sample of them."""
+        columns, generator = self.columns(), random.Random(0)
+        kept: list[list[float]] = [[] for _ in columns]
+        seen = [0] * len(columns)
+        for sample in samples:
+            for at, column in enumerate(columns):
+                with suppress(BadSample):
+                    if math.isnan(value := self.number(sample, column)):
+                        continue
+                    seen[at] += 1
+                    if seen[at] <= _VALUES_KEPT:
+                        kept[at].append(value)
+                    elif (slot := int(generator.random() * seen[at])) < _VALUES_KEPT:
+                        kept[at][slot] = value
+        return kept
+
+    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
+        columns = self.columns()
+        if example is not None and not self.settings.decimal and any(map(example.source.has_decimal_commas, columns)):
+            self.settings = self.settings.changed(decimal=",")
+        if self.settings.scales is None:
+            scales = []
+            for at, column in enumerate(columns):
+                values = [value for survey in surveys for value in survey[at]]
+                if not values:
+                    raise self._no_values(column, example)
+                scales.append(Scale.of(values, self.settings.scaling))
+            self.settings = self.settings.changed(scales=scales)
+        if len(self.scales) != len(columns):
+            message = f'field "{self.name}" has scales for {len(self.scales)} columns, and reads {listing(columns)}.'
+            raise ConfigError("config-value", message, "name as many columns as the model was trained with.")
+
+    def _no_values(self, column: str, example: Sample | None) -> SennitError:
+        first = f", and begins with {quote(cell_of(example, column))}" if example else ""
+        message = f"column {quote(column)} holds no {self.modality} in the training split{first}."
+        return SennitError(
+            "column-empty", message, f"take it out of data.fields.{self.name}, or read it as a category."
+        )
+
+    def describe(self, sample: Sample, item: Item) -> object:
+        pairs = zip(self.columns(), self.numbers(sample), strict=True)
+        return {column: None if math.isnan(number) else number for column, number in pairs}
+
+
+class NumberField(ScaledField):
+    """Gives `<name>`, the standardised numbers with 0 for a blank, and `<name>_blank`, which marks the blanks."""
+
+    modality = "number"
+
+    def load(self, sample: Sample) -> Item:
+        scaled = self.scaled(self.numbers(sample))
+        values = np.nan_to_num(scaled).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return {self.name: values.astype(np.float32), f"{self.name}_blank": np.isnan(scaled).astype(np.float32)}
+
+    def input(self, example: Item) -> Input:
+        return Input("number", tuple(map(self.key, example)), self.settings.prefix, width=len(example[self.name]))
+
+    def identity(self, sample: Sample) -> str:
+        return str(self.numbers(sample))
+
+    def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
+        for column, value in zip(self.columns(), item[self.name], strict=False):
+            tallies[column].add(float(abs(value) >= _MOST_DEVIATIONS), sample)
+
+    def review_tallies(self, tallies: Mapping[str, Tally], split: str) -> Iterator[Finding]:
+        for column in self.columns():
+            if (far := tallies[column]).share > 0.2:
+                message = (
+                    f"column {quote(column)} is far outside the training split's range in {far.share:.0%} of the "
+                    f"{split} rows that were loaded."
+                )
+                yield Finding("number-far", "warning", message, "check that its unit is the same.", *far.first)

@@ -1,0 +1,157 @@
+"""Tells a table's ids, numbers, categories, dates and texts apart, and a quantity from a class."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from sennit.data.columns import as_text
+from sennit.data.fields.tabular.base import is_blank
+from sennit.data.fields.tabular.date import fitting_formats
+from sennit.data.sources.files import MEDIA
+from sennit.data.sources.listing import extension
+from sennit.errors import BadSample, Place, listing, quote, warn
+from sennit.scaffold.columns import Columns, words_in
+
+Kind = Literal["number", "category", "date", "text", "id", "constant", "leak", "other"]
+
+_ID_WORDS = {
+    "id",
+    "ids",
+    "uid",
+    "uuid",
+    "guid",
+    "qid",
+    "sku",
+    "key",
+    "idx",
+    "index",
+    "identifier",
+    "asin",
+    "isbn",
+    "ean",
+}
+_CODE_WORDS = re.compile(
+    r"zip|zipcode|postcode|postal|postalcode|plz|code|type|class|category|cat|label|group|region|state|district|county"
+    r"|city|country|store|shop|brand|breed|colou?r|gender|status|cluster"
+)
+_COUNT_WORDS = {"count", "num", "n", "size", "price", "total", "score", "rate", "age", "area", "amount", "mean", "avg"}
+_ROW_NUMBERS = re.compile(r"column_1|unnamed: 0|level_0|__index_level_0__")
+_FEWEST_ROWS, _MOST_CLASSES_BY_NUMBER, _ROWS_FOR_A_DATE_FORMAT = 10, 10, 50_000
+
+
+def _words(column: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
+
+
+def _names_a_code(column: str) -> bool:
+    words = _words(column)
+    return any(map(_CODE_WORDS.fullmatch, words)) and _COUNT_WORDS.isdisjoint(words)
+
+
+def numbers_in(columns: Columns, column: str) -> np.ndarray | None:
+    """Returns a number or NaN for each sampled row, if nearly all cells that are not blank hold one."""
+    numbers, filled = np.full(len(columns.rows), np.nan), 0
+    for at, row in enumerate(columns.rows):
+        cell = row.get(column)
+        if isinstance(cell, list | dict | bytes | bool):
+            return None
+        if not is_blank(cell):
+            filled += 1
+            with suppress(BadSample):
+                cell = cell.strip().removesuffix("%") if isinstance(cell, str) else cell
+                numbers[at] = columns.source.number_in(cell, column)
+    numbers[np.isinf(numbers)] = np.nan
+    return numbers if filled and np.isfinite(numbers).sum() >= 0.97 * filled else None
+
+
+def is_quantity(columns: Columns, column: str) -> bool:
+    """Tells whether a target is to be regressed. Few whole numbers are classes, and so are many that count from 0."""
+    numbers = numbers_in(columns, column)
+    if numbers is None or column in columns.source.notation.class_names:
+        return False
+    distinct = np.unique(numbers[~np.isnan(numbers)])
+    if (distinct % 1).any():
+        return len(distinct) > 3
+    if len(distinct) <= _MOST_CLASSES_BY_NUMBER:
+        return False
+    counts_classes = distinct[0] <= 20 and distinct[-1] <= 4 * len(distinct)
+    if _words(column) in (["label"], ["labels"], ["target"], ["y"]):
+        return not counts_classes
+    return not (_names_a_code(column) or not _ID_WORDS.isdisjoint(_words(column)))
+
+
+@dataclass
+class Table:
+    """Holds the columns that nothing else has claimed, by kind."""
+
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    date_formats: dict[str, str | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, columns: Columns, taken: Sequence[str]) -> "Table":
+        table = cls()
+        for column in columns.names:
+            if column not in taken:
+                table.kinds[column] = table._kind(columns, column)
+        return table
+
+    def having(self, *kinds: Kind) -> list[str]:
+        return [column for column, kind in self.kinds.items() if kind in kinds]
+
+    def _kind(self, columns: Columns, column: str) -> Kind:
+        cells = [cell for cell in columns.values(column) if as_text(cell)]
+        if not all(isinstance(cell, str | int | float) or hasattr(cell, "isoformat") for cell in cells):
+            return "other"
+        texts = list(map(as_text, cells))
+        distinct, words = len(set(texts)), _words(column)
+        if distinct + (0 < len(cells) < len(columns.rows)) < 2:
+            return "constant"
+        repeats = distinct <= max(2, len(texts) / 3)
+        is_named_id = bool(words) and (words[-1] in _ID_WORDS or words[0] in ("id", "uuid"))
+        if (is_named_id and not repeats) or _ROW_NUMBERS.fullmatch(column.lower()):
+            return "id"
+        if (numbers := numbers_in(columns, column)) is not None:
+            return _kind_of_numbers(numbers[~np.isnan(numbers)], texts, is_named_id or _names_a_code(column), columns)
+        if formats := fitting_formats(cell for cell in cells if not is_blank(cell)):
+            self.date_formats[column] = _date_format(columns, column, formats)
+            return "date"
+        if 2 * sum("://" in text[:12] or extension(text[-12:]) in MEDIA for text in texts) > len(texts):
+            return "other"
+        mean_words = sum(map(words_in, texts)) / len(texts)
+        if (repeats and mean_words < 6) or (_names_a_code(column) and mean_words < 2.5):
+            return "category"
+        looks_like_a_key = mean_words < 1.5 and 2 * sum(bool(re.search(r"[\d@]", text)) for text in texts) > len(texts)
+        if looks_like_a_key:
+            return "id" if distinct > 0.9 * len(texts) else "category"
+        return "text"
+
+
+def _kind_of_numbers(numbers: np.ndarray, texts: list[str], is_named_a_code: bool, columns: Columns) -> Kind:
+    if (numbers % 1).any() or len(numbers) < _FEWEST_ROWS:
+        return "number"
+    distinct = np.unique(numbers)
+    is_unique, has_one_length = len(distinct) == len(numbers), len(set(map(len, texts))) == 1
+    if len(distinct) > 2 and (is_named_a_code or any(re.fullmatch(r"0\d+", text) for text in texts)):
+        return "id" if is_unique and not is_named_a_code else "category"
+    counts_rows = len(numbers) == len(columns.rows) and len(set(numbers - columns.row_numbers)) == 1
+    if is_unique and (counts_rows or (has_one_length and distinct[0] >= 1e11)):
+        return "id"
+    # A measurement of five digits seldom comes twice, unless it is rounded.
+    is_code = has_one_length and distinct[0] >= 1e4 and len(distinct) <= len(numbers) / 3 and (distinct % 5).any()
+    return "category" if is_code and len(distinct) > 2 else "number"
+
+
+def _date_format(columns: Columns, column: str, formats: list[str | None]) -> str | None:
+    """Where day and month could be either way round, more rows may tell."""
+    if len(formats) > 1:
+        cells = (row.get(column) for _, row in islice(columns.source.readable(), _ROWS_FOR_A_DATE_FORMAT))
+        formats = fitting_formats(dict.fromkeys(cell for cell in cells if not is_blank(cell))) or formats
+    if len({str(found).replace("%B", "%b") for found in formats}) > 1:
+        message = f"column {quote(column)} holds dates that fit {listing(formats)} alike, and is read as the first."
+        warn("date-ambiguous", message, "if that is wrong, correct the field's `format`.", Place(columns.source.name))
+    return formats[0]
