@@ -58,7 +58,7 @@ def audit(
         raise ConfigError("config-value", f"an audit needs 2 folds or more, and has {folds}.", "raise the number.")
     stated, tree = read_config_or_run(config, overrides)
     if output:
-        Output(output).apart_from_config(stated, tree)
+        Output(Path(output)).apart_from_config(stated, tree)
     # A share would only take rows from those that each fold learns from.
     whole = stated.data.model_copy(update={split: None for split in SPLITS if is_share(getattr(stated.data, split))})
     with listening(Report(), stated.accept), torch.random.fork_rng([]):

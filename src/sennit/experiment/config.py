@@ -8,6 +8,7 @@ from typing import Any
 from sennit import registry
 from sennit.config.settings import Settings
 from sennit.config.tree import Key, origin_of
+from sennit.data.fields.base import FieldSettings
 from sennit.errors import Finding, SennitError
 from sennit.experiment.saved import SavedModel
 from sennit.experiment.schema import SPLITS, ExperimentSettings
@@ -78,7 +79,7 @@ def fill_in(config: Config) -> ExperimentSettings:
     stated = config.stated
     if config.trained:
         return stated
-    fields = {}
+    fields: dict[str, FieldSettings] = {}
     for name, field in stated.data.fields.items():
         with config.at("model", "encoders" if stated.model.encoders else "name", name):
             modality = registry.lookup("field", field.type).modality

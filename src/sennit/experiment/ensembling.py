@@ -216,7 +216,7 @@ def fit_ensemble(experiment: Experiment, rows: Collected, deadline: Deadline) ->
 def _key(rows: Collected, settings: EnsembleSettings) -> str:
     content = xxhash.xxh3_128(rows.groups.tobytes())
     for tensor in (rows.inputs, *(part for found in rows.targets.values() for part in (found.values, found.known))):
-        content.update(tensor.contiguous().numpy())
+        content.update(tensor.contiguous().numpy().data)
     kinds = {head: found.kind for head, found in rows.targets.items()}
     libraries = [version(name) for name in ("torch", "scikit-learn")]
     return digest(content.hexdigest(), rows.blocks, kinds, settings.members, settings.folds, libraries)

@@ -69,10 +69,10 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
     """Finds the unused settings that show once the data is open and the model is built."""
     config = experiment.config
-    for key in experiment.task.decided_on_val if "val" not in experiment.splits else ():
-        severity: Severity = "warning" if key in config.stated.task.model_fields_set else "info"
-        message = f"task.{key} has no effect: it is learned on val, and there is none."
-        yield config.placed(Finding("setting-unused", severity, message, "set data.val=10%."), ("task", key))
+    for name in experiment.task.decided_on_val if "val" not in experiment.splits else ():
+        severity: Severity = "warning" if name in config.stated.task.model_fields_set else "info"
+        message = f"task.{name} has no effect: it is learned on val, and there is none."
+        yield config.placed(Finding("setting-unused", severity, message, "set data.val=10%."), ("task", name))
     if experiment.samples("train").count is None:
         fix = "remove it, or read the source without `stream`."
         yield from _unused(config, "group_by_length", "a stream cannot be sorted", fix)

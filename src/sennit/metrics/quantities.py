@@ -10,7 +10,7 @@ from sennit.metrics.rows import EvaluationRow
 
 class _OfErrors(Metric):
     higher_is_better = False
-    bounds = (0, math.inf)
+    bounds: tuple[float, float] = (0, math.inf)
     interval = "bootstrap"
     needs = ("prediction", "target")
 

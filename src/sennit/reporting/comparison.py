@@ -64,7 +64,7 @@ class _Run:
 
 def main_metric(summary: Mapping[str, Any]) -> tuple[str, bool]:
     """Returns the metric that a run is judged by, and whether higher is better."""
-    measured = next(iter(summary.get("metrics", {}).values()), {})
+    measured: Mapping[str, float] = next(iter(summary.get("metrics", {}).values()), {})
     name = summary.get("monitor", {}).get("main")
     name = name if name in measured else "loss"
     return name, _is_higher_better(summary, name)
@@ -103,7 +103,7 @@ def compare(*runs: str | os.PathLike[str], sort: str | None = None, as_frame: bo
 
 def _expanded(paths: Sequence[Path]) -> tuple[list[Path], dict[str, str]]:
     """Returns the run folders, and the error of each run of a sweep that failed."""
-    runs, failed = [], {}
+    runs, failed = list[Path](), dict[str, str]()
     for path in paths:
         recorded = SweepFolder(path).runs()
         failed |= {display(path / name): run["error"] for name, run in recorded.items() if run["error"]}

@@ -102,7 +102,9 @@ def _curves(history: list[dict[str, Any]], monitor: str) -> list[dict[str, Any]]
 
 def _confusion(rows: Rows) -> dict[str, Any] | None:
     of_classes = (row for row in rows if not isinstance(row.prediction, float))
-    decisions = [(row.expected, row.predicted) for row in of_classes if None not in (row.expected, row.predicted)]
+    decisions = [
+        (row.expected, row.predicted) for row in of_classes if row.expected is not None and row.predicted is not None
+    ]
     if not decisions:
         return None
     frequent = [name for name, _ in Counter(expected for expected, _ in decisions).most_common(_CLASSES)]

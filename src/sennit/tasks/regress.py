@@ -1,7 +1,8 @@
 """Regression of one or several quantities. They are standardised inside, and reported in the user's units."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from sennit.models import Network
 from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
 
-_LOSSES = {"huber": F.huber_loss, "mse": F.mse_loss, "mae": F.l1_loss}
+_LOSSES: dict[str, Callable[..., torch.Tensor]] = {"huber": F.huber_loss, "mse": F.mse_loss, "mae": F.l1_loss}
 _USUAL_COVERAGE = 0.9
 
 
@@ -92,16 +93,12 @@ class Regress(Task):
                 truth = variant.number(sample, variant.columns()[field.columns().index(column)])
                 if not math.isnan(truth):
                     of_sample[column] = _row(scale, value, truth, half)
-        rows = []
-        for of_sample in parts:
-            first = next(iter(of_sample.values()), EvaluationRow())
-            is_single = len(self.columns) == 1
-            words = {"score": first.score, "expected": first.expected, "predicted": first.predicted}
-            rows.append(first if is_single else EvaluationRow(**words, prediction=first.prediction, parts=of_sample))
-        return rows
+        if len(self.columns) == 1:
+            return [of_sample[self.columns[0]] for of_sample in parts]
+        return [replace(next(iter(of_sample.values()), EvaluationRow()), parts=of_sample) for of_sample in parts]
 
     def _rows_of(self, column: str, rows: Rows) -> Rows:
-        return rows if len(self.columns) == 1 else [row.parts[column] for row in rows if column in (row.parts or ())]
+        return [row.part(column) for row in rows if row.parts is None or column in row.parts]
 
     def measurements(self, rows: Rows, losses: Mapping[str, float]) -> dict[str, Measurement]:
         """With several targets, each is measured under its column's name, and the plain name is the mean over them."""

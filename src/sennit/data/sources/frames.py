@@ -12,6 +12,7 @@ import xxhash
 from PIL import Image
 
 from sennit.config.settings import LocalPath
+from sennit.data.sources.formats.decoding import TextSettings
 from sennit.data.sources.formats.json_files import JsonLinesSource
 from sennit.errors import ConfigError, require
 from sennit.files import write_text
@@ -20,7 +21,7 @@ from sennit.files import write_text
 class FrameSource(JsonLinesSource):
     """Reads the rows of a DataFrame that were kept as JSON Lines. Line 1 is its first row."""
 
-    class Settings(JsonLinesSource.Settings):
+    class Settings(TextSettings):
         folder: LocalPath = "."
         """Where the rows' relative media paths start."""
 
