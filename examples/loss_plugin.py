@@ -1,17 +1,16 @@
-"""A loss of your own: the focal loss, which gives less weight to the rows that are already right.
+"""A loss of your own: the generalised cross-entropy (Zhang and Sabuncu 2018), which wrong labels mislead less.
 
-sennit train CONFIG plugins=examples/loss_plugin.py "task.loss={type: focal, gamma: 2}"
+sennit train CONFIG plugins=examples/loss_plugin.py "task.loss={type: generalised, q: 0.7}"
 """
 
 import sennit
 
 
-@sennit.register("focal")
-class Focal(sennit.Loss):
+@sennit.register("generalised")
+class Generalised(sennit.Loss):
     class Settings(sennit.Loss.Settings):
-        gamma: float = 2.0
+        q: float = 0.7
 
     def compute(self, logits, targets):
-        log_probabilities = logits.log_softmax(1)
-        weights = (1 - log_probabilities.exp()).clamp(min=1e-6) ** self.settings.gamma
-        return -(targets * weights * log_probabilities).sum(1)
+        powers = (self.settings.q * logits.log_softmax(1)).exp()
+        return (targets * (1 - powers)).sum(1) / self.settings.q

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from sennit import registry
 from tests import tiny
 from tests.helpers import write_memes
 
@@ -31,6 +32,15 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     yield
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def _built_ins_come_back():
+    """A plugin of one test may take the name of a built-in component."""
+    yield
+    for kind, registered in registry._registered.items():
+        for name in registry.built_in(kind):
+            registered.pop(name, None)
 
 
 @pytest.fixture

@@ -163,6 +163,10 @@ def built_in(kind: str) -> list[str]:
     return list(_BUILT_IN[kind])
 
 
+def is_plugin(kind: str, name: str) -> bool:
+    return name in _registered[kind]
+
+
 def lookup(kind: str, name: str) -> Any:
     """Returns the class for one of `names(kind)`."""
     if name in _registered[kind]:

@@ -12,7 +12,8 @@ from tests.tables.listings import listings, table_config, write_csv
 def test_flipped_labels_come_first_with_their_lines_and_pictures(memes, models, cli):
     rows = [row | {"img": str(memes / row["img"])} for row in read_rows(memes / "train.jsonl")]
     for at in (4, 31, 58):
-        rows[at] |= {"colour": "red" if at % 2 else "blue", "text": "<script>x</script>"}
+        rows[at] |= {"colour": "red" if at % 2 else "blue"}
+    rows[31]["text"] += " <script>x</script>"
     rows.append(rows[0] | {"img": shutil.copy(rows[0]["img"], "copy.jpg"), "colour": "blue"})
     config = classify_config(memes, data__train=write_rows("rows.jsonl", rows), data__val="10%")
     config["data"]["fields"]["label"] = {"column": "colour"}

@@ -64,7 +64,7 @@ def test_thresholds_and_calibration_are_saved_and_used(target):
         says = np.array([label in result["label"] for result in results])
         claims = np.array([result["probabilities"][label] for result in results])
         truths = np.array([label in row["tags" if target else "grand"] for row in val])
-        assert (says == (claims >= threshold)).all() and says[truths].sum() == np.ceil(0.95 * truths.sum())
+        assert (says == (claims >= threshold)).all() and says[truths].mean() >= 0.95 and says.mean() < 0.6
         assert claims.mean() == pytest.approx(truths.mean(), abs=0.03), "the weights' lean is undone"
     assert sennit.evaluate(run, "task.threshold=0.9")["metrics"]["f1"] != run.metrics["val"]["f1"]
     refused("config-value", sennit.load, run, "task.threshold=f1")

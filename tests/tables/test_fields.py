@@ -120,3 +120,10 @@ def test_rows_without_a_picture_or_a_text_load_where_that_is_allowed(memes):
     assert len(torch.as_tensor(loaded.items[0]["image"]["pixel_values"]).unique()) == 1
     wrong_folder = merged(config, data__fields__image__path="nowhere/{id}.jpg")
     assert [finding.code for finding in sennit.check(wrong_folder).of("error")] == ["image-absent"]
+
+
+@pytest.mark.parametrize("column", ["category", "target", "date", "number"])
+def test_a_column_may_be_named_as_a_type_is(column):
+    config = table_config([{"x": at, column: "ab"[at % 2]} for at in range(8)], "classify", val=None)
+    config["data"]["fields"] = {"x": "number", "label": column}
+    assert opened(config).fields["label"].names == ["a", "b"]

@@ -17,7 +17,7 @@ METRIC, LOSS = (ROOT / "examples" / name for name in ("metric_plugin.py", "loss_
 
 def test_the_examples_train_and_keep_all_else():
     config = text_config(list("ny") * 4, plugins=[METRIC, LOSS], trainer__steps=6, trainer__eval_every=2)
-    overrides = ["task.metrics=brier", "trainer.monitor=brier", "task.loss={type: focal, gamma: 2}"]
+    overrides = ["task.metrics=brier", "trainer.monitor=brier", "task.loss={type: generalised, q: 0.5}"]
     run = sennit.train(config, *overrides, "trainer.check=true")
     scores, predictions = curve(run, "brier", "val"), sennit.load(run).predict("t.jsonl")
     assert run.metrics["val"]["brier"] == min(scores) < max(scores)

@@ -73,12 +73,11 @@ def test_a_task_can_own_its_evaluation_step():
     assert metrics["rmse"] == pytest.approx(metrics["loss"] ** 0.5, rel=1e-5)
 
 
-def test_a_plugin_keeps_a_name_that_a_built_in_has(monkeypatch, caplog):
+def test_a_plugin_keeps_a_name_that_a_built_in_has(caplog):
     code = "import sennit\n@sennit.register('regress')\nclass Mine(sennit.Task):\n    head = sennit.Head(size=1)\n"
     Path("mine.py").write_text(code + "    def losses(self, output, batch):\n        return {'loss': output.sum()}\n")
     run = sennit.train(text_config([1, 2], task="regress", plugins=["mine.py"]))
     expected = sennit.load(run).predict("t.jsonl")
-    monkeypatch.setitem(registry._BUILT_IN["task"], "regress", "tasks.classify:Classify")
     del registry._registered["task"]["regress"]
     with Path("run/model/plugins/0/mine.py").open("a") as copy:
         copy.write("# Other content is imported again, as in a new process.\n")

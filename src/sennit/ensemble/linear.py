@@ -43,7 +43,7 @@ def linear_learner(problem: Problem, weights: KernelWeights) -> Learner:
             size = (weight * steps[:, None]).square().sum() + 0.01 * (bias * bias_step).square().sum()
             return rows.loss(inputs @ weight + bias * bias_step) + size * penalty / (2 * len(rows))
 
-        minimise(loss, [weight, bias], _STEPS)
+        minimise(loss, [weight, bias], _STEPS // 3 if start else _STEPS)
         return LinearModel(weight * steps[:, None], bias * bias_step)
 
     folds = problem.fold_numbers()

@@ -9,12 +9,17 @@ from sennit.data.fields.tabular.base import TabularField
 from sennit.errors import ConfigError, Place, closest, listing, warn
 
 _MEDIA = ("image", "video", "audio", "regions")
+_ALSO_COLUMNS = ("number", "category", "date", "target")
+"""`label: category` names a column, though there is such a type."""
 
 
 def field_node(name: str, node: Any) -> Any:
     """Returns a field as it is written, with its short forms spelled out: nothing, a type, or a column."""
-    if isinstance(node, str) and node not in registry.names("field") and name in registry.names("field"):
-        return {"column": node}
+    types = registry.names("field")
+    if isinstance(node, str) and name in types:
+        is_usual_column = node in _ALSO_COLUMNS and not registry.is_plugin("field", node)
+        if node not in types or is_usual_column:
+            return {"column": node}
     return {"type": node} if isinstance(node, str) else {} if node is None else node
 
 

@@ -37,7 +37,7 @@ from sennit.training.deadline import Deadline
 from sennit.training.engine import Engine
 
 _FEWEST_ROWS = 10
-_MOST_OUTPUTS_FOR_TREES = 200
+_MOST_OUTPUTS: dict[MemberName, int] = {"forest": 50, "boosting": 20}
 _SHARE_OF_TIME_TO_COLLECT = 0.4
 
 
@@ -181,8 +181,8 @@ def members_for(settings: EnsembleSettings, problem: Problem) -> list[MemberName
     """Trees are for a table's columns. On embeddings alone they add nothing, and on many classes they are slow."""
     has_columns = any(block.kind == "category" for block in problem.blocks)
     has_columns |= sum(block.kind == "number" for block in problem.blocks) > 1
-    uses_trees = has_columns and problem.targets.shape[1] <= _MOST_OUTPUTS_FOR_TREES
-    return settings.members or (["kernel", "linear", "forest", "boosting"] if uses_trees else ["kernel", "linear"])
+    trees = [name for name, most in _MOST_OUTPUTS.items() if has_columns and problem.targets.shape[1] <= most]
+    return settings.members or ["kernel", "linear", *trees]
 
 
 def fit_ensemble(experiment: Experiment, rows: Collected, deadline: Deadline) -> Ensemble:
