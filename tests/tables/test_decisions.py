@@ -107,6 +107,8 @@ def test_balancing_draws_each_class_equally_and_every_rare_row():
     rare = {row["id"] for row in listings(200) if row["grand"] == "yes"}
     assert {int(sample["id"]) for sample in drawn if sample["grand"] == "yes"} == rare
     assert len({sample.seed_for("crop") for sample in drawn}) == 200
+    twice = table_config(listings(50), "classify", data__balance=True, task__class_weights="balanced")
+    assert "overshoot" in refused("config-value", opened, twice).message
     several = table_config(tagged(listings(50)), "classify", TAGS, data__balance=True)
     assert "several labels" in refused("config-value", opened, several).message
 

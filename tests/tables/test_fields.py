@@ -127,3 +127,28 @@ def test_a_column_may_be_named_as_a_type_is(column):
     config = table_config([{"x": at, column: "ab"[at % 2]} for at in range(8)], "classify", val=None)
     config["data"]["fields"] = {"x": "number", "label": column}
     assert opened(config).fields["label"].names == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "beside", "expected"),
+    [
+        (["828", "1.240", "2.708"], "a", [828, 1240, 2708]),
+        (["1.246 €", "2.708 €"], "a", [1246, 2708]),
+        (["$19,079", "$1,791"], "a", [19079, 1791]),
+        (["2.085", "1.100"], "920,21 €", [2085, 1100]),
+        (["1,799 €", "1,650 €"], "920,21", [1.799, 1.65]),
+        (["2.085", "1.100"], "920.21", [2.085, 1.1]),
+        (["2.085", "1.100"], "a", [2.085, 1.1]),
+    ],
+)
+def test_three_digits_after_a_mark_are_read_as_the_table_shows(cells, beside, expected):
+    rows = [{"area": cell, "zip": beside, "price": at} for at, cell in enumerate(cells)]
+    data = opened(table_config(rows, val=write_rows("one.jsonl", [rows[-1] | {"zip": "a"}])))
+    for split, numbers in (("train", expected), ("val", expected[-1:])):
+        samples = data.samples(split).pick(range(len(numbers)))
+        assert [data.fields["number"].number(sample, "area") for sample in samples] == numbers
+
+
+def test_a_comma_that_nothing_explains_asks_for_the_decimal_mark():
+    rows = [{"area": "19,079", "zip": "a", "price": 1}, {"area": "1,791", "zip": "a", "price": 2}]
+    assert "decimal" in refused("number-ambiguous", opened, table_config(rows, val=None)).fix

@@ -11,9 +11,9 @@ import sennit
 from tests.helpers import picture, refused
 from tests.tables.listings import listings, table_config, write_csv
 
-ENGLISH = "a friendly young dog who loves long walks and is very good with small children but needs the garden".split()
+ENGLISH = ["a", "friendly", "young", "dog", "who", "loves", "long", "walks", "and", "is", "very", "good", "with", "small", "children", "but", "needs", "the", "garden"]
 GERMAN = (
-    "ein freundlicher junger Hund der lange Wege liebt und sehr gut mit kleinen Kindern ist aber Garten braucht".split()
+    ["ein", "freundlicher", "junger", "Hund", "der", "lange", "Wege", "liebt", "und", "sehr", "gut", "mit", "kleinen", "Kindern", "ist", "aber", "Garten", "braucht"]
 )
 
 
@@ -130,3 +130,16 @@ def test_init_takes_a_frame_with_dates_and_pictures():
     assert (fields["image"]["column"], fields["date"]) == ("photo", {"column": "listed"})
     shown = sennit.show("config.yaml", "model.encoders.image.name=null")
     assert len(shown["samples"]) == 32 and not shown["skipped"]
+
+
+def test_units_and_words_among_numbers_are_read(caplog):
+    rows = listings(200)
+    for row in rows:
+        row["area"] = "unknown" if row["id"] % 20 == 0 else f"{row['area']} m2"
+        row["price"] = "on request" if row["id"] % 25 == 0 else f"${row['price']:,}"
+    fields = written(write_csv("rows.csv", rows), label="price")["data"]["fields"]
+    assert fields["number"] == {"column": ["area", "days"], "units": ["m2"], "blanks": ["unknown"]}
+    assert fields["target"] == {"column": "price", "blanks": ["on request"]} and "on request" in caplog.text
+    report = sennit.check("config.yaml")
+    assert report.ok and not report.bad_rows
+    assert report.coverage["train"]["rows"] + report.coverage["val"]["rows"] == 192

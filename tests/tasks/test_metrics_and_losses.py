@@ -24,7 +24,7 @@ def test_the_examples_train_and_keep_all_else():
     truths = [row["probabilities"][label] for row, label in zip(predictions, "ny" * 4, strict=True)]
     truths = torch.tensor(truths)
     assert min(scores) == pytest.approx(float(2 * (1 - truths).square().mean()), rel=1e-2)
-    assert run.metrics["val"]["loss"] == pytest.approx(float(-((1 - truths) ** 2 * truths.log()).mean()), rel=1e-2)
+    assert run.metrics["val"]["loss"] == pytest.approx(float((2 * (1 - truths.sqrt())).mean()), rel=1e-2)
     assert run.summary["intervals"]["val"].keys() >= {"accuracy", "auroc"}
     assert "Confusion on val" in Path("run/report.html").read_text(encoding="utf-8")
     assert sennit.train(config, *overrides, "trainer.steps=7").summary["step"] == 7
@@ -34,9 +34,9 @@ def test_the_examples_train_and_keep_all_else():
 @pytest.mark.parametrize("task", ["classify", "vqa", "contrastive"])
 def test_a_named_loss_acts_and_accumulates_exactly(memes, task):
     if task == "contrastive":
-        config = retrieval_config(memes, plugins=[LOSS])
+        config = retrieval_config(memes)
     else:
-        config = text_config(list("abcabca"), "label" if task == "classify" else "answers", plugins=[LOSS])
+        config = text_config(list("abcabca"), "label" if task == "classify" else "answers")
     usual, focal = gradients(experiment(config)), experiment(config, "task.loss=focal")
     assert_same(gradients(experiment(config, "task.loss={type: focal, gamma: 0}")), usual)
     assert_same(gradients(focal, micro=4), gradients(focal), 1e-4)

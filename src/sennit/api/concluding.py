@@ -37,9 +37,6 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
     for split, result in results.items():
         for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
             announce(finding)
-    if deadline.left() < -1:
-        message = f"the run took {-deadline.left():,.0f} s longer than trainer.time_limit."
-        warn("time-limit", message, "allow more: loading, one step and the scoring of val and test are never left out.")
 
     answers = next(iter(results.values())).answers if results else []
 
@@ -66,6 +63,9 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
         write_report(folder, experiment, results["val"].rows if "val" in results else [])
 
     experiment.ranks.on_first(write)
+    if deadline.left() < -1:
+        message = f"the run took {-deadline.left():,.0f} s longer than trainer.time_limit."
+        warn("time-limit", message, "allow more: loading, one step and the scoring of val and test are never left out.")
     for split, result in results.items():
         log.info("Best model (step %d), %s: %s", state.best_step, split, metrics_line(result.metrics))
     if left_out := sum(len(ledger.rows) for ledger in trainer.ledgers.values()):
@@ -74,10 +74,15 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
 
 
 def _monitor(experiment: Experiment, results: dict[str, Evaluation]) -> dict[str, object]:
-    """Records the task's main metric, and which metrics are better when higher, for `compare`."""
+    """Records the task's main metric, which metrics are better when higher, and which go from 0 to 1, for `compare`."""
     measured = next(iter(results.values())).measurements if results else {}
     higher = [name for name, found in measured.items() if found.metric.higher_is_better]
-    return {"main": experiment.task.main_metric or experiment.task.monitor, "higher_is_better": higher}
+    shares = [name for name, found in measured.items() if found.metric.bounds == (0, 1)]
+    return {
+        "main": experiment.task.main_metric or experiment.task.monitor,
+        "higher_is_better": higher,
+        "shares": shares,
+    }
 
 
 def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) -> dict[str, Evaluation]:
@@ -93,7 +98,7 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
         first_deadline = deadline.earlier(deadline.left() / 2) if refits else deadline
         ensemble = ranks.on_first(lambda: ensembling.fit_ensemble(experiment, rows, first_deadline))
         model.ensemble = ensemble = ensemble.with_shares(ensembling.network_shares(ensemble, val)) if val else ensemble
-        _introduce(ensemble)
+        _introduce(ensemble, experiment)
     results = {"val": (not ensemble and trainer.best) or trainer.evaluate("val")} if has_val else {}
     if has_val and task.decided_on_val:
         task.decisions = task.decide(results["val"].rows)
@@ -117,8 +122,8 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
     return results
 
 
-def _introduce(ensemble: Ensemble) -> None:
+def _introduce(ensemble: Ensemble, experiment: Experiment) -> None:
     for answer in ensemble.answers:
         members = ", ".join(member.name for member in answer.stack.members)
-        name = answer.head + ("" if not answer.column else f" {answer.column + 1}")
+        name = answer.head if answer.column is None else experiment.fields[answer.head].columns()[answer.column]
         log.info("Ensemble for %s: %s, and %.0f%% of the network.", name, members, 100 * answer.network_share)

@@ -11,7 +11,7 @@ from sennit.errors import log, plural, quote
 from sennit.files import display
 
 _SUSPECTS_PRINTED = 20
-_MOST_RUNS_SIDE_BY_SIDE = 6
+_MOST_RUNS_SIDE_BY_SIDE = _MOST_SETTINGS_SHOWN = 6
 
 
 @app.command(epilog="Example: sennit sweep config.yaml optimizer.lr=3e-4,1e-3 seed=0,1,2")
@@ -81,10 +81,22 @@ def _say_groups(found: dict[str, Any]) -> None:
         measured = group["metrics"].get(metric, {})
         interval = None if measured.get("low") is None else f"{measured['low']:.4f} to {measured['high']:.4f}"
         verdict = group["verdict"] + ("" if group["p_value"] is None else f" (p = {group['p_value']:.2g})")
-        settings = map(_setting, group["settings"].values())
+        is_alike = len(group["settings"]) <= _MOST_SETTINGS_SHOWN
+        settings = map(_setting, group["settings"].values()) if is_alike else [group["runs"][0]]
         rows.append((*settings, len(group["runs"]), measured.get("mean"), interval, verdict))
     if metric:
-        say(table([*found["groups"][0]["settings"], "runs", metric, "95% interval", "against the best"], rows))
+        say(
+            table(
+                [
+                    *(found["groups"][0]["settings"] if is_alike else ["run"]),
+                    "runs",
+                    metric,
+                    "95% interval",
+                    "against the best",
+                ],
+                rows,
+            )
+        )
     for run, error in found["failed"].items():
         say(f"{run} failed: {error.splitlines()[0]}")
 

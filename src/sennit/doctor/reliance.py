@@ -39,7 +39,7 @@ class _Shuffled(Field):
 
 
 def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluation) -> dict[str, dict[str, float]]:
-    """Returns by field the drop in the share of right answers, with a 95% interval from the paired differences."""
+    """Returns by field the drop in the rows' mean score, with a 95% interval from the paired differences."""
     if whole.rows[0].score is None or experiment.samples(split).count is None or not experiment.task.scores_rows_alone:
         message = "--reliance needs a task that scores rows alone, such as `classify` or `vqa`, and data with an index."
         raise ConfigError("config-value", message, "leave it out.")

@@ -155,6 +155,9 @@ def open_samples(config: Config, fields: Mapping[str, Field], split: str, source
     samples.repeats_differ = config.run_format > 1
     if data.balance and split == "train":
         with config.at("data", "balance"):
+            if getattr(config.stated.task, "class_weights", None) == "balanced":
+                message = "data.balance and task.class_weights=balanced each even out the classes, and both overshoot."
+                raise ConfigError("config-value", message, "remove one of the two.")
             samples.balanced_classes = classes_to_balance(samples, data)
     for finding in grouped(samples.findings):
         announce(finding)

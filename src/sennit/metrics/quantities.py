@@ -1,9 +1,11 @@
-"""The errors of predicted quantities."""
+"""The errors of predicted quantities, and how their intervals do."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from sennit.metrics import intervals
 from sennit.metrics.base import Metric, Rows
 from sennit.metrics.rows import EvaluationRow
 
@@ -22,25 +24,40 @@ class _OfErrors(Metric):
             return "a float as `prediction` and a number as `target`, or arrays of them of one size"
         return None
 
+    def of_arrays(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+        raise NotImplementedError
 
-def _errors(rows: Rows) -> np.ndarray:
+    def compute(self, rows: Rows) -> float | None:
+        return self.of_arrays(*_arrays(rows))
+
+    def interval_of(self, value: float, rows: Rows) -> intervals.Interval | None:
+        """Resamples the arrays, which is many times faster than to read the rows for each resample."""
+        predictions, targets = _arrays(rows)
+
+        def statistic(drawn: Sequence[int]) -> float | None:
+            chosen = np.array(drawn)
+            return self.of_arrays(predictions[chosen], targets[chosen])
+
+        return intervals.bootstrap(statistic, range(len(rows)))
+
+
+def _arrays(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     predictions = np.array([row.prediction for row in rows], np.float64)
-    targets = np.array([row.target for row in rows], np.float64)
-    return predictions.ravel() - targets.ravel()
+    return predictions, np.array([row.target for row in rows], np.float64).reshape(predictions.shape)
 
 
 class MeanAbsoluteError(_OfErrors):
     """Measures the mean distance between the prediction and the target."""
 
-    def compute(self, rows: Rows) -> float:
-        return float(np.abs(_errors(rows)).mean())
+    def of_arrays(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        return float(np.abs(predictions - targets).mean())
 
 
 class RootMeanSquaredError(_OfErrors):
     """Measures the root of the mean squared distance between the prediction and the target."""
 
-    def compute(self, rows: Rows) -> float:
-        return math.sqrt(np.square(_errors(rows)).mean())
+    def of_arrays(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        return math.sqrt(np.square(predictions - targets).mean())
 
 
 class R2(_OfErrors):
@@ -49,9 +66,8 @@ class R2(_OfErrors):
     higher_is_better = True
     bounds = (-math.inf, 1)
 
-    def compute(self, rows: Rows) -> float | None:
-        targets = np.array([row.target for row in rows], np.float64)
-        return 1 - float(np.square(_errors(rows)).mean() / targets.var()) if np.ptp(targets) else None
+    def of_arrays(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+        return 1 - float(np.square(predictions - targets).mean() / targets.var()) if np.ptp(targets) else None
 
 
 class Spearman(_OfErrors):
@@ -60,12 +76,12 @@ class Spearman(_OfErrors):
     higher_is_better = True
     bounds = (-1, 1)
 
-    def compute(self, rows: Rows) -> float | None:
-        predictions, targets = _ranks([row.prediction for row in rows]), _ranks([row.target for row in rows])
-        return float(np.corrcoef(predictions, targets)[0, 1]) if np.ptp(predictions) and np.ptp(targets) else None
+    def of_arrays(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+        is_defined = np.ptp(predictions) and np.ptp(targets)
+        return float(np.corrcoef(_ranks(predictions), _ranks(targets))[0, 1]) if is_defined else None
 
 
-def _ranks(values: list[float]) -> np.ndarray:
+def _ranks(values: np.ndarray) -> np.ndarray:
     """Equal values share the mean of their ranks."""
     _, which, counts = np.unique(np.ravel(values), return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - (counts - 1) / 2)[which]

@@ -20,6 +20,7 @@ from sennit.training.run_folder import RunFolder
 from sennit.training.sweep_folder import SweepFolder
 
 _NO_PART_OF_A_GROUP = ("seed", "trainer.check")
+_DEFINE_THE_LOSS = ("task.type", "task.loss", "task.label_smoothing")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ class _Run:
         kept = {key: value for key, value in self.settings.items() if key not in _NO_PART_OF_A_GROUP}
         fold = FOLD.fullmatch(str(kept.get("data.val")))
         return kept | ({"data.val": f"{fold[2]} folds"} if fold else self.rows)
+
+    def is_share(self, metric: str) -> bool:
+        return metric.partition(" ")[2] in self.summary.get("monitor", {}).get("shares", ())
+
+    @property
+    def loss_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key.startswith(_DEFINE_THE_LOSS)}
 
     def score(self, metric: str) -> significance.Score:
         split, _, name = metric.partition(" ")
@@ -145,8 +153,12 @@ def _groups(runs: Sequence[_Run], metric: str | None) -> list[dict[str, Any]]:
         for name in dict.fromkeys(name for run in members[at] for name in run.metrics):
             of_runs = [run.score(name) for run in members[at] if name in run.metrics]
             low, high = significance.interval(of_runs) or (None, None)
+            if low is not None and high is not None and members[at][0].is_share(name):
+                low, high = max(low, 0), min(high, 1)
             measured[name] = {"mean": fmean(score.value for score in of_runs), "low": low, "high": high}
         verdict, p_value = significance.against_best(scores[at], scores[order[0]])
+        if metric and metric.endswith("loss") and members[at][0].loss_settings != members[order[0]][0].loss_settings:
+            verdict, p_value = "has another loss", None
         group = {
             "settings": {key: values[at] for key, values in differing.items()},
             "runs": [display(run.path.absolute()) for run in members[at]],

@@ -24,7 +24,7 @@ from sennit.scaffold.media import (
     path_for_split,
     segment_columns,
 )
-from sennit.scaffold.table import Kind, Table, is_quantity
+from sennit.scaffold.table import Kind, Table, is_quantity, number_settings
 
 _MEDIA_SETTINGS: dict[str, dict[str, Any]] = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}
 _ROLE_FOLDER = re.compile(r"(jpeg)?images?|imgs?|labels?|masks?|annotations?|segmentation\w*", re.IGNORECASE)
@@ -124,7 +124,8 @@ class Guess:
     def _add_targets(self, comment: str) -> None:
         name = {"classify": "label", "regress": "target", "vqa": "answers"}[self.task]
         if self.task == "regress" or len(self._targets) == 1:
-            self.fields[name] = GuessedField({"column": _one_or_more(self._targets)}, comment)
+            more = number_settings(self._columns, self._targets) if self.task == "regress" else {}
+            self.fields[name] = GuessedField({"column": _one_or_more(self._targets), **more}, comment)
             return
         for at, column in enumerate(self._targets, 1):
             is_plain = re.fullmatch(r"[A-Za-z]\w*", column) and column not in self.fields
@@ -148,7 +149,8 @@ class Guess:
             warn("column-leaks", message, fix, Place(self._columns.source.name))
         for kind in ("number", "category"):
             if found := table.having(kind):
-                self.fields[kind] = GuessedField({"column": _one_or_more(found)}, "guess")
+                more = number_settings(self._columns, found) if kind == "number" else {}
+                self.fields[kind] = GuessedField({"column": _one_or_more(found), **more}, "guess")
         by_format: dict[str | None, list[str]] = {}
         for column in table.having("date"):
             by_format.setdefault(table.date_formats[column], []).append(column)

@@ -30,7 +30,7 @@ def find_leaks(columns: Columns, table: Table, target: str, is_quantity: bool) -
         numbers = numbers_in(columns, column) if table.kinds[column] == "number" else None
         cells = [comparable(row.get(column)) for row in columns.rows]
         if quantities is not None:
-            if numbers is not None and (agreement := _rank_agreement(numbers, quantities)) > 0.99:
+            if numbers is not None and (agreement := _rank_agreement(numbers, quantities)) > 0.998:
                 yield Leak(column, agreement > 0.9999)
         elif _tells(cells, labels):
             yield Leak(column, numbers is None or len(set(cells)) <= len(set(labels)))

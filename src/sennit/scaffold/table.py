@@ -1,17 +1,20 @@
 """Tells a table's ids, numbers, categories, dates and texts apart, and a quantity from a class."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sennit.config.settings import as_list
+from sennit.data.cells import parse_number, readings
 from sennit.data.columns import as_text
 from sennit.data.fields.tabular.base import is_blank
 from sennit.data.fields.tabular.date import fitting_formats
+from sennit.data.fields.tabular.notation import marks_of, without_unit
 from sennit.data.sources.files import MEDIA
 from sennit.data.sources.listing import extension
 from sennit.errors import BadSample, Place, listing, quote, warn
@@ -41,6 +44,8 @@ _CODE_WORDS = re.compile(
 )
 _COUNT_WORDS = {"count", "num", "n", "size", "price", "total", "score", "rate", "age", "area", "amount", "mean", "avg"}
 _ROW_NUMBERS = re.compile(r"column_1|unnamed: 0|level_0|__index_level_0__")
+_WITH_UNIT = re.compile(r"([A-Z]{3}) [-\d.,' ]+|[-\d.,' ]*\d ?([^\W\d_]{1,6}(?:/[^\W\d_]{1,3})?[2²³]?)")
+_MOST_BLANK_WORDS = 5
 _FEWEST_ROWS, _MOST_CLASSES_BY_NUMBER, _ROWS_FOR_A_DATE_FORMAT = 10, 10, 50_000
 
 
@@ -53,20 +58,65 @@ def _names_a_code(column: str) -> bool:
     return any(map(_CODE_WORDS.fullmatch, words)) and _COUNT_WORDS.isdisjoint(words)
 
 
+class Numbers(NamedTuple):
+    values: np.ndarray
+    """For each sampled row, with NaN where it has none."""
+    unit: str | None
+    blanks: list[str]
+    """The words that stand among the numbers."""
+    is_ambiguous: bool
+
+
+def read_numbers(columns: Columns, column: str) -> Numbers | None:
+    """Reads a column whose cells are mostly numbers, perhaps with one unit, and otherwise a few words."""
+    cells = [row.get(column) for row in columns.rows]
+    if any(isinstance(cell, list | dict | bytes | bool) for cell in cells):
+        return None
+    filled = {at: cell for at, cell in enumerate(cells) if not is_blank(cell)}
+    found = (_WITH_UNIT.fullmatch(cell.strip()) for cell in filled.values() if isinstance(cell, str))
+    units = Counter(parts[1] or parts[2] for parts in found if parts)
+    unit = next((name for name, count in units.items() if 2 * count > len(filled)), None)
+    stated = columns.source.notation.decimal
+    likely = set([mark for mark in marks_of(columns.source, column) if mark][:1])
+    values, words, is_ambiguous = np.full(len(cells), np.nan), list[str](), False
+    for at, cell in filled.items():
+        bare = without_unit(cell, as_list(unit)) if isinstance(cell, str) else cell
+        try:
+            values[at] = parse_number(bare, column, stated, likely.copy)
+        except BadSample as bad:
+            if bad.findings[0].code == "number-ambiguous":
+                values[at], is_ambiguous = readings(bare)["."], True
+            else:
+                words.append(as_text(cell))
+    values[np.isinf(values)] = np.nan
+    blanks = sorted({word for word in words if not re.search(r"\d", word)})
+    others = sum(word not in blanks for word in words)
+    has_few_words = len(blanks) <= _MOST_BLANK_WORDS and len(set(values[~np.isnan(values)])) > 5 * len(blanks)
+    if len(words) > 0.4 * len(filled) or others > 0.03 * len(filled) or not has_few_words:
+        return None
+    return Numbers(values, unit, blanks, is_ambiguous)
+
+
 def numbers_in(columns: Columns, column: str) -> np.ndarray | None:
-    """Returns a number or NaN for each sampled row, if nearly all cells that are not blank hold one."""
-    numbers, filled = np.full(len(columns.rows), np.nan), 0
-    for at, row in enumerate(columns.rows):
-        cell = row.get(column)
-        if isinstance(cell, list | dict | bytes | bool):
-            return None
-        if not is_blank(cell):
-            filled += 1
-            with suppress(BadSample):
-                cell = cell.strip().removesuffix("%") if isinstance(cell, str) else cell
-                numbers[at] = columns.source.number_in(cell, column)
-    numbers[np.isinf(numbers)] = np.nan
-    return numbers if filled and np.isfinite(numbers).sum() >= 0.97 * filled else None
+    found = read_numbers(columns, column)
+    return found.values if found else None
+
+
+def number_settings(columns: Columns, names: list[str]) -> dict[str, list[str]]:
+    """Returns the `units` and `blanks` that a field needs for these columns, and says what it takes for granted."""
+    settings: dict[str, list[str]] = {"units": [], "blanks": []}
+    place = Place(columns.source.name)
+    for column in names:
+        if found := read_numbers(columns, column):
+            settings["units"] += as_list(found.unit)
+            settings["blanks"] += found.blanks
+            if found.blanks:
+                message = f"column {quote(column)} has {listing(found.blanks)} among its numbers, which count as blank."
+                warn("cell-type", message, "if they mean more than that, write a number for them.", place)
+            if found.is_ambiguous:
+                message = f"column {quote(column)} has cells such as 1,234, whose comma may be a decimal mark or not."
+                warn("number-ambiguous", message, "run `init` again with source.decimal=. or source.decimal=,", place)
+    return {key: list(dict.fromkeys(values)) for key, values in settings.items() if values}
 
 
 def is_quantity(columns: Columns, column: str) -> bool:

@@ -24,7 +24,7 @@ from sennit.scaffold.media import path_for_split
 from sennit.scaffold.presets import Preset, choose_encoders
 from sennit.scaffold.sources import Split, open_splits
 
-_STEPS_WANTED = 600
+_STEPS_WANTED, _ROWS_OF_A_SMALL_TABLE = 600, 10_000
 _TASKS = ("classify", "regress", "vqa", "contrastive", "mlm", "sft", "dpo")
 _WITH_TARGETS = ("classify", "regress", "vqa")
 
@@ -52,7 +52,9 @@ def init(
     if is_frame(data):
         source = kept(data, Path(output).parent / "frames", ".") | source
         data = source.pop("path")
-    write_config(os.fspath(data), Path(output), label, task, source, cast(Preset, preset))
+    write_config(
+        os.fspath(data), Path(output), None if label is None else str(label), task, source, cast(Preset, preset)
+    )
     return Path(output)
 
 
@@ -197,6 +199,8 @@ def _model_lines(guess: Guess, encoders: Mapping[str, str | None], rows: int | N
         most_epochs = min(most_epochs, 3)
     else:
         model, rate = list(_encoder_model_lines(guess, encoders)), 1e-3
+    if has_ensemble and rows and rows <= _ROWS_OF_A_SMALL_TABLE:  # The other members then count for most.
+        model, batch_size = [*model, "  hidden: 256"], 64 if rows > 1000 else 32
     if not rows:
         length = {"steps": _STEPS_WANTED}
     elif guess.task == "sft" and rows > 2000:

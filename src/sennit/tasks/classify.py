@@ -180,7 +180,8 @@ class Classify(Task):
         needed = ["calibrate", "threshold"] if "threshold" in self.decided_on_val else self.decided_on_val
         for key in needed:
             if before.get(key, False) != now[key]:
-                message = f"task.{key} is learned on val when training ends, and this model was trained without that."
+                trained, asked = quote(before.get(key, "without it")), quote(now[key])
+                message = f"task.{key} is {asked}, and the model's decisions were learned on val under {trained}."
                 raise ConfigError("config-value", message, "train with it, or give task.threshold a number.")
 
     def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:

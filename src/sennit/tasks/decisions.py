@@ -27,7 +27,9 @@ class Wanted(Settings):
     @pydantic.model_validator(mode="after")
     def _has_one(self) -> Self:
         if (self.precision is None) == (self.recall is None):
-            raise invalid("takes one of `precision` and `recall`.", "write it as {precision: 0.9}.")
+            raise invalid(
+                "takes one of `precision` and `recall`.", "state one. To replace the other, set that to null."
+            )
         return self
 
 

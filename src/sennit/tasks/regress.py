@@ -14,7 +14,7 @@ from sennit.batch import Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.tabular.scaling import Scale
 from sennit.data.fields.targets.quantity import TargetField
-from sennit.errors import ConfigError, note, quote
+from sennit.errors import ConfigError, note, quote, warn
 from sennit.metrics.base import MeanOverTargets, Measurement, Metric, Rows
 from sennit.metrics.quantities import R2, Coverage, IntervalWidth, MeanAbsoluteError, RootMeanSquaredError, Spearman
 from sennit.metrics.rows import EvaluationRow
@@ -116,6 +116,8 @@ class Regress(Task):
         if len(self.columns) == 1:
             return measured
         means = {name: MeanOverTargets(metric, known) for name, metric in metrics.items()}
+        for mean in means.values():
+            mean.interval = None  # Its targets have units of their own, and intervals of their own.
         return {name: Measurement.of(name, metric, rows) for name, metric in means.items()} | measured
 
     def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
@@ -123,7 +125,11 @@ class Regress(Task):
         for column in self.columns:
             truths = np.array([row.target for row in self._rows_of(column, rows)])
             if len(truths) and np.ptp(truths):
-                error, median = MeanAbsoluteError().compute(self._rows_of(column, rows)), float(np.median(truths))
+                said, median = (
+                    np.array([row.prediction for row in self._rows_of(column, rows)]),
+                    float(np.median(truths)),
+                )
+                error = float(np.abs(said - truths).mean())
                 usual = float(np.abs(truths - median).mean())
                 baselines.append(Baseline(column, "mae", error, usual, _shown(median), None, error < usual))
         return baselines
@@ -134,18 +140,27 @@ class Regress(Task):
 
     def decide(self, rows: Rows) -> dict[str, Any]:
         """Keeps the errors' sizes, so that `task.coverage` can be changed after training."""
-        assert self.settings.coverage
         errors = []
         for column in self.columns:
             sizes = np.sort([row.extra for row in self._rows_of(column, rows)])
             errors.append((sizes if len(sizes) < 2000 else np.quantile(sizes, np.linspace(0, 1, 2000))).tolist())
-            if _conformal(errors[-1], self.settings.coverage) is None:
-                message = (
-                    f"val has {len(sizes)} values of {quote(column)}, too few for an interval that holds "
-                    f"{self.settings.coverage:.0%} of rows, so predictions have none."
-                )
-                note("val-small", message, "give val more rows, or lower task.coverage.")
+        self._name_missing_intervals(errors)
         return {"errors": errors}
+
+    def review_decisions(self) -> None:
+        if self.decisions and self.settings.coverage:
+            self._name_missing_intervals(self.decisions["errors"])
+
+    def _name_missing_intervals(self, errors: list[list[float]]) -> None:
+        coverage = self.settings.coverage or 0
+        for column, sizes in zip(self.columns, errors, strict=True):
+            if _conformal(sizes, coverage) is None:
+                message = (
+                    f"val has {len(sizes):,} values of {quote(column)}, too few for an interval that holds "
+                    f"{100 * coverage:g}% of rows, so predictions have none."
+                )
+                say = note if coverage == _USUAL_COVERAGE else warn
+                say("val-small", message, "give val more rows, or lower task.coverage.")
 
     def export_limits(self) -> list[str]:
         limits = []

@@ -244,6 +244,8 @@ class ImageField(MediaField):
 
     def identity(self, sample: Sample) -> str | None:
         values = self.values(sample)
+        if self.settings.allow_empty and not self.files(sample):
+            return None
         return "|".join(Media.of(v, sample.folder).name() for v in values) if all(map(_is_file, values)) else None
 
     def version(self, sample: Sample) -> str | None:

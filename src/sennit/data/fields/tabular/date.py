@@ -10,8 +10,7 @@ import numpy as np
 
 from sennit.data.columns import as_text
 from sennit.data.fields.base import Item
-from sennit.data.fields.protocols import Survey
-from sennit.data.fields.tabular.base import cell_of, is_blank
+from sennit.data.fields.tabular.base import cell_of
 from sennit.data.fields.tabular.number import NumberField
 from sennit.data.fields.tabular.scaling import Transform
 from sennit.data.sample import Sample
@@ -66,7 +65,7 @@ class DateField(NumberField):
     def number(self, sample: Sample, column: str) -> float:
         """Returns the days since 1970."""
         cell = cell_of(sample, column)
-        if is_blank(cell):
+        if self.is_blank(cell):
             return math.nan
         if moment := parse_date(cell, self.settings.format):
             return (moment - _START).total_seconds() / 86_400
@@ -74,11 +73,6 @@ class DateField(NumberField):
 
     def _how_to_read(self) -> str:
         return f'write it as 2024-12-31, or set data.fields.{self.name}.format, as in "%d/%m/%Y".'
-
-    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
-        if example and self.settings.scales is None and not any(all(survey) for survey in surveys):
-            self.numbers(example)  # Its error says how to state the format.
-        super().fit(surveys, example)
 
     def load(self, sample: Sample) -> Item:
         item = super().load(sample)

@@ -10,9 +10,11 @@ import numpy as np
 
 from sennit.batch import Input
 from sennit.data.cells import DecimalMark, parse_number
+from sennit.data.columns import comparable
 from sennit.data.fields.base import FieldSettings, Item
 from sennit.data.fields.protocols import Survey, Tally
 from sennit.data.fields.tabular.base import TabularField, cell_of, is_blank
+from sennit.data.fields.tabular.notation import marks_of, without_unit
 from sennit.data.fields.tabular.scaling import Scale, Transform
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, ConfigError, Finding, SennitError, listing, quote
@@ -28,8 +30,12 @@ class ScaledField(TabularField):
     class Settings(FieldSettings):
         scaling: Transform = "auto"
         """`log` puts a column on a log scale before it is standardised. `auto` does so where it has a long tail."""
-        decimal: DecimalMark | None = None
-        """Decides a cell such as "1.234" where its source does not. It is the training split's unless stated."""
+        blanks: list[str] = []
+        """Words that stand for no value, such as "unknown", beside the usual ones."""
+        units: list[str] = []
+        """Words before or after a number that are passed over, such as "km"."""
+        decimals: list[DecimalMark | None] | None = None
+        """Each column's mark, for a cell such as "1.234" whose own file cannot tell. Those of train unless stated."""
         scales: list[Scale] | None = None
         """The `mean`, `std` and `log_unit` of each column. Those of the training split unless stated."""
 
@@ -39,14 +45,22 @@ class ScaledField(TabularField):
     def scales(self) -> list[Scale]:
         return cast(list[Scale], self.settings.scales)
 
+    def is_blank(self, cell: object) -> bool:
+        return is_blank(cell) or any(comparable(cell) == comparable(word) for word in self.settings.blanks)
+
     def number(self, sample: Sample, column: str) -> float:
         """Returns a cell's number in the user's units, which is NaN for a blank."""
         cell, source = cell_of(sample, column), sample.source
-        if is_blank(cell):
+        if self.is_blank(cell):
             return math.nan
-        cell = cell.strip().removesuffix("%") if isinstance(cell, str) else cell
-        usual = {self.settings.decimal} if self.settings.decimal else set()
-        value = parse_number(cell, column, source.notation.decimal, lambda: source.decimal_marks(column) or usual)
+
+        def likely_mark() -> set[DecimalMark]:
+            own, of_table = marks_of(source, column)
+            trained = dict(zip(self.columns(), self.settings.decimals or (), strict=False)).get(column)
+            return {mark} if (mark := own or trained or of_table) else set()
+
+        bare = without_unit(cell, self.settings.units) if isinstance(cell, str) else cell
+        value = parse_number(bare, column, source.notation.decimal, likely_mark)
         if not abs(value) < 1e100:
             message = f"column {quote(column)} is {quote(cell)}, which is no finite number."
             raise BadSample("cell-type", message, "correct the cell, or leave it blank.")
@@ -62,30 +76,35 @@ class ScaledField(TabularField):
         return self.settings.scales is None
 
     def survey(self, samples: Iterable[Sample]) -> Survey:
-        """Returns each column's numbers, or an even sample of them."""
+        """Returns each column's numbers, or an even sample of them, and a target's rows that are all blank."""
         columns, generator = self.columns(), random.Random(0)
         kept: list[list[float]] = [[] for _ in columns]
-        seen = [0] * len(columns)
+        seen, empty_rows = [0] * len(columns), []
         for sample in samples:
+            blanks = 0
             for at, column in enumerate(columns):
                 with suppress(BadSample):
                     if math.isnan(value := self.number(sample, column)):
+                        blanks += 1
                         continue
                     seen[at] += 1
                     if seen[at] <= _VALUES_KEPT:
                         kept[at].append(value)
                     elif (slot := int(generator.random() * seen[at])) < _VALUES_KEPT:
                         kept[at][slot] = value
-        return kept
+            empty_rows += [sample.row] * (blanks == len(columns))
+        return {"values": kept, "empty_rows": empty_rows if self.is_target else []}
 
     def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         columns = self.columns()
-        if example is not None and not self.settings.decimal and any(map(example.source.has_decimal_commas, columns)):
-            self.settings = self.settings.changed(decimal=",")
+        if example is not None and self.settings.decimals is None:
+            source = example.source
+            marks = [source.notation.decimal or next(filter(None, marks_of(source, name)), None) for name in columns]
+            self.settings = self.settings.changed(decimals=marks)
         if self.settings.scales is None:
             scales = []
             for at, column in enumerate(columns):
-                values = [value for survey in surveys for value in survey[at]]
+                values = [value for survey in surveys for value in survey["values"][at]]
                 if not values:
                     raise self._no_values(column, example)
                 scales.append(Scale.of(values, self.settings.scaling))
@@ -95,11 +114,16 @@ class ScaledField(TabularField):
             raise ConfigError("config-value", message, "name as many columns as the model was trained with.")
 
     def _no_values(self, column: str, example: Sample | None) -> SennitError:
+        try:
+            if example:
+                self.number(example, column)
+        except BadSample as bad:
+            if bad.findings[0].code == "number-ambiguous" or self.modality == "date":
+                return SennitError.of([bad.at(example.place)] if example else bad.findings)
         first = f", and begins with {quote(cell_of(example, column))}" if example else ""
         message = f"column {quote(column)} holds no {self.modality} in the training split{first}."
-        return SennitError(
-            "column-empty", message, f"take it out of data.fields.{self.name}, or read it as a category."
-        )
+        fix = f"name its unit in data.fields.{self.name}.units, or take it out of that field."
+        return SennitError("column-empty", message, fix)
 
     def describe(self, sample: Sample, item: Item) -> object:
         pairs = zip(self.columns(), self.numbers(sample), strict=True)
