@@ -15,10 +15,12 @@ tune()  # As the command does. The peers run in this process too, and gain as mu
 
 import torch  # noqa: E402
 
-from benchmarks import loading, memory, scale, training  # noqa: E402
+from benchmarks import autogluon, loading, memory, scale, tables, training  # noqa: E402
 from benchmarks.common import DEVICE, ROUNDS  # noqa: E402
 
 ALL = loading.ALL | memory.ALL | scale.ALL | training.ALL
+BY_NAME_ONLY = tables.ALL | autogluon.ALL
+"""Together these take about two hours on two cores."""
 
 print(
     f"{platform.machine()}, {os.cpu_count()} cores, {DEVICE}, {training.PRECISION}, torch "
@@ -28,5 +30,5 @@ for name in sys.argv[1:] or ALL:
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["SENNIT_CACHE"] = str(Path(scratch, "cache"))
-        ALL[name]()
+        (ALL | BY_NAME_ONLY)[name]()
         os.chdir(Path(__file__).parent)

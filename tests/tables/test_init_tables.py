@@ -11,14 +11,12 @@ import sennit
 from tests.helpers import picture, refused
 from tests.tables.listings import listings, table_config, write_csv
 
-ENGLISH = ["a", "friendly", "young", "dog", "who", "loves", "long", "walks", "and", "is", "very", "good", "with", "small", "children", "but", "needs", "the", "garden"]
-GERMAN = (
-    ["ein", "freundlicher", "junger", "Hund", "der", "lange", "Wege", "liebt", "und", "sehr", "gut", "mit", "kleinen", "Kindern", "ist", "aber", "Garten", "braucht"]
-)
+ENGLISH = "a friendly young dog who loves long walks and is very good with small children but needs the garden"
+GERMAN = "ein freundlicher junger Hund der lange Wege liebt und sehr gut mit kleinen Kindern ist aber Garten braucht"
 
 
-def pets(words=ENGLISH):
-    rng, rows = np.random.default_rng(0), []
+def pets(text=ENGLISH):
+    rng, rows, words = np.random.default_rng(0), [], text.split()
     for at in range(120):
         speed = int(rng.integers(4))
         row = {

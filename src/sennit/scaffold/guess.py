@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,33 +11,24 @@ from sennit.config.settings import as_list
 from sennit.data.columns import Record, Template, as_text, comparable
 from sennit.data.fields.targets.label import in_order
 from sennit.data.sources.formats.folders import FolderSource
-from sennit.errors import ConfigError, Place, listing, note, quote, warn
+from sennit.errors import ConfigError, Place, listing, quote, warn
 from sennit.scaffold.columns import Columns, words_in
-from sennit.scaffold.leaks import find_leaks
 from sennit.scaffold.media import (
     FoundMedia,
     find_media,
     has_sound,
-    lacks_files,
     more_pictures,
     path_for_split,
     segment_columns,
 )
-from sennit.scaffold.table import Kind, Table, is_quantity, number_settings
+from sennit.scaffold.table import Table, is_quantity
+from sennit.scaffold.table_fields import TABLE_FIELDS, GuessedField, picture_settings, table_fields, target_fields
 
 _MEDIA_SETTINGS: dict[str, dict[str, Any]] = {"video": {"frames": 4, "size": 128}, "image": {"fit": "pad"}}
 _ROLE_FOLDER = re.compile(r"(jpeg)?images?|imgs?|labels?|masks?|annotations?|segmentation\w*", re.IGNORECASE)
 _SUPERVISED = ("classify", "regress")
-_TABLE_FIELDS: tuple[Kind, ...] = ("number", "category", "date")
 _REASONS = {"id": "an id", "constant": "always the same", "leak": "gives the target away"}
 _WORDS_OF_A_SHORT_TEXT, _RARE, _ROWS_COMPARED = 45, 0.15, 200_000
-
-
-@dataclass
-class GuessedField:
-    settings: dict[str, Any]
-    comment: str
-    is_left_out: bool = False
 
 
 class Guess:
@@ -96,9 +86,11 @@ class Guess:
             if text:
                 self._add_text(text)
         if self.task in _SUPERVISED:
-            self._add_table()
+            self.fields |= table_fields(columns, table, self._targets, self.task == "regress", bool(self.inputs))
         if self.task in (*_SUPERVISED, "vqa"):
-            self._add_targets("" if stated_label else "guess")
+            self.fields |= target_fields(
+                columns, self._targets, self.task, "" if stated_label else "guess", self.fields
+            )
 
     @cached_property
     def is_english(self) -> bool:
@@ -113,51 +105,13 @@ class Guess:
 
     @property
     def has_table(self) -> bool:
-        return any(field.settings.get("type", name) in _TABLE_FIELDS for name, field in self.fields.items())
+        return any(field.settings.get("type", name) in TABLE_FIELDS for name, field in self.fields.items())
 
     def has_rare_second_class(self) -> bool:
         """Tells whether there are two classes, and the one that F1 is about is rare."""
         counts = Counter(map(comparable, self._columns.values(self._targets[0])))
         is_binary = self.task == "classify" and len(self._targets) == 1 and len(counts) == 2
         return is_binary and counts[in_order(counts)[1]] < _RARE * counts.total()
-
-    def _add_targets(self, comment: str) -> None:
-        name = {"classify": "label", "regress": "target", "vqa": "answers"}[self.task]
-        if self.task == "regress" or len(self._targets) == 1:
-            more = number_settings(self._columns, self._targets) if self.task == "regress" else {}
-            self.fields[name] = GuessedField({"column": _one_or_more(self._targets), **more}, comment)
-            return
-        for at, column in enumerate(self._targets, 1):
-            is_plain = re.fullmatch(r"[A-Za-z]\w*", column) and column not in self.fields
-            self.fields[column if is_plain else f"{name}_{at}"] = GuessedField({"type": name, "column": column}, "")
-
-    def _add_table(self) -> None:
-        table = self._table
-        leaks = [
-            leak
-            for target in self._targets
-            for leak in find_leaks(self._columns, table, target, self.task == "regress")
-        ]
-        others = set(table.having(*_TABLE_FIELDS)) - {leak.column for leak in leaks}
-        for column, is_a_copy in dict(leaks).items():
-            is_left_out = is_a_copy and bool(others or self.inputs)
-            message = f"column {quote(column)} gives the target away: it tells it alone, in nearly every row."
-            fix = "if it is not known at the time of a prediction, take it out of data.fields."
-            if is_left_out:
-                table.kinds[column] = "leak"
-                fix = "it is left out. If it is known at the time of a prediction, add it to data.fields."
-            warn("column-leaks", message, fix, Place(self._columns.source.name))
-        for kind in ("number", "category"):
-            if found := table.having(kind):
-                more = number_settings(self._columns, found) if kind == "number" else {}
-                self.fields[kind] = GuessedField({"column": _one_or_more(found), **more}, "guess")
-        by_format: dict[str | None, list[str]] = {}
-        for column in table.having("date"):
-            by_format.setdefault(table.date_formats[column], []).append(column)
-        for at, (written, found) in enumerate(by_format.items(), 1):
-            settings = {"column": _one_or_more(found)} | ({"format": written} if written else {})
-            name, stated_type = ("date", {}) if at == 1 else (f"date_{at}", {"type": "date"})
-            self.fields[name] = GuessedField(stated_type | settings, "guess")
 
     def groups_like(self, test: Columns) -> list[str]:
         """Returns the columns to group val by, if most rows of test are new questions on pictures of train."""
@@ -219,8 +173,8 @@ class Guess:
     def _require_something_to_learn(self, target: str | None) -> None:
         columns, text = self._columns, self._text
         needs: dict[str, list[object]] = {
-            "classify": [self._label, self.media or text or self._table.having(*_TABLE_FIELDS)],
-            "regress": [self._label, self.media or text or self._table.having(*_TABLE_FIELDS)],
+            "classify": [self._label, self.media or text or self._table.having(*TABLE_FIELDS)],
+            "regress": [self._label, self.media or text or self._table.having(*TABLE_FIELDS)],
             "vqa": [text, target],
             "contrastive": [self.media, text],
             "mlm": [text],
@@ -253,39 +207,21 @@ class Guess:
         settings = media.settings | self._segment
         comment = "guess" if media.example else "guess: say where the files are, as in path: 'images/{id}.jpg'"
         if self.task in _SUPERVISED and media.kind == "image":
-            settings = self._for_pictures(settings)
+            has_more = bool(self._text or self._table.having(*TABLE_FIELDS))
+            settings = picture_settings(self._columns, self.pictures, has_more)
         self.fields[media.kind] = GuessedField(settings | _MEDIA_SETTINGS.get(media.kind, {}), comment)
         if media.kind == "video" and self.task != "contrastive" and has_sound(media):
             self.fields["audio"] = GuessedField(media.settings | {"mels": 64}, "the clips have sound")
-
-    def _for_pictures(self, first: dict[str, Any]) -> dict[str, Any]:
-        settings, columns = first, self._columns
-        if len(self.pictures) > 1:
-            are_columns = all("column" in found.settings for found in self.pictures)
-            each = [found.settings["column"] if are_columns else found.template for found in self.pictures]
-            settings = {"column" if are_columns else "path": each}
-        has_more = len(self.pictures) > 1 or self._text or self._table.having(*_TABLE_FIELDS)
-        has_blanks = any(columns.has_blanks(found.columns) for found in self.pictures)
-        if has_more and (has_blanks or any(lacks_files(columns, found) for found in self.pictures)):
-            message = "has rows without their picture. They are learned from, with a grey picture in its place."
-            fix = "if every row should have one, remove the field's `allow_empty`, and `sennit check` lists them."
-            (note if has_blanks else warn)("image-absent", message, fix, Place(columns.source.name))
-            return settings | {"allow_empty": True}
-        return settings
 
     def _add_text(self, text: str | list[str]) -> None:
         if self.media and self._label and isinstance(text, str) and self._columns.gives_away(text, self._label):
             comment = "left out, since it always holds the label"
             self.fields["text"] = GuessedField({"column": text}, comment, is_left_out=True)
         else:
-            has_more = self.media or isinstance(text, list) or self._table.having(*_TABLE_FIELDS)
+            has_more = self.media or isinstance(text, list) or self._table.having(*TABLE_FIELDS)
             allows_empty = self.task in _SUPERVISED and has_more and self._columns.has_blanks(as_list(text))
             settings = {"column": text, "max_length": 256} | ({"allow_empty": True} if allows_empty else {})
             self.fields["text"] = GuessedField(settings, "guess")
-
-
-def _one_or_more(columns: list[str]) -> str | list[str]:
-    return columns[0] if len(columns) == 1 else columns
 
 
 def _require_class_folders(source: FolderSource) -> None:

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from sennit.scaffold.guess import Guess, GuessedField
+from sennit.scaffold.guess import Guess
+from sennit.scaffold.table_fields import GuessedField
 
 Preset = Literal["fast", "best"]
 

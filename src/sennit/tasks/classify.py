@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -22,12 +22,11 @@ from sennit.models import Network
 from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
 from sennit.tasks.class_weights import ClassWeights, class_weights, weighted_loss
-from sennit.tasks.decisions import EVEN_ODDS, Calibration, Threshold, choose_thresholds
+from sennit.tasks.decisions import EVEN_ODDS, Calibration, Threshold, decision_for, fit_decisions, has_threshold
 from sennit.tasks.losses import FocalLoss, Loss, LossChoice, SigmoidFocalLoss, build_loss
 
 _MOST_PROBABILITIES_LISTED = 100
 _MOST_LABELS_SHOWN = 20
-_MOST_SCORES_DECIDED_ON = 10_000_000
 _RANKS_WELL = 0.75
 """An AUROC at which a model has learned something, whatever its accuracy."""
 
@@ -155,19 +154,8 @@ class Classify(Task):
         )
 
     def decide(self, rows: Rows) -> dict[str, Any]:
-        calibrations, thresholds = {}, {}
-        for name, field in self.labels.items():
-            parts = [row.part(name) for row in rows if field.settings.multi or not row.part(name).has_unknown_label]
-            parts = parts[:: len(parts) * len(field.names) // _MOST_SCORES_DECIDED_ON + 1]
-            if not parts:
-                continue
-            scores, targets = np.array([row.output for row in parts]), np.array([row.target for row in parts])
-            if self.settings.calibrate:
-                calibration = Calibration.of(scores, targets, field.is_multi_label)
-                calibrations[name], scores = asdict(calibration), calibration.apply(scores, field.is_multi_label)
-            if "threshold" in self.decided_on_val and _has_threshold(field):
-                thresholds[name] = choose_thresholds(field, scores, targets, self.settings.threshold)
-        return {"calibrations": calibrations, "thresholds": thresholds, "settings": self._deciding_settings()}
+        rule = self.settings.threshold if "threshold" in self.decided_on_val else None
+        return fit_decisions(self.labels, rows, self.settings.calibrate, rule) | {"settings": self._deciding_settings()}
 
     def _deciding_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(mode="json", include={"calibrate", "threshold"})
@@ -209,7 +197,7 @@ class Classify(Task):
             given = field.variant_for(sample).values(sample)
             numbers = [field.number(value) for value in given]
             expected = [value if n == IGNORE else field.names[n] for value, n in zip(given, numbers, strict=True)]
-            prediction = _decide(field, probabilities, threshold)
+            prediction = decision_for(field, probabilities, threshold)
             classes = _classes(prediction)
             row = EvaluationRow(
                 output=probabilities,
@@ -255,12 +243,12 @@ class Classify(Task):
         tally = Tally(rows)
         is_beaten = _beats(tally, best)
         if not is_beaten and self.settings.threshold != EVEN_ODDS:  # It may trade accuracy for recall.
-            at_even_odds = (replace(row, prediction=_decide(field, row.output, EVEN_ODDS)) for row in rows)
+            at_even_odds = (replace(row, prediction=decision_for(field, row.output, EVEN_ODDS)) for row in rows)
             is_beaten = _beats(Tally(at_even_odds), best)
         first = _classes(rows[0].prediction)
         only = _named(field, first) if all(_classes(row.prediction) == first for row in rows) else None
         fix = ""
-        if _has_threshold(field) and auroc >= _RANKS_WELL:
+        if has_threshold(field) and auroc >= _RANKS_WELL:
             fix = f"it ranks the rows well (auroc {auroc:.3f}), so adjust task.threshold, or train for longer."
         return Baseline(
             field.name, "accuracy", tally.accuracy(), best["accuracy"], _named(field, answer), only, is_beaten, fix
@@ -272,7 +260,7 @@ class Classify(Task):
             prefix, threshold = self._prefix(field), self._threshold(field)
             are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", name) for name in field.names)
             for result, probabilities in zip(results, all_probabilities, strict=True):
-                classes = _classes(_decide(field, probabilities, threshold))
+                classes = _classes(decision_for(field, probabilities, threshold))
                 labels = [int(field.names[n]) if are_numbers else field.names[n] for n in classes]
                 if len(probabilities) == 2 and not field.settings.multi:
                     result[f"{prefix}proba"] = float(probabilities[1])
@@ -300,22 +288,13 @@ def _usual_metrics(field: LabelField, settings: Classify.Settings) -> dict[str, 
         metrics = {"accuracy": Accuracy(), "macro_f1": MacroF1(), "f1": F1(), "auroc": Auroc()}
     else:
         metrics = {"accuracy": Accuracy(), "macro_f1": MacroF1(), "auroc": Auroc()}
-    if _has_threshold(field) and not isinstance(settings.threshold, float):
+    if has_threshold(field) and not isinstance(settings.threshold, float):
         metrics |= {"precision": Precision(), "recall": Recall()}
     return metrics | ({"calibration_error": CalibrationError()} if settings.calibrate else {})
 
 
 def _one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor:
     return labels.new_zeros(len(labels), classes, dtype=torch.float32).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
-
-
-def _decide(field: LabelField, probabilities: np.ndarray, threshold: float | np.ndarray) -> int | np.ndarray:
-    """Returns a class, or a boolean for each label. Of two classes, a tie at even odds goes to the first."""
-    if field.settings.multi:
-        return probabilities >= threshold
-    if len(probabilities) == 2 and threshold != EVEN_ODDS:
-        return int(probabilities[1] >= threshold)
-    return int(probabilities.argmax())
 
 
 def _classes(prediction: int | np.ndarray) -> list[int]:
@@ -327,13 +306,9 @@ def _beats(tally: Tally, best: Mapping[str, float]) -> bool:
     return tally.accuracy() > best["accuracy"] or ("f1" in best and tally.f1() > best["f1"])
 
 
-def _has_threshold(field: LabelField) -> bool:
-    return field.settings.multi or len(field.names) == 2
-
-
 def _ignores_threshold(settings: Classify.Settings, fields: Mapping[str, Field]) -> bool:
     labels = [field for field in fields.values() if isinstance(field, LabelField)]
-    return settings.threshold != EVEN_ODDS and not any(map(_has_threshold, labels))
+    return settings.threshold != EVEN_ODDS and not any(map(has_threshold, labels))
 
 
 def _threshold_problem(settings: Classify.Settings) -> tuple[str, str]:

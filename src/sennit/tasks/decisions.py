@@ -1,7 +1,7 @@
 """What a classifier learns from val once its weights are fixed: a calibration, and thresholds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -12,10 +12,11 @@ from sennit.config.settings import Settings, invalid
 from sennit.data.fields.targets.label import LabelField
 from sennit.ensemble.problem import minimise, row_losses
 from sennit.errors import listing, quote, warn
+from sennit.metrics.base import Rows
 
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 EVEN_ODDS = 0.5
-_TINY = 1e-15
+_TINY, _MOST_SCORES = 1e-15, 10_000_000
 
 
 class Wanted(Settings):
@@ -90,6 +91,36 @@ def _logits(probabilities: np.ndarray, is_multi_label: bool) -> np.ndarray:
     if is_multi_label:
         return logs - np.log((1 - probabilities).clip(min=_TINY))
     return logs[:, 1:] - logs[:, :1] if logs.shape[1] == 2 else logs
+
+
+def has_threshold(field: LabelField) -> bool:
+    return field.is_multi_label or len(field.names) == 2
+
+
+def decision_for(field: LabelField, probabilities: np.ndarray, threshold: float | np.ndarray) -> int | np.ndarray:
+    """Returns a class, or a boolean for each label. Of two classes, a tie at even odds goes to the first."""
+    if field.settings.multi:
+        return probabilities >= threshold
+    if len(probabilities) == 2 and threshold != EVEN_ODDS:
+        return int(probabilities[1] >= threshold)
+    return int(probabilities.argmax())
+
+
+def fit_decisions(labels: Mapping[str, LabelField], rows: Rows, calibrate: bool, rule: Rule | None) -> dict[str, Any]:
+    """Returns each field's calibration, and the thresholds for its calibrated probabilities, as JSON."""
+    calibrations, thresholds = {}, {}
+    for name, field in labels.items():
+        parts = [row.part(name) for row in rows if field.is_multi_label or not row.part(name).has_unknown_label]
+        parts = parts[:: len(parts) * len(field.names) // _MOST_SCORES + 1]
+        if not parts:
+            continue
+        scores, targets = np.array([row.output for row in parts]), np.array([row.target for row in parts])
+        if calibrate:
+            calibration = Calibration.of(scores, targets, field.is_multi_label)
+            calibrations[name], scores = asdict(calibration), calibration.apply(scores, field.is_multi_label)
+        if rule and has_threshold(field):
+            thresholds[name] = choose_thresholds(field, scores, targets, rule)
+    return {"calibrations": calibrations, "thresholds": thresholds}
 
 
 def choose_thresholds(field: LabelField, scores: np.ndarray, targets: np.ndarray, rule: Rule) -> dict[str, float]:
