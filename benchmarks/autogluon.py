@@ -16,6 +16,7 @@ from benchmarks.tables import JOBS, initialised, seconds_from_cold
 
 IMAGE_ENCODER, IMAGE_SIZE = "resnet18.a1_in1k", 128
 """AutoGluon takes its image encoder from timm, and trains it. These let that converge on two cores."""
+PACKAGES = ("autogluon.multimodal==1.6.3", "torch===2.13.0", "torchvision===0.28.0")
 FASHION_CATEGORIES = ("gender", "masterCategory", "subCategory", "articleType", "baseColour", "usage")
 TABLES = {
     "houses": {
@@ -38,7 +39,7 @@ def environment() -> Path:
     folder = Path(os.environ.get("AUTOGLUON_ENV", "autogluon")).absolute()
     if not folder.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", "autogluon.multimodal==1.6.3"], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *PACKAGES], check=True)
     return folder / "bin/python"
 
 

@@ -42,6 +42,7 @@ def configs(memes, models):
     encoders = {"image": {"width": 16}, "text": {"width": 16, "layers": 1}}
     frozen = {"image": {"name": models.vit, "frozen": True}, "text": models.bert}
     inputs = {"image": {"column": "img", "size": 32}, "text": {}}
+    table = {"number": "id", "category": "colour", "id": "array", "target": {"column": "size"}}
     chats = write_chats("chats.jsonl", 9)
 
     def of_pictures(task, model, **targets):
@@ -49,6 +50,10 @@ def configs(memes, models):
 
     made = {
         "classify": of_pictures("classify", {"type": "mmbt", "encoders": frozen}, label={}),
+        "regress": merged(
+            of_pictures("regress", {"type": "concat", "hidden": 16, "encoders": frozen}, **table),
+            ensemble={"members": "kernel"},
+        ),
         "vqa": of_pictures("vqa", {"type": "vilbert", "encoders": encoders | {"text": models.bert}}, answers={}),
         "contrastive": of_pictures("contrastive", {"type": "dual_encoder", "encoders": encoders}),
         "mlm": language_config("mlm", models.bert, write_documents("documents.jsonl", 6)),

@@ -92,7 +92,7 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
     has_val, ensemble = "val" in trainer.prefetchers, None
     refits = bool(settings and settings.refit and is_share(experiment.settings.data.val))
     if settings:
-        val = ensembling.collect(experiment, trainer.engine, "val", None, Deadline()) if has_val else None
+        val = ensembling.collect(experiment, trainer.engine, "val", settings.max_rows, Deadline()) if has_val else None
         rows = ensembling.collect_training_rows(experiment, trainer.engine, deadline)
         log.info("Fitting the ensemble on %s.", plural(len(rows.ids), "row"))
         first_deadline = deadline.earlier(deadline.left() / 2) if refits else deadline

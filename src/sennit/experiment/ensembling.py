@@ -36,7 +36,7 @@ from sennit.tasks.class_weights import balanced_weights
 from sennit.training.deadline import Deadline
 from sennit.training.engine import Engine
 
-_FEWEST_ROWS = 10
+_FEWEST_ROWS, _MOST_VALUES = 10, 200_000_000
 _MOST_OUTPUTS: dict[MemberName, int] = {"forest": 50, "boosting": 20}
 _SHARE_OF_TIME_TO_COLLECT = 0.4
 
@@ -105,7 +105,7 @@ def unused_ensemble(experiment: Experiment) -> Iterator[Finding]:
 
 
 def collect(experiment: Experiment, engine: Engine, split: str, most: int | None, deadline: Deadline) -> Collected:
-    """Runs a split, or as many rows as `most` and the time allow, without augmentation. All ranks must call it."""
+    """Runs a split, or as many rows as `most`, memory and time allow, without augmentation. All ranks must call it."""
     samples, ranks, trainer = experiment.samples(split), experiment.ranks, experiment.settings.trainer
     plain = copy.copy(samples).wrapped(experiment.through_frozen)
     plain.training = False
@@ -140,11 +140,17 @@ def collect(experiment: Experiment, engine: Engine, split: str, most: int | None
                     engine(batch)
                 progress.advance(step.size)
                 taken += step.size
-                if taken >= (most or len(samples)) or (deadline.is_set and ranks.add([deadline.left() < 0])[0]):
+                is_full = most is not None and (taken >= most or taken * _values_in_a_row(parts) > _MOST_VALUES)
+                if ranks.add([is_full or deadline.left() < 0])[0]:
                     break
     finally:
         engine.model.ensemble = earlier
     return Collected.joined([part for of_rank in ranks.gather(parts, patient=True) for part in of_rank]).in_order()
+
+
+def _values_in_a_row(parts: Sequence[Collected]) -> int:
+    """A fit holds several copies of each output, for the members' scores."""
+    return parts[0].inputs.shape[1] + 4 * sum(output.shape[1] for output in parts[0].outputs.values()) if parts else 0
 
 
 def collect_training_rows(experiment: Experiment, engine: Engine, deadline: Deadline) -> Collected:
@@ -154,8 +160,10 @@ def collect_training_rows(experiment: Experiment, engine: Engine, deadline: Dead
         experiment, engine, "train", most, deadline.earlier((1 - _SHARE_OF_TIME_TO_COLLECT) * deadline.left())
     )
     if len(rows.ids) < 0.9 * total:
-        limit = "ensemble.max_rows" if len(rows.ids) >= 0.9 * most else "trainer.time_limit"
-        note("ensemble-partial", f"the ensemble learns from {len(rows.ids):,} of {total:,} rows.", f"raise {limit}.")
+        message = f"the ensemble learns from {len(rows.ids):,} of {total:,} rows, and the network from all it met."
+        note(
+            "ensemble-partial", message, "ensemble.max_rows, trainer.time_limit and the rows' width bound that number."
+        )
     return rows
 
 

@@ -85,7 +85,7 @@ def read_numbers(columns: Columns, column: str) -> Numbers | None:
             values[at] = parse_number(bare, column, stated, likely.copy)
         except BadSample as bad:
             if bad.findings[0].code == "number-ambiguous":
-                values[at], is_ambiguous = readings(bare)["."], True
+                values[at], is_ambiguous = readings(str(bare))["."], True
             else:
                 words.append(as_text(cell))
     values[np.isinf(values)] = np.nan

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sennit.batch import Batch
+from sennit.batch import Batch, to_device
 from sennit.models.encoders.base import Encoder
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.states import Tokens
@@ -65,7 +65,8 @@ class ArrayEncoder(Encoder):
         values = values.reshape(values.shape[0], -1, self.linear.in_features)
         if not self.input.std:
             return values
-        return torch.asinh((values - values.new_tensor(self.input.mean)) / values.new_tensor(self.input.std))
+        mean, std = to_device(torch.tensor([self.input.mean, self.input.std]), values.device)
+        return torch.asinh((values - mean) / std)
 
     def encode(self, batch: Batch) -> torch.Tensor | Tokens:
         key = self.input.keys[0]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sennit.batch import Batch
+from sennit.batch import Batch, to_device
 from sennit.models.encoders.base import Encoder
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.states import Tokens
@@ -41,5 +41,5 @@ class CategoryEncoder(Encoder):
 
     def encode(self, batch: Batch) -> torch.Tensor | Tokens:
         numbers = batch[self.input.keys[0]]
-        rows = (numbers + numbers.new_tensor(self._offsets)) * (numbers > 0)
+        rows = (numbers + to_device(torch.tensor(self._offsets), numbers.device)) * (numbers > 0)
         return self.shared + self.table(rows).sum(1)
