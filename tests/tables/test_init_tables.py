@@ -141,3 +141,12 @@ def test_units_and_words_among_numbers_are_read(caplog):
     report = sennit.check("config.yaml")
     assert report.ok and not report.bad_rows
     assert report.coverage["train"]["rows"] + report.coverage["val"]["rows"] == 192
+
+
+def test_a_spreadsheets_totals_and_errors_are_named_and_cost_no_column(caplog):
+    rows = listings(30)
+    rows[0]["area"], rows[1]["area"] = "#DIV/0!", "about 80"
+    rows.append(dict.fromkeys(rows[0], "") | {"id": "Total", "price": sum(row["price"] for row in rows)})
+    fields = written(write_csv("rows.csv", rows), label="price")["data"]["fields"]
+    assert "area" in fields["number"]["column"] and "rows.csv:32: the last row" in caplog.text
+    assert [row.line for row in sennit.check("config.yaml").bad_rows] == [3]

@@ -1,8 +1,10 @@
 """Tells a table's ids, numbers, categories, dates and texts apart, and a quantity from a class."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 
 from sennit.config.settings import as_list
 from sennit.data.cells import parse_number, readings
-from sennit.data.columns import as_text
+from sennit.data.columns import Record, as_text
 from sennit.data.fields.tabular.base import is_blank
 from sennit.data.fields.tabular.date import fitting_formats
 from sennit.data.fields.tabular.notation import marks_of, without_unit
@@ -92,7 +94,7 @@ def read_numbers(columns: Columns, column: str) -> Numbers | None:
     blanks = sorted({word for word in words if not re.search(r"\d", word)})
     others = sum(word not in blanks for word in words)
     has_few_words = len(blanks) <= _MOST_BLANK_WORDS and len(set(values[~np.isnan(values)])) > 5 * len(blanks)
-    if len(words) > 0.4 * len(filled) or others > 0.03 * len(filled) or not has_few_words:
+    if len(words) > 0.4 * len(filled) or others > max(1, 0.05 * len(filled)) or not has_few_words:
         return None
     return Numbers(values, unit, blanks, is_ambiguous)
 
@@ -113,10 +115,31 @@ def number_settings(columns: Columns, names: list[str]) -> dict[str, list[str]]:
             if found.blanks:
                 message = f"column {quote(column)} has {listing(found.blanks)} among its numbers, which count as blank."
                 warn("cell-type", message, "if they mean more than that, write a number for them.", place)
+            if _ends_in_total(columns, column, found):
+                message = f"the last row's {quote(column)} is the sum of those above it, as in a row of totals."
+                fix = "if it is one, remove it: it would be learned from as a row like any other."
+                warn("row-total", message, fix, columns.source.place(len(columns.source) - 1))
             if found.is_ambiguous:
                 message = f"column {quote(column)} has cells such as 1,234, whose comma may be a decimal mark or not."
                 warn("number-ambiguous", message, "run `init` again with source.decimal=. or source.decimal=,", place)
     return {key: list(dict.fromkeys(values)) for key, values in settings.items() if values}
+
+
+def _ends_in_total(columns: Columns, column: str, found: Numbers) -> bool:
+    source = columns.source
+
+    def value(row: Record) -> float:
+        with suppress(BadSample):
+            cell = row.get(column)
+            bare = without_unit(cell, as_list(found.unit)) if isinstance(cell, str) else cell
+            return 0.0 if is_blank(cell) else source.number_in(bare, column)
+        return 0.0
+
+    with suppress(BadSample):
+        last = value(source[len(source) - 1])
+        if len(source) >= _FEWEST_ROWS and last > 3 * np.nanmean(np.abs(found.values)):
+            return math.isclose(sum(value(row) for _, row in source.readable()), 2 * last, rel_tol=1e-4)
+    return False
 
 
 def is_quantity(columns: Columns, column: str) -> bool:

@@ -8,6 +8,7 @@ from sennit.errors import BadSample
 from sennit.hashing import digest
 
 _NO_VALUE = {"", "na", "n/a", "#n/a", "#nv", "nan", "nat", "<na>", "null", "none", "\\n", "-", "\u2013", "\u2014", "?"}
+_NO_VALUE |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 
 
 def is_blank(cell: object) -> bool:
