@@ -110,7 +110,7 @@ def presets(jobs: tuple[str, ...] = tuple(JOBS)) -> None:
             scores[f"sennit, {preset}"] = measured[metric]
             scores |= {f"  its {name}": measured[name] for name in ("coverage",) if name in measured}
             name, score = (min if metric == "mae" else max)(peers(config, overrides), key=lambda found: found[1])
-            scores[f"  scikit-learn: {name}"] = score
+            scores[f"  scikit-learn beside {preset}: {name}"] = score
         report(f"{job}, test", metric, {name: value * (1 if value > 1 else 100) for name, value in scores.items()})
 
 
