@@ -19,7 +19,7 @@ test: venv
 
 # The tests that need SENNIT_TEST_DATA or a model hub, or that take minutes.
 test-real: venv
-	$(BIN)/pytest -q -m "data or hub or slow"
+	$(BIN)/pytest -q -n 2 -m "data or hub or slow"
 
 # The tests that need a CUDA device. Those of DDP and FSDP2 need two.
 test-gpu: venv

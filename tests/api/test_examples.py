@@ -46,6 +46,7 @@ def test_clip_loop(folder, models, monkeypatch, capsys):
         assert 0 < moved < 1e-3
 
 
+@pytest.mark.slow
 def test_accelerate_loop_sees_each_sample_once(folder, models):
     process = torchrun(
         "--rdzv-backend=c10d",

@@ -71,6 +71,7 @@ def test_the_grid_has_every_task(memes, models):
     assert {task["type"] if isinstance(task, dict) else task for task in tasks} >= set(registry.built_in("task"))
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_the_cpu(memes, models):
     train_on_two_ranks(grid.configs(memes, models), [("contrastive", "t4", "ddp"), ("vlm", "a100", "fsdp")])
 

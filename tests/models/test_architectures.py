@@ -52,6 +52,7 @@ def test_alone_equals_padded_equals_packed_and_every_weight_learns(memes, models
 
 
 @pytest.mark.parametrize("kind", ["concat", *FUSION])
+@pytest.mark.slow
 def test_it_learns_what_neither_modality_tells_alone(memes, models, kind):
     made = config(
         memes,

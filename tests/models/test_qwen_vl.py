@@ -45,6 +45,7 @@ def inputs_of(processor, row, with_answer):
     return processor(text=[text], images=[Image.open(path) for path in row["images"]] or None, return_tensors="pt")
 
 
+@pytest.mark.slow
 def test_mixed_rows_train_with_the_loss_and_gradients_of_transformers(folder, rows):
     processor = transformers.AutoProcessor.from_pretrained(folder)
     oracle = transformers.AutoModelForImageTextToText.from_pretrained(folder)

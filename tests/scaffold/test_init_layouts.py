@@ -68,7 +68,7 @@ def test_the_times_of_segments(cli, header, task):
     table("t.csv", header, [(clip, n % 3, n % 3 + 0.5, f"a thing of kind {n % 2}") for n in range(12)])
     data, out, _ = init(cli, "t.csv")
     assert [data["fields"]["video"][key] for key in ("start", "end")] == header.split(",")[1:3]
-    assert (read_config("config.yaml")[0].task.type, "left out" in out) == (task, False)
+    assert (f"task: {task}" in out, "left out" in out) == (True, False)
 
 
 def test_a_column_of_splits(cli):

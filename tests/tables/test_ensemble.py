@@ -83,7 +83,7 @@ def test_the_kernel_learns_how_a_picture_and_a_text_act_together(memes, models):
         rows = [row | {"img": memes / row["img"], "named": row["text"].split()[0]} for row in rows]
         config["data"][split] = write_csv(f"{split}.csv", rows)
     run = sennit.train(config)
-    assert run.metrics["val"]["accuracy"] == 1
+    assert run.metrics["val"]["accuracy"] == 1 and "calibration_error" in run.metrics["val"]
     results = sennit.load(run).predict([row | {"img": str(row["img"])} for row in rows])  # Without the cache.
     assert [result["label"] for result in results] == [row["label"] for row in rows]
     config["model"] = {"type": "mmbt", "encoders": encoders}

@@ -46,7 +46,7 @@ def written(data, **options):
 
 def test_every_column_is_given_its_kind_or_named(caplog):
     config = written(write_csv("pets.csv", pets()), label="Speed")
-    assert config["task"] == {"type": "classify", "calibrate": True} and config["ensemble"] is True
+    assert config["task"] == "classify" and config["ensemble"] is True
     assert config["data"]["fields"] == {
         "image": {"path": ["{front}", "photos/{side}"], "allow_empty": True, "fit": "pad"},
         "text": {"column": ["Description", "Notes"], "max_length": 256, "allow_empty": True},

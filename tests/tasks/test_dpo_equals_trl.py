@@ -91,6 +91,7 @@ def assert_equals_trl(run, expected):
         assert_same(curve(run, name, "val")[-1], metrics[f"rewards/{theirs}"], 2e-5)
 
 
+@pytest.mark.slow
 def test_loss_and_gradients_equal_trls_on_one_rank_and_on_two(models, cold_cache):
     data = write_pairs("pairs.jsonl")
     ways = {

@@ -71,6 +71,7 @@ def test_a_plugin_metric_reads_the_spooled_probabilities(small_blocks):
     assert result.metrics["top_five"] == sk.top_k_accuracy_score(labels, logits, k=5)
 
 
+@pytest.mark.slow
 def test_two_ranks_exchange_their_rows_in_rounds():
     """The probabilities and labels come to 11 MB, which is two rounds."""
     config = text_config(labelled(301, 50, True), data__fields__label={"names": list(range(3000))}, model__dropout=0)

@@ -125,6 +125,7 @@ def long_config(memes, **changes):
     return classify_config(memes, model__encoders=encoders, trainer__steps=100_000, trainer__save_every=5, **changes)
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_is_named_and_ends_the_others(memes):
     process = start("train", as_file(long_config(memes, trainer__nproc=2, trainer__timeout=6)))
     wait_until(lambda: steps_logged("run") > 6 or process.poll() is not None)
@@ -139,6 +140,7 @@ def test_a_stalled_rank_is_named_and_ends_the_others(memes):
     assert list(Path("run/checkpoints").glob("step-*"))
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_saves_the_step(memes):
     process = start("train", as_file(long_config(memes, trainer__nproc=2)), "trainer.save_every=100000")
     wait_until(lambda: steps_logged("run") > 2 or process.poll() is not None)
@@ -148,6 +150,7 @@ def test_sigterm_to_the_launcher_saves_the_step(memes):
     assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"step-{steps_logged('run'):06d}"]
 
 
+@pytest.mark.slow
 def test_two_agents_with_their_own_caches_recover_from_a_killed_worker(memes, tmp_path):
     config = merged(long_config(memes, **SGD), trainer__steps=150, trainer__eval_every=150)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -186,5 +189,6 @@ def test_two_agents_with_their_own_caches_recover_from_a_killed_worker(memes, tm
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the script forks")
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing():
     subprocess.run([sys.executable, faults.__file__, "--kills", "4"], check=True)

@@ -66,6 +66,7 @@ def test_execution_changes_neither_loss_nor_gradient(memes, override):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.slow
 def test_compiled_layers_train_alike(models, recompute):
     config = language_config("sft", models.llama, write_chats("c.jsonl"), trainer__steps=2, data__val=None)
     with torch.compiler.set_stance(force_backend="eager"):  # Traced, without the minutes of generating code.
@@ -123,6 +124,7 @@ def test_cached_features_equal_fresh_ones(memes, models, cold_cache, kind, monke
     assert curve(sennit.train(config, "output=fresh")) == pytest.approx(curve(cold), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_killed_and_restarted_equals_uninterrupted(memes):
     config = classify_config(memes, trainer__steps=60, trainer__save_every=7, data__workers=2, **AUGMENTED)
     process = start("train", as_file(config))

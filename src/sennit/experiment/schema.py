@@ -14,6 +14,7 @@ from sennit.config.interpolation import escaped
 from sennit.config.loading import ConfigLike, load_tree
 from sennit.config.plugins import load_plugins
 from sennit.config.settings import (
+    ComponentSettings,
     CountOrAuto,
     CountOrShare,
     LocalPath,
@@ -208,4 +209,12 @@ def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:
         if field.type in task.field_types:
             stated = {key: getattr(field, key) for key in field.model_fields_set}
             fields[name] = component("field", stated | {"type": task.field_types[field.type]})
-    return settings.model_copy(update={"data": settings.data.model_copy(update={"fields": fields})})
+    data = settings.data.model_copy(update={"fields": fields})
+    return settings.model_copy(update={"data": data, "task": _calibrated_with_an_ensemble(settings)})
+
+
+def _calibrated_with_an_ensemble(settings: ExperimentSettings) -> ComponentSettings:
+    """Calibration would undo the lean that class weights or balancing were asked for, so there it must be stated."""
+    task, data = settings.task, settings.data
+    is_open = getattr(task, "calibrate", False) is None and not (getattr(task, "class_weights", None) or data.balance)
+    return task.changed(calibrate=True) if is_open and settings.ensemble and data.val else task

@@ -106,9 +106,7 @@ def write_config(
 
 
 def _task(guess: Guess, has_val: bool) -> str | dict[str, Any]:
-    if guess.task != "classify" or not has_val:
-        return guess.task
-    return {"type": "classify", "calibrate": True} | ({"threshold": "f1"} if guess.has_rare_second_class() else {})
+    return {"type": guess.task, "threshold": "f1"} if has_val and guess.has_rare_second_class() else guess.task
 
 
 def _fine_tunes_bert(guess: Guess) -> bool:

@@ -12,6 +12,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import psutil
+import torch
+
 from sennit.api.training import Run, train
 from sennit.config.loading import ConfigLike
 from sennit.errors import (
@@ -38,6 +41,7 @@ from sennit.sweeping.space import MOST_RUNS, Combination, Space
 from sennit.training import distributed
 from sennit.training.sweep_folder import SweepFolder
 
+_BYTES_LEFT_UNCOLLECTED = 200 << 20
 _CHECKED_ALIKE = re.compile(r"seed|data\.val|(optimizer|schedule)\..*")
 """Runs that differ only in these have the same data and model, which the doctor then examines once."""
 
@@ -161,6 +165,7 @@ class _Runner:
         self.config, self.fixed, self.folder, self.total, self.overwrite = config, fixed, folder, total, overwrite
         self.started = 0
         self.errors: list[SennitError] = []
+        self._memory = psutil.Process().memory_info().rss
         self._checked: set[str] = set()
         self._shown: set[tuple[str, str | None]] = set()
         self._frozen_files: list[Path] = []
@@ -184,7 +189,8 @@ class _Runner:
             log.warning("It failed: %s", self.errors[-1])
             return None
         finally:
-            gc.collect()  # A model is in cycles with its hooks.
+            if psutil.Process().memory_info().rss > self._memory + _BYTES_LEFT_UNCOLLECTED or torch.cuda.is_available():
+                gc.collect()  # A model is in cycles with its hooks. Looking for them takes longer than a small run.
         self._checked.add(kind)
         self._share_frozen_weights(run.path / "model" / FROZEN)
         self.folder.record(name, redacted_tree(combination), None)

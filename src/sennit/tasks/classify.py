@@ -40,8 +40,11 @@ class Classify(Task):
 
         `f1`, `{precision: 0.9}` or `{recall: 0.9}` has one chosen on val, for each label.
         """
-        calibrate: bool = False
-        """Rescale the probabilities on val, so that of the rows given 0.8 about 80% are right."""
+        calibrate: bool | None = None
+        """Rescale the probabilities on val, so that of the rows given 0.8 about 80% are right.
+
+        Unless stated, it is on with an ensemble, where the classes are not weighed or balanced.
+        """
         class_weights: ClassWeights = None
         """How much the rows of each class count: `balanced`, or by label as in `{spam: 5}`."""
         loss: LossChoice | None = None
@@ -149,16 +152,19 @@ class Classify(Task):
 
     @property
     def decided_on_val(self) -> list[str]:
-        return ["calibrate"] * self.settings.calibrate + ["threshold"] * (
+        return ["calibrate"] * bool(self.settings.calibrate) + ["threshold"] * (
             not isinstance(self.settings.threshold, float)
         )
 
     def decide(self, rows: Rows) -> dict[str, Any]:
         rule = self.settings.threshold if "threshold" in self.decided_on_val else None
-        return fit_decisions(self.labels, rows, self.settings.calibrate, rule) | {"settings": self._deciding_settings()}
+        return fit_decisions(self.labels, rows, bool(self.settings.calibrate), rule) | {
+            "settings": self._deciding_settings()
+        }
 
     def _deciding_settings(self) -> dict[str, Any]:
-        return self.settings.model_dump(mode="json", include={"calibrate", "threshold"})
+        threshold = self.settings.model_dump(mode="json")["threshold"]
+        return {"calibrate": bool(self.settings.calibrate), "threshold": threshold}
 
     def export_limits(self) -> list[str]:
         return [f"transformers does not apply what task.{key} learned on val" for key in self.decided_on_val]

@@ -20,7 +20,7 @@ from sennit.hashing import code_digest, digest, file_digest
 
 PINNED = {
     "index": (1, "09424935dc52cbc0000925386a623599"),
-    "survey": (4, "8ae5d8e7f94f6c7ad47ab6edb90aa4dd"),
+    "survey": (5, "9c5281638cbadceee2f4890108fc3dad"),
     "pixels": (1, "58292a623b624e2337b16cf0c79dbf59"),
 }
 """For each kind, a version and a digest of what its entries hold under that version."""
