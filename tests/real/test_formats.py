@@ -153,12 +153,12 @@ def test_a_qwen_classifier_with_no_pad_id(real):
 @pytest.mark.parametrize(
     ("data", "flags", "task", "fields"),
     [
-        ("fashion", ["--label", "articleType"], "classify", ["image", "text", "label"]),
+        ("fashion", ["--label", "articleType"], "classify", ["image", "text", "number", "category", "label"]),
         ("vqa_rad", [], "vqa", ["image", "text", "answers"]),
         ("coco", [], "contrastive", ["image", "text"]),
         ("aclImdb", [], "classify", ["text", "label"]),
         ("sst2", [], "classify", ["text", "label"]),
-        ("grid", ["--label", "command"], "classify", ["video", "audio", "label"]),
+        ("grid", ["--label", "command"], "classify", ["video", "audio", "category", "label"]),
         ("formats/webdataset/cc12m-train-0000.tar", [], "contrastive", ["image", "text"]),
         *((f"chat/{name}", [], "sft", ["chat"]) for name in ("dolly.jsonl", "oasst_zh.json", "self_instruct.jsonl")),
     ],

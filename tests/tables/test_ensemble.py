@@ -134,7 +134,7 @@ def test_a_time_limit_ends_a_run_with_a_model_and_the_same_command_goes_on(monke
 
 @pytest.mark.slow
 def test_two_ranks_fit_the_same_ensemble_and_decisions_as_one():
-    task = {"type": "classify", "calibrate": True, "threshold": "f1", "class_weights": "balanced"}
+    task = {"type": "classify", "calibrate": True, "threshold": "f1", "class_weights": {"no": 2}}
     config = merged(table_config(listings(150), "classify", ensemble=True, data__balance=True, **SGD), task=task)
     on_ranks(2, [merged(config, output="two", trainer__micro_batch_size=7)])
     one, two = sennit.train(config), sennit.Run(Path("two"))

@@ -109,9 +109,10 @@ class Guess:
 
     def has_rare_second_class(self) -> bool:
         """Tells whether there are two classes, and the one that F1 is about is rare."""
+        if self.task != "classify" or len(self._targets) != 1:
+            return False
         counts = Counter(map(comparable, self._columns.values(self._targets[0])))
-        is_binary = self.task == "classify" and len(self._targets) == 1 and len(counts) == 2
-        return is_binary and counts[in_order(counts)[1]] < _RARE * counts.total()
+        return len(counts) == 2 and counts[in_order(counts)[1]] < _RARE * counts.total()
 
     def groups_like(self, test: Columns) -> list[str]:
         """Returns the columns to group val by, if most rows of test are new questions on pictures of train."""

@@ -158,9 +158,8 @@ class Classify(Task):
 
     def decide(self, rows: Rows) -> dict[str, Any]:
         rule = self.settings.threshold if "threshold" in self.decided_on_val else None
-        return fit_decisions(self.labels, rows, bool(self.settings.calibrate), rule) | {
-            "settings": self._deciding_settings()
-        }
+        decisions = fit_decisions(self.labels, rows, bool(self.settings.calibrate), rule)
+        return decisions | {"settings": self._deciding_settings()}
 
     def _deciding_settings(self) -> dict[str, Any]:
         threshold = self.settings.model_dump(mode="json")["threshold"]
