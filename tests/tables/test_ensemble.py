@@ -11,7 +11,7 @@ import sennit
 from sennit.ensemble.problem import Block, Problem
 from sennit.ensemble.stack import fit_stack
 from sennit.ensemble.trees import TreeModel
-from tests.helpers import assert_same, classify_config, interrupted, merged, read_rows, weights
+from tests.helpers import assert_same, classify_config, interrupted, merged, read_rows, weights, write_rows
 from tests.tables.listings import listings, table_config, write_csv
 from tests.training.test_distributed import SGD, on_ranks
 
@@ -140,3 +140,18 @@ def test_two_ranks_fit_the_same_ensemble_and_decisions_as_one():
     one, two = sennit.train(config), sennit.Run(Path("two"))
     assert two.metrics["val"] == pytest.approx(one.metrics["val"], rel=1e-3)
     assert two.summary["thresholds"]["label"] == pytest.approx(one.summary["thresholds"]["label"], rel=1e-3)
+
+
+@pytest.mark.parametrize("change", ["none", "augment", "captions"])
+def test_rows_held_in_memory_train_as_rows_loaded_again_do(memes, models, monkeypatch, change):
+    rows = [row | {"img": str(memes / row["img"])} for row in read_rows(memes / "train.jsonl")[:12]]
+    rows = [row | {"text": ["red cat", "blue dog"]} for row in rows] if change == "captions" else rows
+    config = classify_config(memes, data__train=write_rows("rows.jsonl", rows), data__val=None, trainer__steps=3)
+    config["model"]["encoders"] = {
+        "image": {"name": models.vit, "frozen": True},
+        "text": {"name": models.bert, "frozen": True},
+    }
+    config["data"]["fields"]["image"]["augment"] = ["color"] * (change == "augment")
+    held = sennit.train(config)
+    monkeypatch.setattr("sennit.data.loading.samples.is_repeatable", lambda field: False)
+    assert_same(weights(held), weights(sennit.train(config, "output=loaded")))

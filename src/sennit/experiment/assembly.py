@@ -39,6 +39,7 @@ class Experiment(ExperimentData):
     def prefetcher(self, split: str, wrap: Callable[[Field], Field] | None = None) -> Prefetcher:
         """Loads this rank's batches. Each field goes through `wrap`, or else through its frozen encoder."""
         samples = self.samples(split).wrapped(wrap or self.through_frozen)
+        samples.hold_if_repeatable()
         workers, device = self.settings.data.workers, self.compute.device
         return Prefetcher(samples, self.batching(split), workers, None, device, self.ranks.rank, self.ranks.size)
 

@@ -18,6 +18,7 @@ from sennit.data.fields.base import Field, Item
 from sennit.data.fields.protocols import CountsSamples, FindsUnlabelled, Links, ReviewsSurvey, Survey, Surveys
 from sennit.data.loading import variants
 from sennit.data.loading.causes import grouped_by_cause
+from sennit.data.loading.held import HeldItems, is_repeatable
 from sennit.data.loading.ledger import Skipped
 from sennit.data.loading.workers import Work, in_this_process
 from sennit.data.sample import Sample
@@ -64,6 +65,7 @@ class Samples:
         self.settings = [source.settings for source in sources]
         self.sources = [source.head(STREAM_HEAD) if isinstance(source, Stream) else source for source in sources]
         self.fields, self.seed, self.training = dict(fields), seed, training
+        self._held: HeldItems | None = None
         self.repeats_differ = True
         """Whether a sample that comes twice in an epoch is augmented afresh, as it is not under format 1."""
         self.balanced_classes: np.ndarray | None = None
@@ -224,7 +226,14 @@ class Samples:
         other = copy.copy(self)
         other.variants = [{name: wrap(field) for name, field in fields.items()} for fields in self.variants]
         other.__dict__.pop("example", None)
+        other._held = None
         return other
+
+    def hold_if_repeatable(self) -> None:
+        """From here on, a sample that would load as it did before is taken from memory."""
+        fields = [field for variant in self.variants for field in variant.values()]
+        if not self.stream and all(source.threadsafe for source in self.sources) and all(map(is_repeatable, fields)):
+            self._held = HeldItems(self.variants[0].values())
 
     def only(self, name: str) -> "Samples":
         other = self.wrapped(lambda field: field)
@@ -269,6 +278,22 @@ class Samples:
         return self.pick(ids)
 
     def load(self, samples: Sequence[Sample], work: Work = in_this_process) -> Loaded:
+        if self._held is None:
+            return self._load(samples, work)
+        known = {sample.id: self._held.items[sample.id] for sample in samples if sample.id in self._held.items}
+        new = self._load([sample for sample in samples if sample.id not in known], work)
+        fresh = {id(sample): items for sample, items in zip(new.samples, new.items, strict=True)}
+        loaded = Loaded(skipped=new.skipped)
+        for sample in samples:
+            if id(sample) in fresh:
+                self._held.add(sample, fresh[id(sample)])
+            if items := fresh.get(id(sample)) or known.get(sample.id):
+                sample.fields = self.variants[sample.origin]
+                loaded.samples.append(sample)
+                loaded.items.append(items)
+        return loaded
+
+    def _load(self, samples: Sequence[Sample], work: Work) -> Loaded:
         bad: dict[int, BadSample] = {}
         items: list[dict[str, Item]] = [{} for _ in samples]
         for origin in {sample.origin for sample in samples}:
