@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sennit.api.chatting import Chat, chat
     from sennit.api.exporting import export
     from sennit.api.extraction import extract
+    from sennit.api.importing import import_mmf
     from sennit.api.inspection import check, evaluate, show
     from sennit.api.prediction import Predictor, load
     from sennit.api.training import Run, train
@@ -84,6 +85,7 @@ __all__ = [
     "evaluate",
     "export",
     "extract",
+    "import_mmf",
     "init",
     "load",
     "register",
@@ -117,6 +119,7 @@ _HOMES = {
     "api.chatting": ("Chat", "chat"),
     "api.extraction": ("extract",),
     "api.exporting": ("export",),
+    "api.importing": ("import_mmf",),
     "auditing": ("audit",),
     "reporting.comparison": ("compare",),
     "scaffold": ("init",),

@@ -122,7 +122,7 @@ LAYOUTS = {
     "grid": grid,
 }
 WHOLE_MODELS = {
-    "coco": "siglip",
+    "coco-retrieval": "siglip",
     "fashion-retrieval": "siglip",
     "imdb": "bert",
     "sst2": "distilbert",

@@ -56,6 +56,7 @@ def configs(memes, models):
         ),
         "vqa": of_pictures("vqa", {"type": "vilbert", "encoders": encoders | {"text": models.bert}}, answers={}),
         "contrastive": of_pictures("contrastive", {"type": "dual_encoder", "encoders": encoders}),
+        "pretrain": of_pictures("pretrain", {"type": "visual_bert", "encoders": frozen}),
         "mlm": language_config("mlm", models.bert, write_documents("documents.jsonl", 6)),
         "sft": language_config("sft", models.llama, chats),
         "lora": language_config(

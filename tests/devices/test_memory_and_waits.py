@@ -140,4 +140,4 @@ def test_only_a_copy_to_cuda_does_not_wait(device, waits):
 @pytest.mark.parametrize("shape", [(7, 7), (4, 10), (2, 1), (6, 9)])
 def test_pooling_to_a_grid_equals_torchs(shape):
     features = torch.randn(2, 3, *shape)
-    torch.testing.assert_close(_pooled_to_grid(features, 3), F.adaptive_avg_pool2d(features, 3))
+    torch.testing.assert_close(_pooled_to_grid(features, (3, 3), torch.mean), F.adaptive_avg_pool2d(features, 3))

@@ -56,12 +56,13 @@ def extract(
                 for key in todo[start : start + _IMAGES_IN_A_PART]:
                     name, row = wanted[key]
                     try:
-                        features, boxes, size = model(decode(Media.of(name, source.folder(row)), ""))  # type: ignore[operator]
+                        features, boxes, size, classes = model(decode(Media.of(name, source.folder(row)), ""))  # type: ignore[operator]
                     except BadSample as bad:
                         announce(bad.at(source.place(row)))
                         failed += 1
                     else:
                         file[dataset_name(key, "features")] = features
+                        file[dataset_name(key, "classes")] = classes
                         file.create_dataset(dataset_name(key, "boxes"), data=boxes).attrs["image_size"] = np.array(size)
                     progress.advance()
     if _parts(parts):

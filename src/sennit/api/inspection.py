@@ -8,7 +8,9 @@ from typing import Any
 
 from sennit.api.examples import examples_of
 from sennit.api.outputs import Output
+from sennit.api.prediction import load
 from sennit.api.preparing import fill_caches, on_every_rank
+from sennit.api.reranking import reranked_recalls
 from sennit.config.loading import ConfigLike
 from sennit.data import cache
 from sennit.data.fields.protocols import MakesPairs
@@ -76,9 +78,19 @@ def show(
 
 
 def evaluate(
-    target: ConfigLike, *overrides: str, split: str | None = None, reliance: bool = False, trust_code: bool = False
+    target: ConfigLike,
+    *overrides: str,
+    split: str | None = None,
+    reliance: bool = False,
+    trust_code: bool = False,
+    rerank: str | PathLike[str] | None = None,
+    candidates: int = 20,
 ) -> dict[str, Any]:
-    """Metrics of a run's best model, or of a config's model as it loads: on val, or on test where there is no val."""
+    """Metrics of a run's best model, or of a config's model as it loads: on val, or on test where there is no val.
+
+    `rerank` names a run that was trained on matching, to put a contrastive model's first `candidates` in order again.
+    """
+    matcher = load(rerank, trust_code=trust_code) if rerank else None
     config = _unsharded(_read_with_model(target, overrides, trust_code))
     if not split:
         split = "test" if "test" in config.splits and ("val" not in config.splits or _was_refitted(config)) else "val"
@@ -89,6 +101,9 @@ def evaluate(
         with listening(Report(), config.stated.accept):
             experiment = on_every_rank(ranks, lambda: _build(config, [split], ranks))
             engine, result = _evaluated(experiment, split)
+        if matcher:
+            recalls = reranked_recalls(experiment, split, result.rows, matcher, candidates)
+            result = replace(result, measurements=result.measurements | recalls)
         outcome = {"split": split, "rows": len(result.rows), "skipped": len(result.skipped), "metrics": result.metrics}
         outcome["intervals"] = result.intervals
         if result.answers:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from sennit import registry
-from sennit.api import captions
+from sennit.api import captions, reranking
 from sennit.api.identifying import Identities
 from sennit.batch import Batch
 from sennit.compat.model import FlatNetwork
@@ -193,8 +193,13 @@ class Predictor:
 
         return self._stream(rows, batch_size, predict)
 
-    def search(self, folder: Any, text: str, top: int = 10) -> list[Result]:
-        """Returns the images of a folder that fit a text best, each as `image` and `similarity`."""
+    def search(
+        self, folder: Any, text: str, top: int = 10, rerank: "Predictor | None" = None, candidates: int = 20
+    ) -> list[Result]:
+        """Returns the images of a folder that fit a text best, each as `image` and `similarity`.
+
+        `rerank` is a model that was trained on matching. It gives the first `candidates` a `match`, and a new order.
+        """
         image_field, text_field = self._sides()
         (query,) = self._embed(text_field, [{text_field: text}])
         if "error" in query:
@@ -209,7 +214,13 @@ class Predictor:
                 image = Media.of(source[row].get("image"), source.folder(row))
                 yield {"image": str(image), "similarity": float(query["embedding"] @ result["embedding"])}
 
-        return heapq.nlargest(top, similarities(), key=itemgetter("similarity"))
+        found = heapq.nlargest(max(top, candidates) if rerank else top, similarities(), key=itemgetter("similarity"))
+        if rerank:
+            pairs = [(result["image"], text) for result in found]
+            for result, match in zip(found, reranking.matches(rerank, pairs), strict=True):
+                result["match"] = match
+            found.sort(key=lambda result: -reranking.combined(query["scale"] * result["similarity"], result["match"]))
+        return found[:top]
 
     def zero_shot(self, rows: Any, labels: Sequence[str], template: str = "a photo of {}") -> list[Result]:
         """Returns, for each row's image, the label whose text fits it best."""

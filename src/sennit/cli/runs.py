@@ -17,6 +17,8 @@ from sennit.files import display
 
 _SETTING = re.compile(r"\+?(task|data|source|model|trainer|optimizer|schedule)\.[^=/\\]+=")
 Output = Annotated[Path | None, typer.Option("-o", "--output", help="The file to write.")]
+Rerank = Annotated[Path | None, typer.Option(help="A run of `pretrain`, to put the first pictures in order again.")]
+Candidates = Annotated[int, typer.Option(min=1, help="How many pictures --rerank looks at.")]
 
 
 @app.command(epilog="Example: sennit train config.yaml optimizer.lr=5e-5 output=runs/slower")
@@ -46,6 +48,8 @@ def evaluate(
         Literal["train", "val", "test"] | None, typer.Option(help="Unless stated, val, or test where there is no val.")
     ] = None,
     reliance: Annotated[bool, typer.Option("--reliance", help="Also shuffle each field, and report the drop.")] = False,
+    rerank: Rerank = None,
+    candidates: Candidates = 20,
     trust_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -54,7 +58,15 @@ def evaluate(
     from sennit.api.examples import log_examples
     from sennit.reporting.terminal import table
 
-    result = inspection.evaluate(target, *overrides or (), split=split, reliance=reliance, trust_code=trust_code)
+    result = inspection.evaluate(
+        target,
+        *overrides or (),
+        split=split,
+        reliance=reliance,
+        trust_code=trust_code,
+        rerank=rerank,
+        candidates=candidates,
+    )
     if as_json:
         return print_json(result)
     ranges = {name: f"{low:.3f} to {high:.3f}" for name, (low, high) in result["intervals"].items()}
@@ -168,12 +180,15 @@ def search(
     folder: Annotated[str, typer.Argument(help="A folder of images.")],
     text: Annotated[str, typer.Argument(help="What to look for.")],
     top: Annotated[int, typer.Option(min=1, help="How many.")] = 10,
+    rerank: Rerank = None,
+    candidates: Candidates = 20,
     trust_code: Trust = False,
 ) -> None:
     """Find images by text, with a contrastive model."""
     from sennit.api import prediction
 
-    for result in prediction.load(run, trust_code=trust_code).search(folder, text, top):
+    matcher = prediction.load(rerank, trust_code=trust_code) if rerank else None
+    for result in prediction.load(run, trust_code=trust_code).search(folder, text, top, matcher, candidates):
         print_json(result)
 
 

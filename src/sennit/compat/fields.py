@@ -14,6 +14,7 @@ from sennit.data.fields.targets.answers import AnswersField as CoreAnswersField
 from sennit.data.fields.targets.label import LabelField as CoreLabelField
 from sennit.data.fields.targets.quantity import TargetField as CoreTargetField
 from sennit.data.fields.text.field import TextField as CoreTextField
+from sennit.data.fields.text.masked_text import MaskedTextField as CoreMaskedTextField
 from sennit.data.fields.text.sentence_pairs import SentencePairsField as CoreSentencePairsField
 
 
@@ -43,6 +44,10 @@ class ImageField(CoreImageField, Field):
 
 class LabelField(CoreLabelField, Field):
     __doc__ = CoreLabelField.__doc__
+
+
+class MaskedTextField(CoreMaskedTextField, Field):
+    __doc__ = CoreMaskedTextField.__doc__
 
 
 class NumberField(CoreNumberField, Field):

@@ -51,5 +51,6 @@ def _fingerprint(encoder: Encoder, compute: Compute) -> str:
     settings = config.to_dict() if config else {}
     kept = {key: value for key, value in settings.items() if not key.startswith("_") and "drop" not in key}
     libraries = [version(name) for name in ("torch", "transformers", "timm")]
-    about = [type(module).__name__ for module in encoder.modules()], kept, encoder.settings.pooling, encoder.grid
+    pooling = encoder.settings.pooling, encoder.settings.grid_pooling
+    about = [type(module).__name__ for module in encoder.modules()], kept, pooling, encoder.grid
     return digest(weights.hexdigest(), about, compute.precision, libraries, code_digest(type(encoder)))

@@ -15,7 +15,7 @@ from torch import nn
 from sennit.data.fields.base import Field
 from sennit.data.fields.chat.field import ChatField
 from sennit.data.fields.text.tokens import TokenField
-from sennit.errors import Finding, Place, SennitError, announce, listing, plural, warn
+from sennit.errors import Finding, Place, SennitError, announce, listing, plural, quote, warn
 from sennit.experiment.saved import all_weights
 from sennit.experiment.stored_weights import ADDED_ROWS, Adapter, StoredWeights, text_field_of, without_backbone_prefix
 from sennit.files import display
@@ -47,6 +47,17 @@ def start_from(model: Network, run: str, fields: Mapping[str, Field], with_adapt
         transfer.copy_adapters()
         transfer.report(display(run))
         _compare_chats(transfer.stored, fields, display(run))
+        _compare_settings(transfer.stored, model, display(run))
+
+
+def _compare_settings(stored: StoredWeights, model: Network, run: str) -> None:
+    """The weights fit under other values of these settings, and compute something else."""
+    before, now = stored.about["model"], model.settings.model_dump(mode="json")
+    fields = type(model.settings).model_fields
+    for key in model.backbone.settings_of_meaning if before["type"] == now["type"] else ():
+        if (earlier := before.get(key, fields[key].default)) != now[key]:
+            message = f"was trained with model.{key}={quote(earlier)}, and this run has {quote(now[key])}."
+            warn("settings-differ", message, "use the same value, unless you mean to change it.", Place(run))
 
 
 def _compare_chats(stored: StoredWeights, fields: Mapping[str, Field], run: str) -> None:
@@ -222,7 +233,7 @@ class _Transfer:
 
     def _keeps_every_layer(self, unplaced: list[str]) -> bool:
         """Says whether no transformer layer is left over, as one is when the new model is shallower or wider."""
-        return not any(re.search(r"\b(layers?|h|blocks)\.\d", name) for name in unplaced)
+        return not any(re.search(r"^(?!heads\.).*\b(layers?|h|blocks)\.\d", name) for name in unplaced)
 
 
 def _label_rows(before: list[str], now: list[str]) -> dict[int, int] | None:

@@ -34,6 +34,7 @@ from sennit.data.sources.shares import FOLD
 from sennit.ensemble.settings import EnsembleSettings
 from sennit.errors import Place, quote
 from sennit.experiment.ablation import field_node, without_dropped_fields
+from sennit.experiment.imported import with_imported_settings
 from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
 from sennit.training.settings import TrainerSettings
 
@@ -201,7 +202,7 @@ def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[Expe
 
 def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:
     whole = {"output": str(Path("runs") / name), "model": {}, **tree, "plugins": load_plugins(tree.get("plugins"))}
-    settings = validated(ExperimentSettings.model_validate, without_dropped_fields(whole))
+    settings = validated(ExperimentSettings.model_validate, without_dropped_fields(with_imported_settings(whole)))
     fields = settings.data.fields
     task = registry.lookup("task", settings.task.type)
     fields = dict(fields) or {name: component("field", node) for name, node in task.default_fields.items()}

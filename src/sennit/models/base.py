@@ -49,6 +49,11 @@ class Blueprint:
     def needs_vectors(self) -> bool:
         return any(spec.reads_vectors for spec in self.heads.values())
 
+    def masked_tokens(self, field: str, batch: Batch, is_real: torch.Tensor) -> torch.Tensor | None:
+        """Marks those of a picture's tokens that some head is to predict, and that the backbone must not see."""
+        marks = (spec.masked_tokens(field, batch, is_real) for spec in self.heads.values())
+        return next((mark for mark in marks if mark is not None), None)
+
 
 class Checkpoint(NamedTuple):
     """Presents a backbone as a transformers model, which can be exported."""
@@ -93,6 +98,8 @@ class Backbone(nn.Module):
     """Whether it has a vision tower that runs only for batches with images."""
     new_weights: tuple[str, ...] = ()
     """The parameters that LoRA froze though no checkpoint holds them."""
+    settings_of_meaning: ClassVar[tuple[str, ...]] = ()
+    """The settings that change what weights compute, and not their shapes. `init_from` warns where they differ."""
 
     def __init__(self, settings: ModelSettings, blueprint: Blueprint) -> None:
         super().__init__()

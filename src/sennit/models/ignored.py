@@ -10,6 +10,7 @@ _MEANT_FOR = {
     "width": "a built-in encoder of text, pictures, sound or arrays",
     "layers": "the built-in text encoder",
     "grid": "pictures in a model that fuses tokens",
+    "grid_pooling": "pictures in a model that fuses tokens",
     "pooling": "a model that takes one vector from each field",
     "pretrained": "an encoder with a `name`. One without starts from scratch anyway",
     "frozen": "an encoder that has weights",

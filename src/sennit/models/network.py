@@ -86,8 +86,12 @@ class Network(nn.Module):
         replace_dropouts(self, self.settings.dropout)
         self.pretrained_names = frozenset(name for name, weight in self.named_parameters() if pretrained.holds(weight))
         if not self.settings.train_batch_norm:
+
+            def is_trained(norm: _BatchNorm) -> bool:
+                return pretrained.holds(norm.weight) or bool(self.settings.init_from)
+
             norms = (module for module in self.modules() if isinstance(module, _BatchNorm))
-            self._still_modules = tuple(norm for norm in norms if norm.affine and pretrained.holds(norm.weight))
+            self._still_modules = tuple(norm for norm in norms if norm.affine and is_trained(norm))
         pretrained.forget()
         for packed_body in self.backbone.packed_bodies() if self.blueprint.packed else ():
             if not next(packed_body.body.parameters()).is_meta:

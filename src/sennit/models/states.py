@@ -1,10 +1,11 @@
 """What a backbone gives its heads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from sennit.batch import to_device
 
@@ -67,6 +68,8 @@ class States:
     """By head, for the heads that came attached to a pretrained model."""
     pooled: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """By field, [batch, width] as its encoder gave it. An ensemble reads these."""
+    features: Mapping[str, Tokens] = field(default_factory=dict)
+    """By field, a picture's tokens as its encoder gave them, before any was masked."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +80,6 @@ class StateSizes:
     tokens: Mapping[str, int] = field(default_factory=dict)
     separates_fields: bool = False
     """Whether each vector is that of one field, and depends on no other."""
+    features: Mapping[str, int] = field(default_factory=dict)
+    token_layers: Callable[[str, int], nn.Sequential] | None = None
+    """Makes the layers from a field's token states to so many outputs, where the backbone has its own kind."""

@@ -105,4 +105,6 @@ def _token_notes(description: Mapping[str, Any], longest: int) -> list[str]:
         notes.append(f"{description['cut']} cut")
     if "is_next" in description:
         notes.append("is next" if description["is_next"] else "is not next")
+    if description.get("matches") is False:
+        notes.append("another picture's caption")
     return notes

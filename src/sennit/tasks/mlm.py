@@ -17,9 +17,7 @@ from sennit.metrics.tokens import Perplexity, TokenAccuracy
 from sennit.models import Network
 from sennit.models.heads import Logits, TokenLogits
 from sennit.tasks.base import Outputs, Task
-from sennit.tasks.token_loss import report_targets, token_loss, token_rows
-
-_GUESSES = 5
+from sennit.tasks.token_loss import guesses_for_masks, report_targets, token_loss, token_rows
 
 
 class Mlm(Task):
@@ -69,10 +67,5 @@ class Mlm(Task):
         tokenizer, ids = self.text.tokenizer, batch.host(self.text.key("input_ids"))
         is_mask = ids == tokenizer.ids["mask"]
         batch[self.text.key("labels")] = ids.masked_fill(~is_mask, IGNORE)
-        best = model(batch, as_logits=True)["logits"].float().softmax(1).topk(_GUESSES)
-        guesses = iter(zip(best.indices.tolist(), best.values.tolist(), strict=True))
-
-        def named(numbers: list[int], probabilities: list[float]) -> dict[str, float]:
-            return {tokenizer.whole.decode([n], False).strip(): p for n, p in zip(numbers, probabilities, strict=True)}
-
-        return [{"masks": [named(*next(guesses)) for _ in range(count)]} for count in is_mask.sum(1).tolist()]
+        logits = model(batch, as_logits=True)["logits"]
+        return [{"masks": masks} for masks in guesses_for_masks(logits, is_mask, tokenizer)]

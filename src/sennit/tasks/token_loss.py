@@ -6,9 +6,12 @@ import torch
 
 from sennit.batch import IGNORE, to_device
 from sennit.data.fields.base import Field
+from sennit.data.fields.text.tokenizer import Tokenizer
 from sennit.errors import warn
 from sennit.metrics.rows import EvaluationRow
 from sennit.models.heads.token_scores import TokenScores, scores_of_logits
+
+_GUESSES = 5
 
 
 def report_targets(task: str, fields: Mapping[str, Field]) -> None:
@@ -40,3 +43,16 @@ def token_rows(output: TokenScores | torch.Tensor, labels: torch.Tensor) -> list
     for row_hits, row_losses in zip(hits, losses, strict=True):
         rows.append(EvaluationRow(tokens=len(row_hits), hits=int(row_hits.sum()), token_loss=float(row_losses.sum())))
     return rows
+
+
+def guesses_for_masks(
+    logits: torch.Tensor, is_mask: torch.Tensor, tokenizer: Tokenizer
+) -> list[list[dict[str, float]]]:
+    """Returns for each row the likeliest tokens at each of its masks. `logits` has a row for each mask."""
+    best = logits.float().softmax(1).topk(_GUESSES)
+    guesses = iter(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+
+    def named(numbers: list[int], probabilities: list[float]) -> dict[str, float]:
+        return {tokenizer.whole.decode([n], False).strip(): p for n, p in zip(numbers, probabilities, strict=True)}
+
+    return [[named(*next(guesses)) for _ in range(count)] for count in is_mask.sum(1).tolist()]

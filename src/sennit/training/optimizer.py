@@ -70,13 +70,16 @@ class ScheduleSettings(Settings):
     type: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: CountOrShare = "10%"
     """Steps, or a share of them."""
+    steps: Annotated[int, Field(ge=1)] | None = None
+    """The step after which the rate has fallen to 0. The run's last unless stated."""
 
     def factor(self, step: int, total: int) -> float:
-        """For step 1 to `total`. It is never 0, so that no step is wasted."""
+        """For step 1 to `total`. It is not 0 before the schedule's end, so that no step is wasted."""
+        total = self.steps or total
         warmup = share_of(self.warmup, total)
         if step <= warmup:
             return step / warmup
-        done = (step - 1 - warmup) / max(1, total - warmup)
+        done = min(1, (step - 1 - warmup) / max(1, total - warmup))
         return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.type]
 
 

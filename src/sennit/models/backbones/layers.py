@@ -1,5 +1,9 @@
 """Transformer layers for the parts of a model that no checkpoint provides."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple
+
 import torch
 from torch import nn
 
@@ -7,6 +11,32 @@ from sennit.models.unpadded.attention import attend
 from sennit.models.unpadded.packing import Layout
 
 _DROPOUT = 0.1
+
+Activation = Literal["gelu", "gelu_new", "relu", "silu"]
+_ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_new": partial(nn.GELU, "tanh"),
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+}
+
+
+class LayerStyle(NamedTuple):
+    """Holds what a model's new layers have in common."""
+
+    activation: Activation = "gelu"
+    norm_eps: float = 1e-5
+
+    def norm(self, width: int) -> nn.LayerNorm:
+        return nn.LayerNorm(width, self.norm_eps)
+
+    def transform(self, width: int, outputs: int) -> list[nn.Module]:
+        """Makes the layers that BERT puts before an output layer."""
+        return [nn.Linear(width, outputs), _ACTIVATIONS[self.activation](), self.norm(outputs)]
+
+    def feed_forward(self, width: int, inner: int) -> nn.Module:
+        activation = _ACTIVATIONS[self.activation]()
+        return nn.Sequential(nn.Linear(width, inner), activation, nn.Linear(inner, width), nn.Dropout(_DROPOUT))
 
 
 class Attention(nn.Module):
@@ -32,19 +62,21 @@ class Attention(nn.Module):
         return self.dropout(self.out(attend(query, key, value, packing, other_packing, rate=rate).flatten(2)))
 
 
-def _feed_forward(width: int, inner: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width), nn.Dropout(_DROPOUT))
-
-
 class PostNormLayer(nn.Module):
     """Normalises after each block, as BERT does. Given another stream, it attends to that one instead."""
 
     def __init__(
-        self, width: int, heads: int, hidden: int, other_width: int | None = None, inner: int | None = None
+        self,
+        style: LayerStyle,
+        width: int,
+        heads: int,
+        hidden: int,
+        other_width: int | None = None,
+        inner: int | None = None,
     ) -> None:
         super().__init__()
-        self.attention, self.attention_norm = Attention(width, heads, other_width, inner), nn.LayerNorm(width)
-        self.feed_forward, self.output_norm = _feed_forward(width, hidden), nn.LayerNorm(width)
+        self.attention, self.attention_norm = Attention(width, heads, other_width, inner), style.norm(width)
+        self.feed_forward, self.output_norm = style.feed_forward(width, hidden), style.norm(width)
         for module in self.modules():
             if isinstance(module, nn.Linear):  # Small, so that a new layer between pretrained ones changes little.
                 nn.init.normal_(module.weight, std=0.02)
@@ -69,7 +101,7 @@ class PreNormLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads)
-        self.feed_forward = nn.Sequential(nn.LayerNorm(width), _feed_forward(width, 4 * width))
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), LayerStyle().feed_forward(width, 4 * width))
 
     def forward(self, hidden: torch.Tensor, packing: Layout) -> torch.Tensor:
         normalised = self.attention_norm(hidden)

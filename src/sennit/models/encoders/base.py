@@ -17,6 +17,7 @@ from sennit.models.pretrained.lora import LoraSettings
 from sennit.models.states import Tokens
 
 Positive = Annotated[int, Field(ge=1)]
+Grid = Positive | tuple[Positive, Positive]
 
 
 class EncoderSettings(Settings):
@@ -34,8 +35,10 @@ class EncoderSettings(Settings):
     """Train adapters in place of its weights."""
     pooling: Literal["auto", "cls", "mean", "last", "both"] = "auto"
     """How tokens become one vector. `both` puts the first token and the mean side by side."""
-    grid: Positive | None = None
-    """For fusion models: a picture becomes this many tokens across and down."""
+    grid: Grid | None = None
+    """For fusion models: a picture becomes this many tokens across and down, or [down, across]."""
+    grid_pooling: Literal["mean", "max"] = "mean"
+    """How the features within a cell of the grid become its token."""
     width: Annotated[int, Field(ge=8, multiple_of=8)] = 128
     """Of a built-in encoder."""
     layers: Positive = 2
@@ -74,7 +77,7 @@ class Encoder(nn.Module):
     """peft's wrapper, if it has LoRA. In a tuple, so that it is no part of this module."""
 
     def __init__(
-        self, field: str, settings: EncoderSettings, field_input: Input, pretrained: Pretrained, grid: int | None
+        self, field: str, settings: EncoderSettings, field_input: Input, pretrained: Pretrained, grid: Grid | None
     ) -> None:
         super().__init__()
         self.field, self.settings, self.input, self.grid = field, settings, field_input, grid

@@ -1,6 +1,7 @@
 """Images, pairs of images and video frames, through a transformers or timm model or a small CNN."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,7 +71,9 @@ class VisionEncoder(Encoder):
         return getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
 
     def settings_read(self) -> set[str]:
-        return {"frozen", "lora" if self.settings.name else "width"} | ({"grid"} if self.grid else set())
+        return {"frozen", "lora" if self.settings.name else "width"} | (
+            {"grid", "grid_pooling"} if self.grid else set()
+        )
 
     @torch.no_grad()
     def poolings(self) -> list[str]:
@@ -93,7 +96,8 @@ class VisionEncoder(Encoder):
             pooled = self.projection(pooled) if self.projection else pooled
             by_sample = pooled.reshape(pixels.shape[0], -1, pooled.shape[-1])
             return by_sample.flatten(1) if self._joins_pictures else by_sample.mean(1)
-        cells = _pooled_to_grid(features.float(), self.grid).flatten(2).transpose(1, 2)
+        reduce = torch.amax if self.settings.grid_pooling == "max" else torch.mean
+        cells = _pooled_to_grid(features.float(), self._cells, reduce).flatten(2).transpose(1, 2)
         values = cells.reshape(pixels.shape[0], -1, cells.shape[-1])
         return Tokens(values, torch.ones(values.shape[:2], dtype=torch.bool))
 
@@ -142,19 +146,27 @@ class VisionEncoder(Encoder):
         down, across = max(1, height // patch), max(1, width // patch)
         return hidden[:, count - down * across :].transpose(1, 2).unflatten(2, (down, across))
 
-    def placed(self, tokens: Tokens) -> Tokens:
+    @property
+    def _cells(self) -> tuple[int, int]:
+        """Gives the grid's size, down and across."""
         assert self.grid
-        rows, count = tokens.mask.shape
+        return (self.grid, self.grid) if isinstance(self.grid, int) else self.grid
+
+    def placed(self, tokens: Tokens) -> Tokens:
+        (rows, count), (down, across) = tokens.mask.shape, self._cells
         at = torch.arange(count, device=tokens.values.device)
-        left, top = at % self.grid, at // self.grid % self.grid
-        boxes = torch.stack([left, top, left + 1, top + 1], 1) / self.grid
-        return tokens._replace(boxes=boxes.expand(rows, -1, -1), pictures=(at // self.grid**2).expand(rows, -1))
+        left, top = at % across, at // across % down
+        boxes = torch.stack([left / across, top / down, (left + 1) / across, (top + 1) / down], 1)
+        return tokens._replace(boxes=boxes.expand(rows, -1, -1), pictures=(at // (down * across)).expand(rows, -1))
 
 
-def _pooled_to_grid(features: torch.Tensor, grid: int) -> torch.Tensor:
-    """Equals `adaptive_avg_pool2d`, which MPS refuses where the grid does not divide the map."""
-    for axis in (2, 3):
+def _pooled_to_grid(
+    features: torch.Tensor, grid: tuple[int, int], reduce: Callable[[torch.Tensor, int], torch.Tensor]
+) -> torch.Tensor:
+    """Equals torch's adaptive pooling, which MPS refuses where the grid does not divide the map."""
+    for axis, cells in enumerate(grid, 2):
         size = features.shape[axis]
-        spans = [(cell * size // grid, -(-(cell + 1) * size // grid)) for cell in range(grid)]
-        features = torch.stack([features.narrow(axis, start, end - start).mean(axis) for start, end in spans], axis)
+        spans = [(cell * size // cells, -(-(cell + 1) * size // cells)) for cell in range(cells)]
+        pooled = [reduce(features.narrow(axis, start, end - start), axis) for start, end in spans]
+        features = torch.stack(pooled, axis)
     return features

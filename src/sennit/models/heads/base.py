@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from sennit.batch import Batch, Input
@@ -34,6 +35,10 @@ class HeadSpec:
 
     def positions(self, batch: Batch) -> np.ndarray | None:
         """Marks the tokens, as [batch, length], at which an output is wanted. None asks for all."""
+        return None
+
+    def masked_tokens(self, field: str, batch: Batch, is_real: torch.Tensor) -> torch.Tensor | None:
+        """Marks those of a picture's tokens that the head predicts. Both masks are [batch, tokens], on the host."""
         return None
 
     def finish(self, output: Any, batch: Batch, is_training: bool) -> Any:

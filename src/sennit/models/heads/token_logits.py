@@ -62,7 +62,16 @@ class TokenLogits(HeadSpec):
             raise UnfitBackbone("is no decoder", "hf")
         if self.field not in sizes.tokens:
             raise UnfitBackbone(f'gives no state for each token of "{self.field}"', "hf")
-        return VocabularyHead(name, self.field, sizes.tokens[self.field], inputs[self.field].vocab_size or 0)
+        size = inputs[self.field].vocab_size or 0
+        return VocabularyHead(name, self.field, token_layers(sizes, self.field, size), size)
+
+
+def token_layers(sizes: StateSizes, field: str, outputs: int) -> nn.Sequential:
+    """Makes the backbone's own layers for a head on tokens, or else those of BERT's head for masked tokens."""
+    if sizes.token_layers:
+        return sizes.token_layers(field, outputs)
+    width = sizes.tokens[field]
+    return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, outputs))
 
 
 def whole_logits(output: torch.Tensor | DeferredLogits) -> torch.Tensor:
@@ -70,14 +79,9 @@ def whole_logits(output: torch.Tensor | DeferredLogits) -> torch.Tensor:
 
 
 class VocabularyHead(nn.Module):
-    """Has the layers of BERT's head for masked tokens."""
-
-    def __init__(self, name: str, field: str, width: int, vocab_size: int) -> None:
+    def __init__(self, name: str, field: str, layers: nn.Sequential, vocab_size: int) -> None:
         super().__init__()
-        self.name, self.field, self.vocab_size = name, field, vocab_size
-        self.layers = nn.Sequential(
-            nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, vocab_size)
-        )
+        self.name, self.field, self.layers, self.vocab_size = name, field, layers, vocab_size
 
     def forward(self, states: States, batch: Batch) -> torch.Tensor | DeferredLogits:
         tokens, positions = states.tokens[self.field], batch.positions.get(self.name)

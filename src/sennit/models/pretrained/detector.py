@@ -40,8 +40,8 @@ class Detector:
             self._maps.append(output)
 
     @torch.no_grad()
-    def __call__(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[float, float]]:
-        """[height, width, 3] bytes -> features, boxes in pixels, and the image's width and height."""
+    def __call__(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[float, float], np.ndarray]:
+        """[height, width, 3] bytes -> features, boxes in pixels, the image's width and height, and classes."""
         from torchvision.ops import box_convert, roi_align
 
         height, width = pixels.shape[:2]
@@ -56,10 +56,10 @@ class Detector:
             features = max(self._maps, key=lambda each: each.shape[1])
         logits = output.logits[0]
         has_background = logits.shape[1] > len(self.model.config.id2label)
-        scores = (logits.softmax(1)[:, :-1] if has_background else logits.sigmoid()).amax(1)
-        boxes = box_convert(
-            output.pred_boxes[0, scores.argsort(descending=True)[: self._regions]], "cxcywh", "xyxy"
-        ).clamp(0, 1)
+        scores = logits.softmax(1)[:, :-1] if has_background else logits.sigmoid()
+        surest = scores.amax(1).argsort(descending=True)[: self._regions]
+        boxes = box_convert(output.pred_boxes[0, surest], "cxcywh", "xyxy").clamp(0, 1)
         on_map = boxes * boxes.new_tensor(features.shape[:1:-1] * 2)
         pooled = roi_align(features.contiguous(), [on_map], _CELLS, sampling_ratio=2, aligned=True).mean((2, 3))
-        return pooled.cpu().numpy(), (boxes * boxes.new_tensor([width, height] * 2)).cpu().numpy(), (width, height)
+        in_pixels, classes = boxes * boxes.new_tensor([width, height] * 2), F.normalize(scores[surest], p=1)
+        return pooled.cpu().numpy(), in_pixels.cpu().numpy(), (width, height), classes.cpu().numpy()

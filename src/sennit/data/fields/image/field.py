@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import PIL.Image
@@ -13,7 +13,7 @@ import torch
 
 from sennit.batch import Batch, Input
 from sennit.config.plugins import Function, load_function
-from sennit.config.settings import NameOrFolder, invalid
+from sennit.config.settings import NameOrFolder, invalid, invalid_at
 from sennit.data.cache.store import Store
 from sennit.data.fields import defaults
 from sennit.data.fields.base import Item, as_array
@@ -37,6 +37,8 @@ class ImageField(MediaField):
     class Settings(MediaSettings, pixels.PixelSettings):
         presize: pixels.Side | None = None
         """Shrink to this short side before anything else, which makes random crops and their cache cheaper."""
+        resize: pixels.Side | tuple[pixels.Side, pixels.Side] | None = None
+        """A short side or [height, width]. Does torchvision's Resize to it, and then its CenterCrop to `size`."""
         cache: bool = False
         """Keep decoded pixels on disk. It changes none of them."""
         transform: Function | None = None
@@ -54,6 +56,14 @@ class ImageField(MediaField):
             if value_range and value_range[0] >= value_range[1]:
                 raise invalid("does not rise.", "write the value of black first, as in [0, 4095].")
             return value_range
+
+        @pydantic.model_validator(mode="after")
+        def _resize_covers_size(self) -> Self:
+            if self.resize and (self.presize or self.processor or self.fit != "crop"):
+                raise invalid_at(("resize",), "excludes `presize`, `processor` and `fit`.", "remove one of them.")
+            if self.resize and self.shape and (np.array(self.resize) < self.shape).any():
+                raise invalid_at(("resize",), "is smaller than `size`, which is cut from it.", "raise it.")
+            return self
 
     settings: Settings
     modality = "image"
@@ -151,11 +161,14 @@ class ImageField(MediaField):
 
     def _base(self, value: Any, folder: str, fitted: bool) -> np.ndarray:
         settings = self.settings
-        needed = None if settings.transform or settings.processor or not settings.shape else max(settings.shape)
+        is_whole = settings.transform or settings.processor or settings.resize
+        needed = None if is_whole or not settings.shape else max(settings.shape)
         if needed and not fitted:
             needed = round(needed / settings.crop_area**0.5)
         image = self.decode(value, folder, settings.presize or needed)
         image = pixels.shrink(image, settings.presize) if settings.presize else image
+        if settings.resize:
+            image = pixels.resize_and_crop(image, settings.resize, settings.shape)
         return pixels.channels_first(pixels.fit(image, settings)) if fitted else image
 
     def _item(self, sample: Sample, bases: list[np.ndarray], fitted: bool) -> Item:
@@ -190,7 +203,7 @@ class ImageField(MediaField):
 
     @cached_property
     def _stores(self) -> dict[bool, Store]:
-        keys = {"size", "fit", "mean", "presize", "crop_area", "max_pixels", "value_range"}
+        keys = {"size", "fit", "mean", "presize", "resize", "crop_area", "max_pixels", "value_range"}
         kept = self.settings.model_dump(include=keys)
         about = code_digest(ImageField), kept, bool(self.settings.transform or self.settings.processor)
         return {fitted: Store("pixels", digest(about, fitted)) for fitted in (False, True)}
@@ -275,7 +288,7 @@ class ImageField(MediaField):
         settings, cropped = self.settings, tallies["cropped"]
         if settings.allow_empty:
             tallies["absent"].add(float(not self.files(sample)), sample)
-        is_cropped = settings.fit == "crop" and not (settings.transform or settings.processor)
+        is_cropped = settings.fit == "crop" and not (settings.transform or settings.processor or settings.resize)
         if is_cropped and settings.shape and cropped.rows < _SHAPES_LOOKED_AT:
             with suppress(BadSample):
                 height, width = self.decode(self.values(sample)[0], sample.folder, needed=1).shape[:2]
@@ -303,6 +316,8 @@ class ImageField(MediaField):
         is_resized_later = settings.shape and not settings.processor and (settings.presize or 0) >= max(settings.shape)
         if settings.presize and not is_resized_later:
             limits.append(f"transformers cannot first shrink an image to the `presize` of {settings.presize}")
+        if settings.resize:
+            limits.append(f"transformers is not told to first resize an image to {settings.resize}")
         if settings.processor:
             self.save(target.folder)
             return limits
@@ -311,7 +326,7 @@ class ImageField(MediaField):
     def processor_call(self, sample: Sample) -> ProcessorCall:
         value = self.values(sample)[0]
         if isinstance(value, np.ndarray | torch.Tensor):
-            plain = self.variant(size=None, presize=None, transform=None, processor=None)
+            plain = self.variant(size=None, presize=None, resize=None, transform=None, processor=None)
             value = PIL.Image.fromarray(plain.load(sample)["pixel_values"].transpose(1, 2, 0))
         picture = value if isinstance(value, PIL.Image.Image) else Media.of(value, sample.folder).read()
         return partial(export.process_pictures, [picture])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import PIL.Image
 import torch
 import torch.nn.functional as F
 from pydantic import BeforeValidator, Field, field_validator
@@ -86,6 +87,17 @@ def shrink(pixels: np.ndarray, short_side: int) -> np.ndarray:
     height, width = pixels.shape[:2]
     scale = short_side / min(height, width)
     return resize(pixels, (round(height * scale), round(width * scale))) if scale < 1 else pixels
+
+
+def resize_and_crop(pixels: np.ndarray, to: int | Size, size: Size | None) -> np.ndarray:
+    """Gives the very bytes of torchvision's Resize and CenterCrop, which use Pillow's bilinear filter."""
+    if isinstance(to, int):
+        longest = _MOST_STRETCH * min(pixels.shape[:2])  # As in `fit`.
+        pixels = _centre(pixels, (longest, longest))
+        height, width = pixels.shape[:2]
+        to = (to, int(to * width / height)) if height <= width else (int(to * height / width), to)
+    resized = np.asarray(PIL.Image.fromarray(pixels).resize(to[::-1], PIL.Image.Resampling.BILINEAR))
+    return _centre(resized, size) if size else resized
 
 
 def fit(pixels: np.ndarray, settings: PixelSettings) -> np.ndarray:

@@ -5,9 +5,10 @@ import binascii
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ class Regions(NamedTuple):
     """x1, y1, x2, y2 in pixels."""
     size: tuple[float, float] | None = None
     """The image's width and height."""
+    classes: np.ndarray | None = None
+    """[regions, classes]: the detector's probabilities."""
+    num_boxes: int | None = None
+    """How many of the rows are regions, where the file says so."""
 
 
 def spellings(key: Any) -> list[str]:
@@ -72,9 +77,8 @@ def _from_info(info: Any) -> Regions:
     count = None if info.get("num_boxes") is None else int(info["num_boxes"])
     features, boxes = np.asarray(info["features"]), info.get("bbox", info.get("boxes"))
     size = (float(info["image_width"]), float(info["image_height"])) if info.get("image_width") else None
-    return Regions(
-        features[:count] if features.ndim else features, None if boxes is None else np.asarray(boxes)[:count], size
-    )
+    boxes, classes = (None if array is None else np.asarray(array) for array in (boxes, info.get("cls_prob")))
+    return Regions(features, boxes, size, classes, count)
 
 
 class RegionFile:
@@ -101,6 +105,17 @@ class RegionFile:
 
     def get(self, key: str) -> Regions | None:
         raise NotImplementedError
+
+    def first(self, count: int) -> list[Regions]:
+        """Returns the regions of some images, where the layout lists its keys."""
+        found = []
+        for key in islice(self.listed(), count):
+            with suppress(BadSample):
+                found.append(self.find(key))
+        return found
+
+    def listed(self) -> Iterable[str]:
+        return ()
 
     def find(self, key: Any) -> Regions:
         for spelling in spellings(key):
@@ -133,6 +148,9 @@ def open_regions(path: str, ids: str | None) -> RegionFile:
 
 
 class _NpyFolder(RegionFile):
+    def listed(self) -> Iterable[str]:
+        return sorted(file.stem for file in Path(self.path).glob("*.npy") if not file.stem.endswith("_info"))
+
     def get(self, key: str) -> Regions | None:
         try:
             return from_npy(Media.of(f"{key}.npy", self.path))
@@ -158,12 +176,14 @@ class _Lmdb(RegionFile):
                     raise self.damaged(error) from error
             return _lmdb_open[name]
 
-    @cached_property
-    def _aliases(self) -> dict[str, bytes]:
+    def listed(self) -> Iterable[str]:
         with self.handle.begin() as reading:
             listed = reading.get(b"keys")
-        keys = [key.encode() if isinstance(key, str) else key for key in (load_pickle(listed) if listed else [])]
-        return {spelling: key for key in keys for spelling in spellings(key.decode())[1:]}
+        return [key if isinstance(key, str) else key.decode() for key in (load_pickle(listed) if listed else [])]
+
+    @cached_property
+    def _aliases(self) -> dict[str, bytes]:
+        return {spelling: key.encode() for key in self.listed() for spelling in spellings(key)[1:]}
 
     def get(self, key: str) -> Regions | None:
         with self.handle.begin() as reading:
@@ -210,7 +230,9 @@ class _Hdf5(RegionFile):
                 return None
             boxes = file.get(dataset_name(key, "boxes"))
             size = None if boxes is None else boxes.attrs.get("image_size")
-            return Regions(features[()], None if boxes is None else boxes[()], None if size is None else tuple(size))
+            classes = file.get(dataset_name(key, "classes"))
+            boxes, classes = (None if dataset is None else dataset[()] for dataset in (boxes, classes))
+            return Regions(features[()], boxes, None if size is None else tuple(size), classes)
         if key not in self._rows:
             return None
         rows = slice(*file["pos_boxes"][self._rows[key]]) if "pos_boxes" in file else self._rows[key]

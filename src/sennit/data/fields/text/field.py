@@ -37,12 +37,16 @@ class TextField(TokenField):
         return self.tokenizer.truncation_side
 
     def texts(self, sample: Sample) -> str | tuple[str, str]:
+        return self.chosen_texts(sample, None if sample.training else 0)
+
+    def chosen_texts(self, sample: Sample, choice: int | None) -> str | tuple[str, str]:
+        """Of a cell that holds a list, takes the text of that number, or else a random one."""
         texts = []
         for column in self.columns():
             value = sample[column]
             if isinstance(value, list | tuple):
-                choice = sample.seed_for(self.name) % len(value) if sample.training and value else 0
-                value = value[choice] if value else None
+                choice = sample.seed_for(self.name) if choice is None else choice
+                value = value[choice % len(value)] if value else None
             texts.append(text_of(value, column, self.settings.allow_empty).strip())
         return texts[0] if len(texts) == 1 else (texts[0], " ".join(texts[1:]))
 
@@ -88,7 +92,7 @@ class TextField(TokenField):
         return row_group(sample) if has_none else defaults.group(self, sample)
 
     def identity(self, sample: Sample) -> str:
-        return _ODD_SPACE.sub(" ", " ".join(as_list(self.texts(sample))).lower()).strip()
+        return plain_text(self.texts(sample))
 
     def version(self, sample: Sample) -> str:
         return digest(self.texts(sample), self.tokenizer.fingerprint)
@@ -109,3 +113,8 @@ class TextField(TokenField):
 
     def examples(self, folder: Path) -> Examples:
         return Examples([{self.name: text} for text in export.example_texts(self)], self.variant(column=self.name))
+
+
+def plain_text(texts: str | tuple[str, str]) -> str:
+    """Returns a text without what does not tell it from another: its case and its spacing."""
+    return _ODD_SPACE.sub(" ", " ".join(as_list(texts)).lower()).strip()

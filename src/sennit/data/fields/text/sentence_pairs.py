@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Annotated, Literal, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-import pydantic
 import tokenizers
 import xxhash
 
-from sennit.batch import IGNORE
 from sennit.config.settings import as_list
 from sennit.data.columns import as_text
 from sennit.data.fields.base import Item
-from sennit.data.fields.protocols import Survey
 from sennit.data.fields.text import documents, sentences
 from sennit.data.fields.text.field import TextField
-from sennit.data.fields.text.tokens import TokenField, TokenSettings, text_of
+from sennit.data.fields.text.masking import MaskingField, MaskSettings, Piece
+from sennit.data.fields.text.tokens import text_of
 from sennit.data.sample import Sample
 from sennit.errors import BadSample, ConfigError, SennitError, listing, quote
 from sennit.hashing import digest
@@ -38,45 +36,17 @@ class Pair(NamedTuple):
     next_sentence_label: int
 
 
-class _Piece(NamedTuple):
-    """A sample's tokens before they are masked."""
-
-    ids: np.ndarray
-    type_ids: np.ndarray
-    is_special: np.ndarray
-    words: np.ndarray
-    """A number that the tokens of one word share."""
-
-    @classmethod
-    def of(cls, encoding: tokenizers.Encoding) -> "_Piece":
-        owners = zip(encoding.sequence_ids, encoding.word_ids, strict=True)
-        words = [2 * (word or 0) + (sequence or 0) for sequence, word in owners]
-        return cls(*np.array([encoding.ids, encoding.type_ids, encoding.special_tokens_mask, words], np.int32))
-
-    def pack(self) -> bytes:
-        return np.stack(self).tobytes()
-
-    @classmethod
-    def unpack(cls, packed: bytes) -> "_Piece":
-        return cls(*np.frombuffer(packed, np.int32).reshape(len(cls._fields), -1))
-
-
-class SentencePairsField(TokenField):
+class SentencePairsField(MaskingField):
     """A document of n sentences gives n - 1 samples. A row that `prepare --pairs` wrote is one sample, as it stands."""
 
-    class Settings(TokenSettings):
+    class Settings(MaskSettings):
         next_sentence: bool = True
         """False gives no pairs: a document is cut into pieces of `max_length` tokens."""
         resample: bool = True
         """Draw new negatives and masks in each epoch."""
-        mask: Literal["token", "word", "none"] = "token"
-        """What is masked as a whole."""
-        mask_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15
-        """The share of tokens that is trained."""
 
     settings: Settings
     expands = True
-    masks_tokens = True
 
     def columns(self) -> list[str]:
         return super().columns() if self.settings.column else []
@@ -115,14 +85,6 @@ class SentencePairsField(TokenField):
     def texts(self, sample: Sample) -> tuple[str, ...]:
         return _written_pair(sample)[:2] if _is_pair(sample) else self._sentences(sample)
 
-    def fit(self, surveys: list[Survey], example: Sample | None) -> None:
-        if example is not None and self.settings.mask == "none":
-            self.refuse_idle("mask_rate", "with `mask: none`")
-        super().fit(surveys, example)
-        if self.settings.mask != "none" and self.tokenizer.ids["mask"] is None:
-            message = f"the tokenizer {quote(self.settings.tokenizer)} has no mask token."
-            raise SennitError("tokenizer-mask", message, "use a BERT-like model for `mlm`, and `sft` for a decoder.")
-
     def measure(self, samples: Sequence[Sample]) -> list[list[int]]:
         return list(map(self._sizes, samples))
 
@@ -132,7 +94,7 @@ class SentencePairsField(TokenField):
             if self.settings.next_sentence:
                 return [self.max_length] * (1 if _is_pair(sample) else max(0, len(self._document(sample)) - 1))
             if (parts := self._long_pieces(sample)) is not None:
-                return [len(_Piece.unpack(parts[number]).ids) for number in range(len(parts))]
+                return [len(Piece.unpack(parts[number]).ids) for number in range(len(parts))]
             return [len(piece) for piece in self._pieces(sample)]
         except BadSample:
             return [0]
@@ -145,11 +107,11 @@ class SentencePairsField(TokenField):
         key = self._key_if_long(sample, "pieces", self.tokenizer.fingerprint, self.max_length)
         if key is None:
             return None
-        return documents.Parts(key, lambda: (_Piece.of(piece).pack() for piece in self._pieces(sample)))
+        return documents.Parts(key, lambda: (Piece.of(piece).pack() for piece in self._pieces(sample)))
 
-    def _piece(self, sample: Sample) -> _Piece:
+    def _piece(self, sample: Sample) -> Piece:
         parts = self._long_pieces(sample)
-        return _Piece.of(self._pieces(sample)[sample.part]) if parts is None else _Piece.unpack(parts[sample.part])
+        return Piece.of(self._pieces(sample)[sample.part]) if parts is None else Piece.unpack(parts[sample.part])
 
     def pair(self, sample: Sample) -> Pair:
         if sample.part == 0 and _is_pair(sample):
@@ -182,35 +144,11 @@ class SentencePairsField(TokenField):
     def load(self, sample: Sample) -> Item:
         if self.settings.next_sentence:
             pair = self.pair(sample)
-            piece = _Piece.of(self.cutting.encode(*self.shortened((pair.first, pair.second))))
+            piece = Piece.of(self.cutting.encode(*self.shortened((pair.first, pair.second))))
             more = {"next_sentence_label": np.array(pair.next_sentence_label, np.int64)}
         else:
             piece, more = self._piece(sample), {}
-        item = self.as_item(piece.ids, piece.type_ids)
-        return item | {"labels": self._mask(item["input_ids"], piece, self._rng(sample, "mask"))} | more
-
-    def _mask(self, ids: np.ndarray, piece: _Piece, rng: np.random.Generator) -> np.ndarray:
-        """Changes `ids` in place, and returns the labels."""
-        labels = np.full_like(ids, IGNORE)
-        open_ = np.flatnonzero(piece.is_special == 0)
-        if self.settings.mask == "none" or not len(open_):
-            return labels
-        # Rounded at random, so that the rate holds on average for short samples too.
-        wanted = max(1, int(self.settings.mask_rate * len(open_) + rng.random()))
-        if self.settings.mask == "word":
-            words = np.split(open_, np.flatnonzero(np.diff(piece.words[open_])) + 1)
-            words = [words[at] for at in rng.permutation(len(words))]
-            chosen = np.concatenate(words[: 1 + int(np.abs(np.cumsum(list(map(len, words))) - wanted).argmin())])
-        else:
-            chosen = rng.permutation(open_)[:wanted]
-        labels[chosen] = ids[chosen]
-        fate, others = rng.random(len(chosen)), rng.choice(self._ordinary_ids, len(chosen))
-        ids[chosen] = np.where(fate < 0.8, self.tokenizer.ids["mask"] or 0, np.where(fate < 0.9, others, ids[chosen]))
-        return labels
-
-    @cached_property
-    def _ordinary_ids(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(self.tokenizer.vocab_size), list(self.tokenizer.special_ids))
+        return self.masked(piece, self._rng(sample, "mask")) | more
 
     def identity(self, sample: Sample) -> str:
         def content() -> list[str]:

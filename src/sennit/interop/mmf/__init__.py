@@ -1,0 +1,1 @@
+"""Reads the checkpoints and configs of MMF, without MMF."""
