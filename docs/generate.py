@@ -15,7 +15,8 @@ from sennit import registry
 from sennit.config.accepting import CODES_FILE
 from sennit.data.fields.base import FieldSettings
 from sennit.data.sources.base import SourceSettings
-from sennit.experiment.schema import DataSettings, ExperimentSettings
+from sennit.experiment.mixing import MixSettings
+from sennit.experiment.schema import DataSettings, ExperimentSettings, SetSettings
 from sennit.metrics import Metric
 from sennit.models.base import ModelSettings
 from sennit.models.encoders import EncoderSettings
@@ -48,6 +49,8 @@ def reference():
     sections = {"data": DataSettings, "optimizer": OptimizerSettings, "schedule": ScheduleSettings}
     for name, settings in (sections | {"trainer": TrainerSettings}).items():
         lines += table(f"## {name}", settings)
+    lines += ["## sets", "", "By name, each with its own `task` and `data`: see [Several tasks](several-tasks.md).", ""]
+    lines += table("### A set", SetSettings) + table("### mix", MixSettings)
     for kind in ("task", "metric", "loss", "model", "field", "source", "callback"):
         shared = SHARED.get(kind)
         lines += [

@@ -39,6 +39,8 @@ def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
             jsonschema.validate(yaml.safe_load(block), json_schema())
             Path("block.yaml").write_text(block if "task:" in block else f"{block}\ninclude: sennit-demo/config.yaml")
             read_config("block.yaml")
+            if named := re.match(r"# ([\w-]+\.yaml)\n", block):
+                Path(named[1]).write_text(block)
         for name, folder in stand_ins.items():
             block = block.replace(name, folder)
         if kind == "python":

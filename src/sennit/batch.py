@@ -1,6 +1,6 @@
 """What passes between data and models, which do not import each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class Batch(dict[str, Any]):
         self.samples = list(samples)
         self.positions: dict[str, np.ndarray] = {}
         """By head, the tokens at which it wants an output. The Network sets them."""
+        self.heads: Collection[object] | None = None
+        """The specs of the heads that are about to run: with several sets, those of one. The Network sets them."""
         self.shapes: dict[str, list[tuple[int, ...] | None]] = {}
         """By key, the shape that each row's array had before batching, or None for a row without one."""
         self._on_host: dict[str, Any] = {}

@@ -7,6 +7,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -175,6 +176,16 @@ def announce(finding: Finding) -> None:
     """Tells the user of something that does not stop the work."""
     if listener.get()(finding):
         log.log(logging.INFO if finding.severity == "info" else logging.WARNING, "%s", finding)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Within this nothing is announced, for work that is done again where it counts."""
+    token = listener.set(lambda finding: False)
+    try:
+        yield
+    finally:
+        listener.reset(token)
 
 
 def warn(code: str, message: str, fix: str = "", place: Place = NOWHERE, count: int = 1) -> None:

@@ -117,6 +117,7 @@ LAYOUTS = {
     "nlvr2": nlvr2,
     "coco-captions": coco_captions,
     "coco": coco,
+    "fashion-and-vqa-rad": lambda: (fashion(), vqa_rad()),
     "fashion": fashion,
     "vqa-rad": vqa_rad,
     "grid": grid,
@@ -149,7 +150,7 @@ def test_a_recipe_trains_on_its_layout(recipe, models):
     run = sennit.train(
         recipe, "data.root=.", "trainer.steps=2", "trainer.batch_size=4", "trainer.precision=fp32", *overrides
     )
-    assert run.summary["skipped"]["train"] == 0
+    assert {count for split, count in run.summary["skipped"].items() if split.endswith("train")} == {0}
     scores = run.metrics["test" if recipe == "vqa-rad" else "val"]
     assert 0 < scores["loss"] < math.inf
     shutil.copytree(run.path / "model", "moved")

@@ -23,12 +23,14 @@ def chat(
     run: str | os.PathLike[str],
     *overrides: str,
     system: str | None = None,
+    task: str | None = None,
     device: str = "auto",
     precision: str = "auto",
     trust_code: bool = False,
 ) -> "Chat":
-    """Opens a run folder or a model folder for a conversation. `overrides` are those of `sennit.load`."""
-    return Chat(load(run, *overrides, device=device, precision=precision, trust_code=trust_code), system)
+    """Opens a run folder or a model folder for a conversation. `overrides` and `task` are as in `sennit.load`."""
+    predictor = load(run, *overrides, task=task, device=device, precision=precision, trust_code=trust_code)
+    return Chat(predictor.for_task(task), system)
 
 
 class Chat:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from sennit.api import examples
+from sennit.config.sets import in_set, of_set
 from sennit.doctor import Report
 from sennit.doctor.learning import learning_findings
 from sennit.ensemble.model import Ensemble
@@ -33,10 +34,11 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
     if state.best_step != state.step:
         trainer.engine.load_whole(read_weights(folder.model, only_trained=True))
     results = _finish_model(experiment, trainer, deadline.earlier(trainer.seconds_to_conclude()))
-    results |= {"test": trainer.evaluate("test")} if "test" in trainer.prefetchers else {}
+    results |= {"test": trainer.evaluate("test")} if trainer.has_split("test") else {}
     for split, result in results.items():
-        for finding in learning_findings(experiment.task, result, split, state.step < _STEPS_OF_A_TRIAL):
-            announce(finding)
+        for name, part in result.parts.items():
+            for finding in learning_findings(experiment.parts[name].task, part, split, state.step < _STEPS_OF_A_TRIAL):
+                announce(of_set(finding, name))
 
     answers = next(iter(results.values())).answers if results else []
 
@@ -60,7 +62,7 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
             findings=list(map(asdict, report.findings)),
             **({"speed": meter.shares() | {"packed": experiment.model.runs_packed}} if meter.elapsed else {}),
         )
-        write_report(folder, experiment, results["val"].rows if "val" in results else [])
+        write_report(folder, experiment, results.get("val"))
 
     experiment.ranks.on_first(write)
     if deadline.left() < -1:
@@ -89,7 +91,7 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
     """Fits and saves what comes after the last step. Returns the scores on val, if there is one."""
     task, model, ranks = experiment.task, experiment.model, experiment.ranks
     settings = ensembling.settings_in_effect(experiment)
-    has_val, ensemble = "val" in trainer.prefetchers, None
+    has_val, ensemble = trainer.has_split("val"), None
     refits = bool(settings and settings.refit and is_share(experiment.settings.data.val))
     if settings:
         val = ensembling.collect(experiment, trainer.engine, "val", settings.max_rows, Deadline()) if has_val else None
@@ -101,7 +103,10 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
         _introduce(ensemble, experiment)
     results = {"val": (not ensemble and trainer.best) or trainer.evaluate("val")} if has_val else {}
     if has_val and task.decided_on_val:
-        task.decisions = task.decide(results["val"].rows)
+        for name, result in results["val"].parts.items():
+            if (of_part := experiment.parts[name].task).decided_on_val:
+                with in_set(name):
+                    of_part.decisions = of_part.decide(result.rows)
         results["val"] = trainer.evaluate("val")
     if ensemble and val and refits:
         log.info("Fitting it again, with the rows of val.")
@@ -113,7 +118,8 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
 
     def save() -> None:
         folder = trainer.folder
-        about = {"ensemble": ensemble and ensemble.description(), "thresholds": task.decisions.get("thresholds")}
+        by_set = {name: part.task.decisions.get("thresholds") for name, part in experiment.parts.items()}
+        about = {"ensemble": ensemble and ensemble.description(), "thresholds": by_set.get("", by_set)}
         folder.update(model_files=sorted({*folder.summary()["model_files"], FITTED}), refitted=refits, **about)
         write_fitted(folder.model, ensemble, task)
 

@@ -12,7 +12,7 @@ from sennit.config.loading import ConfigLike
 from sennit.config.tree import dotted, leaves, origin_of
 from sennit.errors import SennitError
 from sennit.experiment.config import configure, fill_in
-from sennit.experiment.schema import SPLITS, ExperimentSettings
+from sennit.experiment.schema import SPLITS, ExperimentSettings, SetsSettings
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.training.run_folder import FORMAT
 
@@ -89,6 +89,11 @@ def json_schema() -> dict[str, Any]:
         for name in registry.built_in("field")
     }
     data["fields"] = {"properties": by_key, "additionalProperties": {"$ref": "#/$defs/field"}}
+    of_sets = _schema_of(SetsSettings)["properties"]
+    top["sets"], top["mix"] = of_sets["sets"], of_sets["mix"]
+    top["sets"]["additionalProperties"]["properties"] |= {
+        key: {"$ref": f"#/properties/{key}"} for key in ("task", "data")
+    }
     fields = {name: _schema_of(registry.lookup("field", name).Settings) for name in registry.built_in("field")}
     definitions = {"source": _choice("source"), "field": _choice("field"), **fields}
     return {

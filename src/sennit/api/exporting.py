@@ -52,6 +52,9 @@ def _require_vacant(target: Path) -> None:
 
 def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Reference:
     predictor = load(run, device="cpu", precision="fp32", trust_code=trust_code)
+    if predictor.tasks:
+        fix = "copy the run's model/ folder, or export a run of one task that starts from it with model.init_from."
+        raise ConfigError("export-unsupported", "a model with `sets` has no class in transformers.", fix)
     model, task = predictor.network, predictor._task
     uses_sigmoid = isinstance(task, HasActivation) and task.uses_sigmoid
     checkpoint, adapters = model.backbone.checkpoint(), model.backbone.peft_models()

@@ -12,6 +12,7 @@ from sennit.api.prediction import load
 from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.api.reranking import reranked_recalls
 from sennit.config.loading import ConfigLike
+from sennit.config.sets import in_set
 from sennit.data import cache
 from sennit.data.fields.protocols import MakesPairs
 from sennit.data.loading.prefetcher import worker_count
@@ -31,7 +32,8 @@ from sennit.experiment.unused import unused_settings
 from sennit.files import write_lines
 from sennit.ranks import ALONE, Ranks
 from sennit.reporting.html import write_report
-from sennit.reporting.steps import see_step
+from sennit.reporting.steps import see_sets, see_step
+from sennit.tasks.sets import Tasks
 from sennit.training import distributed, evaluation
 from sennit.training.engine import Engine
 from sennit.training.run_folder import RunFolder
@@ -73,7 +75,7 @@ def show(
     configured = _read(config, overrides)
     if sheet and not Path(sheet).is_relative_to(cache.sheets()):
         Output(sheet).apart_from_config(configured.stated, configured.tree)
-    seen = see_step(load_data(configured, [split]), split, step)
+    seen = (see_sets if configured.sets else see_step)(load_data(configured, [split]), split, step)
     return seen.as_json() | ({"sheet": str(sheet)} if sheet and seen.write_sheet(Path(sheet)) else {})
 
 
@@ -92,6 +94,8 @@ def evaluate(
     """
     matcher = load(rerank, trust_code=trust_code) if rerank else None
     config = _unsharded(_read_with_model(target, overrides, trust_code))
+    if matcher and config.sets:
+        raise ConfigError("model-unfit", "--rerank scores a model with one task, and this has `sets`.", "leave it out.")
     if not split:
         split = "test" if "test" in config.splits and ("val" not in config.splits or _was_refitted(config)) else "val"
     if split == "val" and config.trained and _was_refitted(config):
@@ -100,7 +104,7 @@ def evaluate(
     with distributed.joined(config.compute.device, config.stated.trainer.timeout) as ranks:
         with listening(Report(), config.stated.accept):
             experiment = on_every_rank(ranks, lambda: _build(config, [split], ranks))
-            engine, result = _evaluated(experiment, split)
+            result = _evaluated(experiment, split)
         if matcher:
             recalls = reranked_recalls(experiment, split, result.rows, matcher, candidates)
             result = replace(result, measurements=result.measurements | recalls)
@@ -108,7 +112,21 @@ def evaluate(
         outcome["intervals"] = result.intervals
         if result.answers:
             outcome |= {"generated": len(result.answers), "examples": examples_of(result.answers, "answer")}
-        return outcome | ({"reliance": measure_reliance(experiment, engine, split, result)} if reliance else {})
+        if result.sets:
+            outcome["sets"] = {
+                name: {"rows": len(part.rows), "skipped": len(part.skipped)} for name, part in result.sets.items()
+            }
+        return outcome | ({"reliance": _reliance(experiment, split, result)} if reliance else {})
+
+
+def _reliance(experiment: Experiment, split: str, result: evaluation.Evaluation) -> dict[str, dict[str, float]]:
+    drops: dict[str, dict[str, float]] = {}
+    for name, whole in result.parts.items():
+        part = experiment.parts[name]
+        with in_set(name):
+            by_field = measure_reliance(part, Engine(part.model, part.compute, part.ranks), split, whole)
+        drops |= {f"{name}/{field}" if name else field: drop for field, drop in by_field.items()}
+    return drops
 
 
 def _was_refitted(config: Config) -> bool:
@@ -124,7 +142,14 @@ def _unsharded(config: Config) -> Config:
     return replace(config, stated=config.stated.model_copy(update={"trainer": trainer}))
 
 
-def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.Evaluation]:
+def _evaluated(experiment: Experiment, split: str) -> evaluation.Evaluation:
+    if isinstance(experiment.task, Tasks):
+        results = {}
+        for name, part in experiment.sets.items():
+            if split in part.splits:
+                with in_set(name):
+                    results[name] = _evaluated(part, split)
+        return evaluation.Evaluation.of_sets(experiment.task, results)
     engine = Engine(experiment.model.to(experiment.compute.device), experiment.compute, experiment.ranks)
     fill_caches(experiment, [split])
     size = experiment.settings.trainer.micro_batch_size
@@ -132,7 +157,7 @@ def _evaluated(experiment: Experiment, split: str) -> tuple[Engine, evaluation.E
     if trained := experiment.config.trained:
         reference.attach(experiment, engine, RunFolder(trained.folder.parent))
         reference.score_ahead(experiment, split, micro_batch_size)
-    return engine, evaluation.evaluate(
+    return evaluation.evaluate(
         engine, experiment.task, experiment.prefetcher(split), experiment.ledger(split), micro_batch_size
     )
 
@@ -147,15 +172,17 @@ def report(run: str | Path, *overrides: str, output: Path | None = None, trust_c
         guard.apart_from_run(folder.path)
     experiment = _build(config, ["val", "train"] if "val" in config.splits else ["train"])
     if "val" not in experiment.splits:
-        return write_report(folder, experiment, [], output)
-    _, result = _evaluated(experiment, "val")
+        return write_report(folder, experiment, None, output)
+    result = _evaluated(experiment, "val")
     examples = examples_of(result.answers, "after", folder.summary().get("examples", ()))
-    return write_report(folder, experiment, result.rows, output, examples)
+    return write_report(folder, experiment, result, output, examples)
 
 
 def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> None:
     """Fills every cache that training would. `pairs` names a file for the first epoch's sentence pairs."""
     configured = _read(config, overrides)
+    if pairs and configured.sets:
+        raise ConfigError("config-value", "--pairs takes a config with one task, and this has `sets`.", "leave it out.")
     if pairs:
         Output(pairs).apart_from_config(configured.stated, configured.tree)
     data = load_data(configured)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit.config.plugins import plugin_names
+from sennit.config.sets import without_set
 from sennit.config.settings import as_list
 from sennit.config.tree import Written, leaves
 from sennit.data.columns import Record
@@ -79,14 +80,15 @@ class Output:
             return
         self._apart_from(config_files(tree), "the config")
         for key, path in named_paths(settings):
-            if not key.startswith(tuple(f"data.{split}" for split in SPLITS)) and self._is_inside(path):
+            if not without_set(key).startswith(tuple(f"data.{split}" for split in SPLITS)) and self._is_inside(path):
                 raise self._refusal(f"is part of {key}")
             self._apart_from([path], f"named by {key}")
-        fields = {name: build_field(name, field) for name, field in settings.data.fields.items()}
-        for split in SPLITS:
-            stated = getattr(settings.data, split)
-            for source in () if is_share(stated) else as_list(stated):
-                self._apart_from_source(source, fields, f"data.{split}")
+        for set_name, part in settings.parts.items():
+            fields = {name: build_field(name, field) for name, field in part.data.fields.items()}
+            for split in SPLITS:
+                stated = getattr(part.data, split)
+                for source in () if is_share(stated) else as_list(stated):
+                    self._apart_from_source(source, fields, f"sets.{set_name}." * bool(set_name) + f"data.{split}")
 
     def apart_from_rows(self, rows: Any, fields: Mapping[str, Field]) -> None:
         """Protects what `predict` reads: a source or a list of rows, and the files that the fields name."""
@@ -149,7 +151,7 @@ def require_inputs_outside(folder: RunFolder, settings: ExperimentSettings) -> N
 def named_paths(settings: ExperimentSettings) -> Iterator[tuple[str, str]]:
     """Yields each existing file or folder that the settings name as an input, with its key."""
     for key, value in leaves(settings.model_dump(mode="json")):
-        if key in (("output",), ("data", "root")) or "where" in key:
+        if key == ("output",) or key[-2:] == ("data", "root") or "where" in key:
             continue
         for text in as_list(value):
             path = re.sub(r"(?<=\.py):\w+$", "", text) if isinstance(text, str) else ""

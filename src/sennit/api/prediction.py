@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ import torch
 from sennit import registry
 from sennit.api import captions, reranking
 from sennit.api.identifying import Identities
+from sennit.api.model_changes import require_fit_changes, split_by_set, with_moved_files
 from sennit.batch import Batch
 from sennit.compat.model import FlatNetwork
 from sennit.config.loading import load_tree
+from sennit.config.sets import in_set
 from sennit.config.tree import dotted, leaves
 from sennit.config.validation import validated
 from sennit.data.columns import has_column
@@ -33,12 +35,9 @@ from sennit.data.sources.base import Source
 from sennit.data.sources.frames import as_data_frame, is_frame
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.errors import ConfigError, Finding, SennitError, log
+from sennit.errors import ConfigError, Finding, SennitError, listing, log, quote
 from sennit.experiment import frozen
 from sennit.experiment.saved import SavedModel
-from sennit.experiment.stored_config import path_now
-from sennit.experiment.trained import require_field
-from sennit.files import is_run_folder
 from sennit.models import Network
 from sennit.models.heads import Embeddings
 from sennit.models.pretrained.detector import Detector
@@ -53,15 +52,25 @@ Result = dict[str, Any]
 def load(
     path: str | os.PathLike[str],
     *overrides: str,
+    task: str | None = None,
     device: str = "auto",
     precision: str = "auto",
     trust_code: bool = False,
 ) -> "Predictor":
     """Opens a run folder or a model folder. Nothing is downloaded, and no plugin is run unless `trust_code` says so.
 
-    `overrides` may set `task.*` and `data.fields.*`.
+    `overrides` may set `task.*` and `data.fields.*`. Of a model with several sets, `task` names the one to predict
+    for. Without it each call names one, and overrides begin with `sets.NAME.`.
     """
-    return Predictor(SavedModel(os.fspath(path), trust_code), load_tree({}, overrides), device, precision)
+    saved, changes = SavedModel(os.fspath(path), trust_code), load_tree({}, overrides)
+    if not saved.sets and task is None:
+        return Predictor(saved, changes, device, precision)
+    if task is None and len(saved.sets) == 1:
+        task = saved.sets[0]
+    changes_by_set = split_by_set(saved, changes, task)
+    if task is not None:
+        return Predictor(saved.of_set(task), changes_by_set[task], device, precision)
+    return _SetsPredictor(saved, changes_by_set, device, precision)
 
 
 class Predictor:
@@ -73,16 +82,19 @@ class Predictor:
     """The same module with one output, such as the logits of all labels."""
     fields: dict[str, Field]
     """What prepares the model's input."""
+    tasks: list[str]
+    """The names of the model's sets, if it was trained with `sets`."""
 
     def __init__(self, saved: SavedModel, changes: dict[str, Any], device: str, precision: str) -> None:
+        self.tasks, self._set_name = saved.sets, saved.set_name
         trained_in_full = precision == "auto" and saved.about["precision"] == "fp32"
         self._compute = Compute.choose(device, "fp32" if trained_in_full else precision)
         changed_task, changed_fields = changes.pop("task", {}), changes.get("data", {}).pop("fields", {})
         if changes not in ({}, {"data": {}}):
             message = f"a trained model has no setting {dotted(next(leaves(changes))[0])}."
             raise ConfigError("config-unknown-key", message, "only task.* and data.fields.* can be changed.")
-        _require_fit_changes(saved, changed_task, changed_fields)
-        fields = saved.fields(_with_moved_files(saved, changed_fields))
+        require_fit_changes(saved, changed_task, changed_fields)
+        fields = saved.fields(with_moved_files(saved, changed_fields))
         self._targets = [column for field in fields.values() if field.is_target for column in field.columns()]
         stored = registry.lookup("task", saved.task_settings.type).stored_settings(saved.task_settings, fields)
         settings = validated(lambda keys: stored.changed(**keys), changed_task, ("task",))
@@ -106,18 +118,33 @@ class Predictor:
                 self._detectors[field.name] = Detector(**field.settings.detector or {}, device=self._compute.device)
             return Regions(*self._detectors[field.name](pixels))
 
-    def predict(self, rows: Any, *, batch_size: int = 32, as_frame: bool = False, **options: Any) -> Any:
+    def for_task(self, task: str | None) -> "Predictor":
+        """Returns the predictor of one of the model's sets, which also has its `fields`, `search` and `zero_shot`."""
+        if task is None or task == self._set_name:
+            return self
+        if not self.tasks:
+            raise ConfigError("config-value", f"the model has one task, and no set {quote(task)}.", "leave it out.")
+        message = f"this predictor was loaded for the task {quote(self._set_name)}, and is asked for {quote(task)}."
+        raise ConfigError("config-value", message, "load the model without `task`, to name one in each call.")
+
+    def predict(
+        self, rows: Any, *, task: str | None = None, batch_size: int = 32, as_frame: bool = False, **options: Any
+    ) -> Any:
         """Returns a result for every row, in order. One that fails has an `error`. `options` steer generation.
 
         `rows` is a list of dicts, or anything that `sennit.data.read` takes. A row may give a field by its own name.
         The results are a list of dicts, or with `as_frame` a DataFrame, which has the index of one that was given.
+        A model with several sets needs `task`, the name of one, and each result then has it.
         """
-        results = list(self.stream(rows, batch_size=batch_size, **options))
+        results = list(self.stream(rows, task=task, batch_size=batch_size, **options))
         return as_data_frame(results, rows) if as_frame else results
 
-    def stream(self, rows: Any, *, batch_size: int = 32, **options: Any) -> Iterator[Result]:
+    def stream(self, rows: Any, *, task: str | None = None, batch_size: int = 32, **options: Any) -> Iterator[Result]:
         """Yields the results of `predict` one at a time."""
-        yield from self._stream(rows, batch_size, lambda batch: self._task.predict(self.network, batch, **options))
+        chosen = self.for_task(task)
+        yield from chosen._stream(
+            rows, batch_size, lambda batch: chosen._task.predict(chosen.network, batch, **options)
+        )
 
     def _stream(self, rows: Any, batch_size: int, predict: Callable[[Batch], list[Result]]) -> Iterator[Result]:
         if (isinstance(rows, list) or is_frame(rows)) and not len(rows):
@@ -147,7 +174,8 @@ class Predictor:
                         results[sample.id] = identities.of(sample) | captions.named_for_benchmarks(prediction, fields)
                 for rank_results in ranks.gather(results, patient=True):
                     results |= rank_results
-                yield from (results[number] for number in sorted(results))
+                of_set = {"task": self._set_name} if self._set_name else {}
+                yield from (results[number] | of_set for number in sorted(results))
                 progress.advance(step.size)
 
     @contextmanager
@@ -243,26 +271,33 @@ class Predictor:
             yield result
 
 
+class _SetsPredictor(Predictor):
+    """Holds a predictor for each set, all on the same weights. Each call must name its set."""
+
+    def __init__(self, saved: SavedModel, changes: Mapping[str, dict[str, Any]], device: str, precision: str) -> None:
+        self.tasks, self.ranks, self._predictors = saved.sets, ALONE, {}
+        running = threading.RLock()
+        for name in saved.sets:
+            with in_set(name):
+                self._predictors[name] = Predictor(saved.of_set(name), changes.get(name, {}), device, precision)
+            self._predictors[name]._running = running
+
+    def for_task(self, task: str | None) -> Predictor:
+        if task not in self._predictors:
+            cause = "no task is named" if task is None else f"none is called {quote(task)}"
+            fix = f"choose one with --task {self.tasks[0]}, or from Python with task={quote(self.tasks[0])}."
+            raise ConfigError("config-required", f"the model has the tasks {listing(self.tasks)}, and {cause}.", fix)
+        self._predictors[task].ranks = self.ranks
+        return self._predictors[task]
+
+    def _sides(self) -> list[str]:
+        return self.for_task(None)._sides()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = ": take it from for_task(NAME)" if name in ("network", "model", "fields") else ""
+        raise AttributeError(f"a predictor of several tasks has no {name}{advice}")
+
+
 def _failure(samples: Samples, identities: Identities, number: int, finding: Finding) -> Result:
     ids = identities.of_streamed(number) if samples.stream else identities.of(samples.pick([number])[0])
     return ids | {"error": str(finding).replace("\n", " ")}
-
-
-def _with_moved_files(saved: SavedModel, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A field's feature file, where it has moved with the project that the run is in."""
-    run, merged = saved.folder.parent, dict(changes)
-    for name, stored in saved.about["fields"].items():
-        for key in ("file", "ids"):
-            if isinstance(stored.get(key), str) and is_run_folder(run) and (run / "config.yaml").is_file():
-                merged[name] = {key: path_now(run, stored[key])} | merged.get(name, {})
-    return merged
-
-
-def _require_fit_changes(saved: SavedModel, task: Any, fields: Any) -> None:
-    if not isinstance(task, Mapping) or task.get("type", saved.task_settings.type) != saved.task_settings.type:
-        raise ConfigError("config-value", "a trained model keeps its task.", "change its settings, as task.KEY=VALUE.")
-    for name, changes in fields.items() if isinstance(fields, Mapping) else [("", None)]:
-        if not isinstance(changes, Mapping):
-            fix = f"change a setting of one, as in data.fields.{name or 'text'}.column=NAME."
-            raise ConfigError("config-value", "a trained model keeps its fields.", fix)
-        require_field(name, list(saved.about["fields"]))

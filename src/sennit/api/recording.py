@@ -65,7 +65,7 @@ def record_model(experiment: Experiment, folder: RunFolder, engine: Engine, step
         folder.update(model_code=folder.summary()["code"])
 
     whole = experiment.ranks.on_first(place_for_whole)
-    decides = experiment.task.decided_on_val and "val" in experiment.splits
+    decides = any(part.task.decided_on_val and "val" in part.splits for part in experiment.parts.values())
     is_fitted_later = bool(decides or ensembling.settings_in_effect(experiment))
     save_model(whole or folder.model, engine, experiment.task, experiment.settings.plugins, step, is_fitted_later)
     if whole:

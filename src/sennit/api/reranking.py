@@ -28,6 +28,9 @@ _QUERIES_AT_ONCE, _LEAST_PROBABILITY = 1024, 1e-12
 
 def matches(matcher: "Predictor", pairs: Sequence[tuple[object, str]]) -> list[float]:
     """Returns for each picture and text the probability that they belong together."""
+    if not hasattr(matcher, "_task"):
+        message = "the model that reranks has `sets`, and none of them is named."
+        raise ConfigError("model-unfit", message, "from Python, give `search` the result of load(RUN, task=NAME).")
     if not getattr(matcher._task, "scores_matches", False):
         message = "reranking needs a model that was trained with `pretrain`, and with matching."
         raise ConfigError("model-unfit", message, "name such a run, or leave out --rerank.")

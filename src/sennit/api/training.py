@@ -13,6 +13,7 @@ from sennit.api.outputs import require_inputs_outside
 from sennit.api.preparing import fill_caches, on_every_rank
 from sennit.compat.model import FlatNetwork
 from sennit.config.loading import ConfigLike
+from sennit.config.sets import in_set
 from sennit.doctor import Report, examine
 from sennit.doctor.report import listening
 from sennit.errors import ConfigError, Interrupted, SennitError, announce, log, plural
@@ -33,6 +34,7 @@ from sennit.training.engine import Engine
 from sennit.training.launching import launch
 from sennit.training.optimizer import build_optimizer
 from sennit.training.run_folder import FORMAT, RunFolder
+from sennit.training.sets import SetsTrainer
 from sennit.training.trainer import Trainer
 
 _SHARE_OF_TIME_FOR_AN_ENSEMBLE = 0.3
@@ -128,8 +130,10 @@ def _claim(
     folder: RunFolder, settings: ExperimentSettings, overwrite: bool, launchers: list[str], held: ExitStack
 ) -> _Claim:
     """Locks the run folder if there is one, and decides whether its run goes on."""
-    if not settings.data.train:
-        raise ConfigError("config-required", "data.train is missing.", "add it, or give data.train=FILE.")
+    for name, part in settings.parts.items():
+        with in_set(name):
+            if not part.data.train:
+                raise ConfigError("config-required", "data.train is missing.", "add it, or give data.train=FILE.")
     resuming.require_own(folder)
     if not folder.exists():
         return _Claim(was_there=False, resumes=False, run_format=FORMAT, launchers=launchers)
@@ -203,9 +207,11 @@ def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> No
     experiment = job.experiment
     settings, ranks, model = experiment.settings, experiment.ranks, experiment.model
     splits, trainer_settings = list(experiment.samples_by_split), settings.trainer
-    sees_all = job.total_steps * trainer_settings.batch_size >= len(experiment.samples("train"))
+    sample_count = sum(len(part.samples("train")) for part in experiment.parts.values())
+    sees_all = job.total_steps * trainer_settings.batch_size >= sample_count
     # Under a time limit, training rows are encoded as they are met, so that it can end among them.
-    fill_caches(experiment, [split for split in splits if split != "train" or (sees_all and not deadline.is_set)])
+    fills_train = sees_all and not deadline.is_set
+    fill_caches(experiment, [split for split in splits if fills_train or not split.endswith("train")])
     prefetchers = {split: experiment.prefetcher(split) for split in splits}
     engine = Engine(model, experiment.compute, ranks)
     engine.prepare(trainer_settings.strategy, trainer_settings.activation_checkpointing, trainer_settings.compile)
@@ -213,7 +219,7 @@ def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> No
     callbacks = list(map(build_callback, named))
     started, status, has_ensemble = [], "failed", ensembling.settings_in_effect(experiment) is not None
     try:
-        trainer = Trainer(
+        trainer = (SetsTrainer if experiment.sets else Trainer)(
             trainer_settings,
             settings.schedule,
             settings.seed,
@@ -229,7 +235,8 @@ def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> No
             deadline.earlier(_SHARE_OF_TIME_FOR_AN_ENSEMBLE * deadline.left()) if has_ensemble else deadline,
         )
         for callback in callbacks:
-            callback.on_start(folder.path, settings.as_tree(), FlatNetwork.of(model), trainer.state.step)
+            shown = model if experiment.sets else FlatNetwork.of(model)
+            callback.on_start(folder.path, settings.as_tree(), shown, trainer.state.step)
             started.append(callback)
         _introduce(experiment, trainer)
         examples.record_untuned_answers(trainer)
@@ -252,16 +259,23 @@ def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> No
 
 
 def _introduce(experiment: Experiment, trainer: Trainer) -> None:
-    parameters, compute, samples = list(experiment.model.parameters()), experiment.compute, experiment.samples("train")
+    parameters, compute = list(experiment.model.parameters()), experiment.compute
+    counts = [part.samples("train").count for part in experiment.parts.values()]
     rates = list(dict.fromkeys(group["peak_lr"] for group in trainer.optimizer.param_groups))
     log.info(
         "%s %s of %s weights on %s for %s, at lr %s, in %s on %s.",
         f"Resuming after step {trainer.state.step}:" if trainer.state.step else "Training",
         f"{sum(weight.numel() for weight in parameters if weight.requires_grad):,}",
         f"{sum(weight.numel() for weight in parameters):,}",
-        "a stream" if samples.count is None else plural(samples.count, "sample"),
+        "a stream" if None in counts else plural(sum(filter(None, counts)), "sample"),
         plural(trainer.total_steps, "step"),
         " and, where pretrained, ".join(f"{rate:g}" for rate in rates),
         compute.precision,
         compute.device.type + (f" with {experiment.ranks.size} ranks" if experiment.ranks.size > 1 else ""),
     )
+    if experiment.sets:
+        mix = experiment.mix()
+        drawn = trainer.total_steps / mix.steps_per_epoch * mix.total
+        for name, share in mix.shares.items():
+            size, passes = plural(mix.sizes[name], "sample"), drawn * share / mix.sizes[name]
+            log.info("  %s: %.3g%% of each step, for %.3g passes over its %s.", name, 100 * share, passes, size)

@@ -25,7 +25,7 @@ from sennit.errors import ConfigError, log, note, plural, redacted_tree
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import configure
 from sennit.experiment.data import load_data
-from sennit.experiment.schema import SPLITS, is_share
+from sennit.experiment.schema import SPLITS, SetsSettings, is_share
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.files import display, write_text
 from sennit.reporting.html import environment, sample_cards
@@ -57,6 +57,9 @@ def audit(
     if folds < 2:
         raise ConfigError("config-value", f"an audit needs 2 folds or more, and has {folds}.", "raise the number.")
     stated, tree = read_config_or_run(config, overrides)
+    if isinstance(stated, SetsSettings):
+        fix = "audit each set from a config of its own, with its `task` and `data` at the top level."
+        raise ConfigError("config-value", "an audit takes one task, and this config has `sets`.", fix)
     if output:
         Output(Path(output)).apart_from_config(stated, tree)
     # A share would only take rows from those that each fold learns from.

@@ -37,6 +37,7 @@ Config = Annotated[str, typer.Argument(help="A YAML file, or the name of a recip
 RunPath = Annotated[Path, typer.Argument(help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings, as key=value.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+TaskName = Annotated[str | None, typer.Option("--task", help="For a model with several sets, the name of one.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the plugin code that the model needs.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")]
 

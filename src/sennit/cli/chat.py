@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sennit.cli.app import Device, Overrides, Trust, app
+from sennit.cli.app import Device, Overrides, TaskName, Trust, app
 from sennit.errors import ConfigError, SennitError, announce, log, without_controls
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def chat(
     images: Annotated[
         list[str] | None, typer.Option("--image", help="An image for the first message. It may be repeated.")
     ] = None,
+    task: TaskName = None,
     device: Device = "auto",
     trust_code: Trust = False,
 ) -> None:
@@ -37,7 +38,7 @@ def chat(
     """
     from sennit.api import chatting
 
-    conversation = chatting.chat(run, *overrides or (), system=system, device=device, trust_code=trust_code)
+    conversation = chatting.chat(run, *overrides or (), system=system, task=task, device=device, trust_code=trust_code)
     session = _Session(conversation)
     for image in images or ():
         session.attach(image)

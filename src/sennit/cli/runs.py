@@ -10,12 +10,24 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from sennit.cli.app import AsJson, Config, Device, Overrides, RunPath, Trust, app, is_first_rank, print_json, say
+from sennit.cli.app import (
+    AsJson,
+    Config,
+    Device,
+    Overrides,
+    RunPath,
+    TaskName,
+    Trust,
+    app,
+    is_first_rank,
+    print_json,
+    say,
+)
 from sennit.cli.process import memory_limit
 from sennit.errors import ConfigError, Place, SennitError, log, plural, quote
 from sennit.files import display
 
-_SETTING = re.compile(r"\+?(task|data|source|model|trainer|optimizer|schedule)\.[^=/\\]+=")
+_SETTING = re.compile(r"\+?(task|sets|data|source|model|trainer|optimizer|schedule)\.[^=/\\]+=")
 Output = Annotated[Path | None, typer.Option("-o", "--output", help="The file to write.")]
 Rerank = Annotated[Path | None, typer.Option(help="A run of `pretrain`, to put the first pictures in order again.")]
 Candidates = Annotated[int, typer.Option(min=1, help="How many pictures --rerank looks at.")]
@@ -76,6 +88,8 @@ def evaluate(
     log_examples(result.get("examples", ()))
     generated = f"; {plural(result['generated'], 'answer')} generated" if "generated" in result else ""
     say(f"{result['split']}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out{generated}")
+    for name, part in result.get("sets", {}).items():
+        say(f"  {name}: {plural(part['rows'], 'row')}, and {part['skipped']:,} left out")
     return say(table(["metric", "value", "95% interval"], rows))
 
 
@@ -84,6 +98,7 @@ def predict(
     run: Annotated[Path, typer.Argument(help="A run folder or a model folder.")],
     inputs: Annotated[list[str], typer.Argument(help="A file of rows, or one row as COLUMN=VALUE...")],
     output: Output = None,
+    task: TaskName = None,
     labels: Annotated[
         str | None, typer.Option(help="For a contrastive model: labels to choose from, as a,b,c.")
     ] = None,
@@ -104,7 +119,7 @@ def predict(
     rows = _with_settings(_rows([text for text in inputs if text not in overrides]), for_source)
     guard = outputs.Output(output) if output else None
     for_model = [text for text in overrides if text not in for_source]
-    predictor = prediction.load(run, *for_model, device=device, trust_code=trust_code)
+    predictor = prediction.load(run, *for_model, task=task, device=device, trust_code=trust_code).for_task(task)
     if guard:
         guard.apart_from_rows(rows, predictor.fields)
         guard.apart_from_run(run)
@@ -182,13 +197,14 @@ def search(
     top: Annotated[int, typer.Option(min=1, help="How many.")] = 10,
     rerank: Rerank = None,
     candidates: Candidates = 20,
+    task: TaskName = None,
     trust_code: Trust = False,
 ) -> None:
     """Find images by text, with a contrastive model."""
     from sennit.api import prediction
 
     matcher = prediction.load(rerank, trust_code=trust_code) if rerank else None
-    for result in prediction.load(run, trust_code=trust_code).search(folder, text, top, matcher, candidates):
+    for result in prediction.load(run, task=task, trust_code=trust_code).search(folder, text, top, matcher, candidates):
         print_json(result)
 
 

@@ -112,7 +112,7 @@ class FlatNetwork(Network):
         return view
 
     def forward(self, tensors: Mapping[str, torch.Tensor], as_logits: bool = True) -> Any:
-        if isinstance(self.backbone, Model):
+        if isinstance(self.backbone, Model) and self.blueprint is self.backbone.blueprint:  # It serves one set.
             return self.backbone(tensors if isinstance(tensors, Batch) else Batch(tensors))
         outputs, kind = super().forward(tensors, as_logits), self.head.kind
         first, *others = (outputs[name] for name in self.blueprint.heads)

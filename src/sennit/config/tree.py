@@ -77,14 +77,18 @@ def typed(value: object) -> Any:
     return str(value)
 
 
+def _within_set(key: Key) -> Key:
+    return key[2:] if key[:1] == ("sets",) else key
+
+
 def _main_key(key: Key) -> str | None:
     """Returns the key that a bare string at this place stands for."""
-    match key:
+    match _within_set(key):
         case ("model", "encoders", _):
             return "name"
         case ("data", "train" | "val" | "test") | ("data", "train" | "val" | "test", int()):
             return "path"
-        case ("task" | "model" | "optimizer" | "schedule",) | ("data", "fields", _):
+        case ("task" | "model" | "optimizer" | "schedule" | "mix",) | ("data", "fields", _):
             return "type"
     return None
 
@@ -109,7 +113,7 @@ def merge(below: object, above: object, key: Key = ()) -> Any:
     above_names = {name: name for name in above}  # An equal key of the upper file carries the newer origin.
     for name in {**below, **above}:
         value = merge(below.get(name), above[name], (*key, name)) if name in above else below[name]
-        if key == ("data", "fields") and name in below and is_false(value) and not is_false(below[name]):
+        if _within_set(key) == ("data", "fields") and name in below and is_false(value) and not is_false(below[name]):
             value = Dropped.at("false", getattr(value, "origin", Origin(Place("config"), Path.cwd())))
             value.was = below[name]
         merged[above_names.get(name, name)] = value

@@ -151,6 +151,9 @@ def _unreached(bench: Bench, norms: dict[str, torch.Tensor]) -> Iterator[Finding
             inside = [name for name in norms if name.startswith(f"{prefix}.")]
             if moved.isdisjoint(inside):
                 idle += inside
+    if bench.experiment.shared:  # Other sets may use the rest.
+        own = ("heads.", *(f"backbone.encoders.{name}." for name in bench.model.inputs))
+        idle = [name for name in idle if name.startswith(own)]
     if idle:
         count = plural(len(idle), "trainable weight")
         message = f"{count} get no gradient, and will stay as they are: {listing(idle, 3)}."
@@ -191,9 +194,11 @@ def reloaded_equals_saved(bench: Bench) -> Iterator[Finding]:
     batch, compute = bench.batch(bench.rows[-1:], raw=True), bench.engine.compute
     before, sample = bench.outputs(batch), bench.rows[-1][0]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, bench.vacated():
-        save_model(Path(scratch) / "model", bench.engine, bench.task, [], 0)
+        model, task = bench.experiment.shared or (bench.model, bench.task)
+        save_model(Path(scratch) / "model", Engine(model, compute), task, [], 0)
         try:
             stored = SavedModel(scratch, trust_code=True)
+            stored = stored.of_set(bench.experiment.config.set_name) if stored.sets else stored
             stored.restores_fitted = False
             reloaded = stored.model(bench.task, packed=False, compute=bench.experiment.compute)
             reloaded_fields = stored.fields()  # They read their files when they are first used.

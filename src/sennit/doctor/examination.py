@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sennit.config.user_code import raised_at
 from sennit.data.fields.base import Field
-from sennit.data.fields.protocols import NamesFiles
+from sennit.data.fields.protocols import NamesFiles, Survey
 from sennit.data.loading.causes import grouped_by_cause
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import worker_count
@@ -29,29 +29,17 @@ from sennit.experiment.data import (
     open_samples,
     open_sources,
 )
-from sennit.ranks import ALONE, Ranks
+from sennit.ranks import Ranks
 from sennit.tasks import Task
 
 T = TypeVar("T")
 
 
-def examine(
-    config: Config,
-    report: Report,
-    full: bool = False,
-    ranks: Ranks = ALONE,
-    opened: Mapping[str, Sources] | None = None,
-) -> Experiment | None:
-    """Builds the experiment a step at a time, and adds each problem to `report` in place of raising it.
+class Examination:
+    """Examines a config with one task, or one of several sets."""
 
-    If the report has no error, the experiment that it returns is ready to train. Sources that are already `opened` are
-    not read again.
-    """
-    return _Examination(config, report, full, opened or {}).run(ranks)
-
-
-class _Examination:
     def __init__(self, config: Config, report: Report, full: bool, opened: Mapping[str, Sources]) -> None:
+        self.fit_on: Mapping[str, list[Survey]] = {}
         self.config, self.report, self.full = config, report, full
         self.workers = worker_count(config.stated.data.workers)
         self.sources = dict(opened)
@@ -61,11 +49,20 @@ class _Examination:
         self._exceptions: set[tuple[str, Place | None]] = set()
 
     def run(self, ranks: Ranks) -> Experiment | None:
+        prepared = self.data_and_task(ranks)
+        experiment = prepared and self.attempt("building the model", lambda: build_experiment(*prepared, ranks))
+        if experiment:
+            self.check_training(experiment)
+            self.check_model(experiment)
+        return experiment
+
+    def data_and_task(self, ranks: Ranks) -> tuple[ExperimentData, Task] | None:
+        """Checks all that comes before the model. Returns None if no model can be built or tried."""
         data = self._check_data()
         self.report.coverage["experiments"] = {"all": "skipped: there is no model, or no row to try it on"}
         if data is None or not self.samples:
             return None
-        task = self._attempt("building the task", lambda: build_task(data))
+        task = self.attempt("building the task", lambda: build_task(data))
         if task is None:
             return None
         with self._stage("checking the task's settings"):
@@ -75,20 +72,21 @@ class _Examination:
             return None
         if first == "train" and not self.config.trained and not self._weights_fit(data, task, ranks):
             return None
-        experiment = self._attempt("building the model", lambda: build_experiment(data, task, ranks))
-        if experiment is None:
-            return None
-        if "train" in self.samples:
+        return data, task
+
+    def check_training(self, experiment: Experiment) -> None:
+        if all("train" in part.samples_by_split for part in experiment.parts.values()):
             with self._stage("checking the training settings"):
                 self._add(setup.training(experiment))
                 self._add(ensembling.unused_ensemble(experiment))
-            scored = next((split for split in ("val", "test") if split in self.samples), None)
-            if scored and task.answer_scoring:
-                with self._stage("choosing the prompts to answer"):
-                    task.answer_scoring.questions(experiment.samples(scored), is_required=True)
+
+    def check_model(self, experiment: Experiment) -> None:
+        scored = next((split for split in ("val", "test") if split in self.samples), None)
+        if "train" in self.samples and scored and experiment.task.answer_scoring:
+            with self._stage("choosing the prompts to answer"):
+                experiment.task.answer_scoring.questions(experiment.samples(scored), is_required=True)
         with self._stage("preparing rows for the model"):
-            self._try_model(experiment, first)
-        return experiment
+            self._try_model(experiment, next(iter(self.samples)))
 
     def _weights_fit(self, data: ExperimentData, task: Task, ranks: Ranks) -> bool:
         """Says what the run will need. If the model cannot be built, the next stage says why."""
@@ -104,8 +102,8 @@ class _Examination:
 
     def _check_data(self) -> ExperimentData | None:
         """Checks every split that opens. Without fields, only the rows that cannot be parsed are listed."""
-        settings = self._attempt("building the fields", lambda: fill_in(self.config))
-        fields = self._attempt("building the fields", lambda: build_fields(self.config, settings)) if settings else None
+        settings = self.attempt("building the fields", lambda: fill_in(self.config))
+        fields = self.attempt("building the fields", lambda: build_fields(self.config, settings)) if settings else None
         for split in self.config.splits or ["train"]:
             with self._stage(f"opening data.{split}"):
                 if split not in self.sources:
@@ -130,7 +128,7 @@ class _Examination:
             if isinstance(error, SennitError) or self._is_new(error):
                 self._add_errors(explained(error, activity))
 
-    def _attempt(self, activity: str, build: Callable[[], T]) -> T | None:
+    def attempt(self, activity: str, build: Callable[[], T]) -> T | None:
         with self._stage(activity):
             return build()
         return None
@@ -160,7 +158,7 @@ class _Examination:
                 return
         if split != "train" and "train" not in self.samples and needs_training_split(config, fields):
             return
-        samples = self.samples[split] = open_samples(config, fields, split, self.sources[split])
+        samples = self.samples[split] = open_samples(config, fields, split, self.sources[split], self.fit_on)
         with self._stage(f"loading rows of data.{split}"):
             reading = self.readings[split] = rows.read(samples, self.full, self.workers)
             self.report.add_bad_rows(split, reading.unusable())
@@ -170,7 +168,7 @@ class _Examination:
         if split == "train":
             with self._stage("counting the labels"):
                 self._add(content.label_findings(fields, len(samples), samples.sources[0].name))
-        if len(config.splits) > 1 and (split == "train" or "train" in self.contents):
+        if config.set_name or (len(config.splits) > 1 and (split == "train" or "train" in self.contents)):
             with self._stage("comparing the splits"):
                 self._compare_with_train(split)
         if split in self.readings:
@@ -184,7 +182,7 @@ class _Examination:
 
     def _compare_with_train(self, split: str) -> None:
         self.contents[split] = leakage.contents(self.samples[split], self.full, self.workers)
-        if split != "train":
+        if split != "train" and "train" in self.contents:
             media = [name for name, field in self.samples[split].fields.items() if isinstance(field, NamesFiles)]
             self._add(leakage.compare(self.contents["train"], self.contents[split], split, media))
 

@@ -66,12 +66,32 @@ def training(experiment: Experiment) -> Iterator[Finding]:
         yield config.placed(
             Finding("negatives-none", "error", message, "raise trainer.batch_size."), ("trainer", "batch_size")
         )
+    yield from _sets(experiment, steps) if experiment.sets else ()
     if "val" not in experiment.splits:
         severity = "warning" if settings.trainer.patience or settings.trainer.monitor else "info"
         message = "there is no validation split, so the last model is kept, and overfitting will not show."
-        yield config.placed(Finding("val-missing", severity, message, "set data.val=10%."), ("data", "train"))  # type: ignore[arg-type]
+        fix = f"set {'sets.NAME.' * bool(experiment.sets)}data.val=10%."
+        yield config.placed(Finding("val-missing", severity, message, fix), ("data", "train"))  # type: ignore[arg-type]
     total, changing = (sum(weight.nbytes for weight in group) for group in (model.parameters(), trained.values()))
     yield from _disk(Path(settings.output), total + changing * (1 + 3 * (settings.trainer.keep + 1)))
+
+
+def _sets(experiment: Experiment, steps: int) -> Iterator[Finding]:
+    config, batch_size = experiment.config, experiment.settings.trainer.batch_size
+    for name, share in experiment.mix().shares.items():
+        part = experiment.sets[name]
+        fix = "raise trainer.batch_size, or give the set a larger share with `mix`."
+        if part.task.needs_negatives and share * batch_size < 2:
+            message = f'the set "{name}" has {share * batch_size:.1f} samples in a step, too few to have negatives.'
+            yield config.placed(Finding("negatives-none", "error", message, fix), ("sets", name))
+        elif share * batch_size * steps < 1:
+            message = f'the set "{name}" has {share:.2g} of the samples, which is less than one in the whole run.'
+            yield config.placed(Finding("sets-unfit", "warning", message, fix), ("sets", name))
+        if "val" in experiment.splits and "val" not in part.splits:
+            message = f'the set "{name}" has no validation split, so it has no say in which model is kept.'
+            yield config.placed(
+                Finding("val-missing", "info", message, f"set sets.{name}.data.val=10%."), ("sets", name)
+            )
 
 
 def _disk(output: Path, needed: int) -> Iterator[Finding]:
@@ -88,7 +108,8 @@ def monitor(experiment: Experiment, measured: list[str]) -> Iterator[Finding]:
     name = experiment.settings.trainer.monitor
     known = [*measured, experiment.task.monitor]
     if name and name not in known and not experiment.task.may_measure(name):
-        message = f'trainer.monitor is "{name}", which this task does not measure.'
-        fix = f"choose one of {listing(dict.fromkeys(known), 20)}."
+        prefix = f"{experiment.config.set_name}/".lstrip("/")
+        message = f'trainer.monitor is "{prefix}{name}", which this task does not measure.'
+        fix = f"choose one of {listing((prefix + metric for metric in dict.fromkeys(known)), 20)}."
         fix = f"add {name} to task.metrics, or {fix}" if name in registry.names("metric") else fix
         yield experiment.config.placed(Finding("config-value", "error", message, fix), ("trainer", "monitor"))

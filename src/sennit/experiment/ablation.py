@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sennit import registry
+from sennit.config.sets import in_set, set_trees
 from sennit.config.tree import Dropped, Written, is_false
 from sennit.data.fields.tabular.base import TabularField
 from sennit.errors import ConfigError, Place, closest, listing, warn
@@ -53,6 +54,29 @@ def without_dropped_fields(tree: dict[str, Any]) -> dict[str, Any]:
     for split in data.keys() & {"train", "val", "test"}:
         data[split] = _sources_without(data[split], dropped - {splits_by})
     return tree | {"data": data} | ({"model": model | {"encoders": _without(encoders, dropped)}} if encoders else {})
+
+
+def without_fields_dropped_from_sets(tree: dict[str, Any]) -> dict[str, Any]:
+    """Does the same for a config with `sets`, each of which also gets the top level's `data`.
+
+    An encoder that is `false` takes its field from every set, and one goes when the last set has dropped its field.
+    """
+    if not isinstance(tree["sets"], Mapping):
+        return tree
+    sets, model = dict(tree["sets"]), _mapping(tree.get("model"))
+    encoders, stated, kept = _mapping(model.get("encoders")), dict[str, Any](), set[str]()
+    for name, alone in set_trees(tree).items():
+        fields = _mapping(alone["data"].get("fields"))
+        own_encoders = {key: node for key, node in encoders.items() if key in fields}
+        with in_set(name):
+            data = without_dropped_fields(alone | {"model": {"encoders": own_encoders}})["data"]
+        sets[name] = sets[name] | {"data": data}
+        stated, kept = stated | fields, kept | _mapping(data.get("fields")).keys()
+    switched_off = {name for name, node in encoders.items() if is_false(node)}
+    for name in sorted(switched_off - stated.keys()):
+        _name_absent(name, stated)
+    encoders_left = _without(encoders, switched_off | (stated.keys() - kept))
+    return tree | {"sets": sets} | ({"model": model | {"encoders": encoders_left}} if encoders else {})
 
 
 def _name_absent(name: str, fields: Mapping[str, Any]) -> None:

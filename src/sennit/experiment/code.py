@@ -22,7 +22,7 @@ Code = list[list[str]]
 
 def code_of(settings: ExperimentSettings) -> Code:
     pairs = set()
-    for piece in [*settings.plugins, *_transforms(settings)]:
+    for piece in [*settings.plugins, *(home for part in settings.parts.values() for home in _transforms(part))]:
         with suppress(OSError, TypeError, ValueError, ImportError):  # Code without a source cannot be compared.
             if callable(piece):
                 function = piece if inspect.isroutine(piece) else type(piece)

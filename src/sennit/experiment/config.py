@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from sennit import registry
+from sennit.config.sets import in_set, set_trees
 from sennit.config.settings import Settings
 from sennit.config.tree import Key, origin_of
 from sennit.data.fields.base import FieldSettings
 from sennit.errors import Finding, SennitError
 from sennit.experiment.saved import SavedModel
-from sennit.experiment.schema import SPLITS, ExperimentSettings
+from sennit.experiment.schema import SPLITS, ExperimentSettings, SetsSettings
 from sennit.models import Backbone
 from sennit.training.devices import Compute
 from sennit.training.run_folder import FORMAT, RunFolder
@@ -33,10 +35,40 @@ class Config:
     """Whether the run in `output` goes on."""
     trained: SavedModel | None
     """With a model folder, the fields and the model come from it, and only the data comes from the config."""
+    set_name: str = ""
+    """Where this is the config of one of several data sets."""
+    shared_fields: tuple[str, ...] = ()
+    """There, the fields of all the sets."""
 
     @property
     def splits(self) -> list[str]:
-        return [split for split in SPLITS if getattr(self.stated.data, split)]
+        """Lists those that any set has."""
+        return [split for split in SPLITS if any(getattr(part.data, split) for part in self.stated.parts.values())]
+
+    @cached_property
+    def sets(self) -> dict[str, "Config"]:
+        """Gives each of several data sets the config that it would have alone. A config with one task has none."""
+        if not isinstance(self.stated, SetsSettings):
+            return {}
+        parts, trees, configs = _with_prefixes(self.stated.parts), set_trees(self.tree), {}
+        fields = tuple(name for part in parts.values() for name in part.data.fields)
+        for name, stated in parts.items():
+            monitored_set, _, metric = (stated.trainer.monitor or "").partition("/")
+            trainer = stated.trainer.model_copy(update={"monitor": metric if monitored_set == name else None})
+            configs[name] = replace(
+                self,
+                stated=stated.model_copy(update={"trainer": trainer}),
+                tree=trees[name],
+                trained=self.trained and self.trained.of_set(name),
+                set_name=name,
+                shared_fields=fields,
+            )
+        return configs
+
+    @property
+    def parts(self) -> dict[str, "Config"]:
+        """Gives `sets`, or this config under the empty name."""
+        return self.sets or {"": self}
 
     @property
     def model_class(self) -> type[Backbone]:
@@ -79,6 +111,12 @@ def fill_in(config: Config) -> ExperimentSettings:
     stated = config.stated
     if config.trained:
         return stated
+    if isinstance(stated, SetsSettings):
+        parts = {}
+        for name, part in config.sets.items():
+            with in_set(name):
+                parts[name] = fill_in(part)
+        return stated.with_parts(parts)
     fields: dict[str, FieldSettings] = {}
     for name, field in stated.data.fields.items():
         with config.at("model", "encoders" if stated.model.encoders else "name", name):
@@ -90,10 +128,31 @@ def fill_in(config: Config) -> ExperimentSettings:
         is_repeat = field.type in _WITH_FIXED_KEYS and any(
             (other.type, other.prefix) == (field.type, "") for other in fields.values()
         )
-        if is_repeat and not field.prefix and stated.model.type != "hf":
+        if is_repeat and not field.prefix and stated.model.type != "hf" and not config.set_name:
             changes["prefix"] = f"{name}_"
         fields[name] = field.changed(**changes)
     return stated.model_copy(update={"data": stated.data.model_copy(update={"fields": fields})})
+
+
+def _with_prefixes(parts: dict[str, ExperimentSettings]) -> dict[str, ExperimentSettings]:
+    """Keeps the batch keys of different inputs apart over all sets, since an encoder finds its input by them.
+
+    Targets need that only within their set.
+    """
+    first_inputs: dict[str, str] = {}
+    changed = {}
+    for set_name, part in parts.items():
+        first_targets: dict[str, str] = {}
+        fields = dict(part.data.fields)
+        for name, field in part.data.fields.items():
+            kind = registry.lookup("field", field.type)
+            has_fixed_keys = (field.type if kind.is_target else kind.modality) in _WITH_FIXED_KEYS
+            if has_fixed_keys and not field.prefix and part.model.type != "hf":
+                firsts = first_targets if kind.is_target else first_inputs
+                if firsts.setdefault(kind.modality, name) != name:
+                    fields[name] = field.changed(prefix=f"{name}_")
+        changed[set_name] = part.model_copy(update={"data": part.data.model_copy(update={"fields": fields})})
+    return changed
 
 
 def _is_stated(settings: Settings, key: str) -> bool:

@@ -2,23 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 
 from sennit.compat.settings import as_in_format_1
+from sennit.config.sets import in_set
 from sennit.config.settings import as_list
 from sennit.data.fields.base import Field
+from sennit.data.fields.protocols import Survey, Surveys
 from sennit.data.fields.tabular.base import TabularField
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import Batching, Prefetcher
 from sennit.data.loading.samples import Samples
+from sennit.data.sampling.sets import SetMix
 from sennit.data.sources.base import Source
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.errors import ConfigError, announce, closest, grouped, listing, note
+from sennit.errors import ConfigError, announce, closest, grouped, listing, note, silenced
 from sennit.experiment import saved
 from sennit.experiment.config import Config, fill_in
-from sennit.experiment.schema import SPLITS, ExperimentSettings, is_share
+from sennit.experiment.schema import SPLITS, ExperimentSettings, SetsSettings, is_share
 from sennit.experiment.splits import has_labels, shares
 from sennit.experiment.strata import classes_to_balance
+from sennit.hashing import number
 
 Sources = Sequence[Source | Stream]
 
@@ -40,6 +45,24 @@ class ExperimentData:
     """The targets, and the inputs that the model reads."""
     sources_by_split: Mapping[str, Sources]
     samples_by_split: Mapping[str, Samples]
+    sets: Mapping[str, "ExperimentData"] = dataclass_field(default_factory=dict, kw_only=True)
+    """The data of each of several sets. The splits above are then named `set/split`, and `fields` is empty."""
+
+    @classmethod
+    def of_sets(cls, config: Config, sets: Mapping[str, "ExperimentData"]) -> "ExperimentData":
+        sources, samples = dict[str, Sources](), dict[str, Samples]()
+        for name, data in sets.items():
+            sources |= {f"{name}/{split}": opened for split, opened in data.sources_by_split.items()}
+            samples |= {f"{name}/{split}": opened for split, opened in data.samples_by_split.items()}
+        return ExperimentData(config, fill_in(config), {}, sources, samples, sets=sets)
+
+    def mix(self) -> SetMix:
+        """Shares out the training steps among several sets."""
+        settings = self.settings
+        assert isinstance(settings, SetsSettings)
+        sizes = {name: len(data.samples("train")) for name, data in self.sets.items()}
+        ratios = {name: stated.ratio for name, stated in settings.sets.items()}
+        return SetMix(sizes, settings.trainer.batch_size, settings.mix.weights(sizes, ratios))
 
     @property
     def splits(self) -> list[str]:
@@ -59,16 +82,22 @@ class ExperimentData:
 
     def ledger(self, split: str) -> Ledger:
         """Returns an empty ledger for the bad rows of a split."""
-        return Ledger(self.settings.data.max_bad_rows, self.samples(split).count)
+        settings = self.settings.parts[split.rpartition("/")[0]]
+        return Ledger(settings.data.max_bad_rows, self.samples(split).count)
 
 
 def load_data(
-    config: Config, splits: Sequence[str] | None = None, opened: Mapping[str, Sources] | None = None
+    config: Config,
+    splits: Sequence[str] | None = None,
+    opened: Mapping[str, Sources] | None = None,
+    fit_on: Mapping[str, list[Survey]] | None = None,
 ) -> ExperimentData:
     """Opens these splits, or else all that have labels. Sources that are already `opened` are not read again.
 
     The training split is opened too where the fields have yet to learn their labels and sizes from it.
     """
+    if config.sets:
+        return _load_sets(config, splits, opened or {})
     settings = fill_in(config)
     fields = build_fields(config, settings)
     wanted = list(config.splits if splits is None else splits)
@@ -79,8 +108,55 @@ def load_data(
         if split not in sources:
             sources |= open_sources(config, split)
         if splits is not None or split != "test" or is_labelled(sources[split], fields):
-            samples[split] = open_samples(config, fields, split, sources[split])
+            samples[split] = open_samples(config, fields, split, sources[split], fit_on)
     return ExperimentData(config, settings, fields, sources, samples)
+
+
+def _load_sets(config: Config, splits: Sequence[str] | None, opened: Mapping[str, Sources]) -> ExperimentData:
+    """Each set opens those of the splits that it has."""
+    for split in splits or ():
+        require_split(config, split)
+    sources = {name: sources_of_set(opened, name) for name in config.sets}
+    surveys, sets = joint_surveys(config, sources), {}
+    for name, part in config.sets.items():
+        wanted = None if splits is None else [split for split in splits if split in part.splits]
+        if wanted == [] and not config.trained:  # A new model takes the sizes of its inputs from a row.
+            wanted = part.splits[:1]
+        with in_set(name):
+            if not part.splits or "train" in (splits or ()):
+                require_split(part, "train")
+            sets[name] = load_data(part, wanted, sources[name], surveys)
+    return ExperimentData.of_sets(config, sets)
+
+
+def sources_of_set(opened: Mapping[str, Sources], name: str) -> dict[str, Sources]:
+    return {key.partition("/")[2]: sources for key, sources in opened.items() if key.startswith(f"{name}/")}
+
+
+def joint_surveys(config: Config, sources: Mapping[str, dict[str, Sources]]) -> dict[str, list[Survey]]:
+    """Surveys the training splits for the inputs that several sets share, so that each learns one vocabulary or scale.
+
+    The sources that this opens are added to each set's in `sources`.
+    """
+    surveys: dict[str, list[Survey]] = {}
+    for name, part in {} if config.trained else config.sets.items():
+        with in_set(name):
+            with silenced():  # The fields that are kept say the same.
+                fields = build_fields(part, fill_in(part))
+            shared = [key for key, field in fields.items() if part.shared_fields.count(key) > 1 and _learns(field)]
+            if not shared or "train" not in part.splits:
+                continue
+            if "train" not in sources[name]:
+                sources[name].update(open_sources(part, "train"))
+            with silenced():
+                samples = open_samples(part, fields, "train", sources[name]["train"])
+        for key in shared:
+            surveys[key] = surveys.get(key, []) + samples.surveys[key]
+    return surveys
+
+
+def _learns(field: Field) -> bool:
+    return not field.is_target and isinstance(field, Surveys) and field.needs_survey()
 
 
 def build_fields(config: Config, settings: ExperimentSettings) -> dict[str, Field]:
@@ -103,8 +179,9 @@ def build_fields(config: Config, settings: ExperimentSettings) -> dict[str, Fiel
 
 def _inputs_used(config: Config, settings: ExperimentSettings, inputs: Mapping[str, Field]) -> list[str]:
     for name in settings.model.encoders:
-        if name not in inputs:
-            near = closest(name, inputs)
+        is_of_another_set = name in config.shared_fields and name not in settings.data.fields
+        if name not in inputs and not is_of_another_set:
+            near = closest(name, [*inputs, *config.shared_fields])
             fix = f'did you mean "{near}"?' if near else f"use the keys of data.fields: {listing(inputs)}."
             with config.at("model", "encoders", name):
                 raise ConfigError("config-unknown-key", f'model.encoders has "{name}", which is no input field.', fix)
@@ -124,6 +201,8 @@ def needs_training_split(config: Config, fields: Mapping[str, Field]) -> bool:
 
 
 def require_split(config: Config, split: str) -> None:
+    if split not in config.splits and config.sets:
+        raise ConfigError("config-required", f"no set has a {split} split.", f"give sets.NAME.data.{split}=FILE.")
     if split not in config.splits:
         with config.at("data", split):
             raise ConfigError("config-required", f"data.{split} is not set.", f"add it, or give data.{split}=FILE.")
@@ -141,17 +220,32 @@ def open_sources(config: Config, split: str) -> dict[str, Sources]:
 
 def open_all_sources(config: Config) -> dict[str, Sources]:
     sources: dict[str, Sources] = {}
-    for split in config.splits:
+    for name, part in config.sets.items():
+        with in_set(name):
+            sources |= {f"{name}/{split}": opened for split, opened in open_all_sources(part).items()}
+    for split in () if config.sets else config.splits:
         if split not in sources:
             sources |= open_sources(config, split)
     return sources
 
 
-def open_samples(config: Config, fields: Mapping[str, Field], split: str, sources: Sources) -> Samples:
+def open_samples(
+    config: Config,
+    fields: Mapping[str, Field],
+    split: str,
+    sources: Sources,
+    fit_on: Mapping[str, list[Survey]] | None = None,
+) -> Samples:
     """Numbers the samples of a split, and fits the fields that are not fitted yet."""
-    data = config.stated.data
+    data, seed = config.stated.data, config.stated.seed
+    if config.set_name and split == "train":
+        seed = number(seed, config.set_name) >> 1  # Two sets on one file would bring the same rows to each step.
+        if any(isinstance(source, Stream) for source in sources):
+            with config.at("data", "train"):
+                message = "data.train is a stream, which has no size to mix it with other sets by."
+                raise ConfigError("config-value", message, "read it without `stream`.")
     with config.at("data", "fields"):
-        samples = Samples(sources, fields, config.stated.seed, split == "train", [*data.fields, *data.split_by])
+        samples = Samples(sources, fields, seed, split == "train", [*data.fields, *data.split_by], fit_on)
     samples.repeats_differ = config.run_format > 1
     if data.balance and split == "train":
         with config.at("data", "balance"):
@@ -182,6 +276,8 @@ def count_steps(data: ExperimentData) -> int:
     trainer = data.settings.trainer
     if trainer.steps:
         return trainer.steps
+    if data.sets:
+        return trainer.epochs * data.mix().steps_per_epoch
     with data.config.at("trainer"):
         if data.samples("train").count is None:
             raise ConfigError("config-required", "a stream has no length to count epochs by.", "set trainer.steps.")
@@ -193,9 +289,13 @@ def fingerprints(sources_by_split: Mapping[str, Sources]) -> dict[str, list[str 
     """Names the rows of each source, so that a run can tell when they have changed."""
     prints: dict[str, list[str | int]] = {}
     for split in SPLITS:
-        if split in sources_by_split:
-            prints[split] = [
-                "stream" if isinstance(source, Stream) else source.fingerprint or len(source)
-                for source in sources_by_split[split]
-            ]
+        for source in sources_of_split(sources_by_split, split):
+            mark = "stream" if isinstance(source, Stream) else source.fingerprint or len(source)
+            prints.setdefault(split, []).append(mark)
     return prints
+
+
+def sources_of_split(sources_by_split: Mapping[str, Sources], split: str) -> Sources:
+    """Returns a split's sources, which with several sets are those of all of them."""
+    keys = [key for key in sources_by_split if key.rpartition("/")[2] == split]
+    return [source for key in keys for source in sources_by_split[key]]

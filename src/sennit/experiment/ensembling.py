@@ -95,7 +95,8 @@ def obstacle(experiment: Experiment) -> tuple[str, str] | None:
 
 
 def settings_in_effect(experiment: Experiment) -> EnsembleSettings | None:
-    return None if obstacle(experiment) else experiment.settings.ensemble
+    settings = experiment.settings.ensemble
+    return settings if settings and not obstacle(experiment) else None
 
 
 def unused_ensemble(experiment: Experiment) -> Iterator[Finding]:

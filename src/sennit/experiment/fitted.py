@@ -35,7 +35,7 @@ def write_fitted(folder: Path, ensemble: Ensemble | None, task: Task) -> None:
             raise OSError(first_line(error)) from error
 
 
-def restore_fitted(folder: Path, model: Network, task: Task, is_expected: bool) -> None:
+def restore_fitted(folder: Path, model: Network, task: Task, is_expected: bool, set_name: str = "") -> None:
     """Gives the model its ensemble and the task its decisions. `is_expected` says that the run asked for either."""
     path = folder / FITTED
     if path.exists():
@@ -50,10 +50,10 @@ def restore_fitted(folder: Path, model: Network, task: Task, is_expected: bool) 
         if metadata["step"] == _step_of_weights(folder):
             about = json.loads(metadata["about"])
             model.ensemble = about["ensemble"] and Ensemble.restored(about["ensemble"], tensors)
-            task.decisions = about["decisions"]
+            task.decisions = about["decisions"].get(set_name, {}) if set_name else about["decisions"]
             task.review_decisions()
             return
-    if is_expected:
+    if is_expected and (task.decided_on_val or not set_name):
         message = f"has no {FITTED} for its weights, so it runs with no ensemble, calibration, threshold or interval."
         warn("model-unfinished", message, "let its training finish, and copy the whole folder.", Place(display(folder)))
     else:

@@ -26,6 +26,7 @@ from sennit.models.pretrained.experts import ExpertAdapter, adapted_experts
 from sennit.models.pretrained.loading import report_loading
 from sennit.models.pretrained.lora import plain_name
 from sennit.models.pretrained.quantizing import quantized_layers
+from sennit.models.shared import SharedNetwork
 
 _BY_TOKEN = re.compile(
     r"\.(word_embeddings|embed_tokens|tok_embeddings|token_embedding|embed_in|embed_out|wte|shared"
@@ -96,6 +97,8 @@ class _Transfer:
         for name, weight in self.weights.items():
             plain = plain_name(name)
             source = plain if plain in tensors else by_tail.get(_tail(plain))
+            if name.startswith("heads.") and (self.stored.sets or isinstance(self.model, SharedNetwork)):
+                source = self._head_source(name)
             if source is None:
                 continue
             labels = self._differing_labels(name, source)
@@ -117,6 +120,18 @@ class _Transfer:
             else:
                 weight[list(rows)] = tensors[source][list(rows.values())].to(weight.dtype)
         self._refresh_added_rows()
+
+    def _head_source(self, name: str) -> str | None:
+        """Chooses among the heads of several sets: one with the same labels, by the set's name and then the field's."""
+        head, candidates = name.split(".")[1], []
+        for source in self.stored.tensors:
+            if source.startswith("heads.") and _tail(source) == _tail(name):
+                labels, stored_head = self._differing_labels(name, source), source.split(".")[1]
+                is_same_field = stored_head.rpartition("/")[2] == head.rpartition("/")[2]
+                has_labels = bool(self.stored.labels_of(stored_head))
+                if (labels is None or _label_rows(*labels)) and (has_labels or is_same_field):
+                    candidates.append((stored_head != head, not is_same_field, source))
+        return min(candidates)[2] if candidates else None
 
     def _differing_labels(self, name: str, source: str) -> tuple[list[str], list[str]] | None:
         """Gives the stored labels and this model's, if the weight has a row for each label and they differ."""

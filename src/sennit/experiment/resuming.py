@@ -6,11 +6,12 @@ from collections.abc import Mapping
 
 import yaml
 
+from sennit.config.sets import without_set
 from sennit.config.tree import differences
 from sennit.errors import Finding, Place, SennitError, listing, note, quote
 from sennit.experiment.code import code_of, edited, trained_code
 from sennit.experiment.config import Config, fill_in
-from sennit.experiment.data import Sources, fingerprints
+from sennit.experiment.data import Sources, fingerprints, sources_of_split
 from sennit.experiment.moves import Move
 from sennit.experiment.schema import ExperimentSettings
 from sennit.files import display
@@ -82,7 +83,9 @@ def require_same(folder: RunFolder, config: Config, sources: Mapping[str, Source
     problems = _changed_settings(folder, config, settings, sources)
     for split, prints in fingerprints(sources).items():
         if split != "test" and summary.get("data", {}).get(split, prints) != prints:
-            problems.append(f"the rows of data.{split} ({sources[split][0].name}) have changed")
+            pairs = zip(sources_of_split(sources, split), prints, summary["data"][split], strict=False)
+            names = [source.name for source, now, before in pairs if now != before] or ["another number of sources"]
+            problems.append(f"the rows of data.{split} ({names[0]}) have changed")
     fix = _FIX
     if names := edited(trained_code(folder), code_of(settings)):
         change = f"the code in {listing(names)} has changed"
@@ -114,9 +117,10 @@ def _changed_settings(
     now = _as_known_to(before, yaml.safe_load(settings.as_yaml()), config.stated.as_tree(only_stated=True))
     prints, problems = fingerprints(sources), []
     for key, (old, new) in differences(before, now).items():
-        if EXECUTION_KEYS.fullmatch(key) or _COMPARED_OTHERWISE.fullmatch(key) or _has_moved(old, new, move):
+        plain = without_set(key)
+        if EXECUTION_KEYS.fullmatch(plain) or _COMPARED_OTHERWISE.fullmatch(plain) or _has_moved(old, new, move):
             continue
-        how_to_read = _HOW_TO_READ.fullmatch(key)
+        how_to_read = _HOW_TO_READ.fullmatch(plain)
         if not how_to_read or "stream" in prints.get(how_to_read["split"], ()):
             problems.append(f"{key} was {quote(old)}, and is {quote(new)}")
     return problems

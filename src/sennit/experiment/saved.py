@@ -1,6 +1,6 @@
 """The model folder: weights, labels and preprocessing. It moves alone, and holds no pickle.
 
-model.json            the format version, and the settings of task, model and fields
+model.json            the format version, and the settings of task, model and fields, or of each set's
 model.safetensors     the trained weights; replaced whenever a better model is found
 frozen.safetensors    the other weights, if there are any
 fitted.safetensors    the ensemble, calibration, thresholds and intervals, if there are any
@@ -8,32 +8,45 @@ parts.json            the configs of the pretrained parts
 fields/, plugins/     tokenizers and processors; copies of the user's code, which runs only if trusted
 """
 
+import copy
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from sennit import __version__, registry
 from sennit.batch import Input
-from sennit.compat.model import heads_and_network
 from sennit.compat.settings import as_in_format_1
 from sennit.config.loading import load_tree
 from sennit.config.plugins import is_imported, load_plugins
+from sennit.config.sets import set_trees
 from sennit.config.settings import ComponentSettings, component
 from sennit.config.siblings import siblings
 from sennit.config.validation import validated
 from sennit.data.fields import queries
 from sennit.data.fields.base import Field
-from sennit.errors import ConfigError, Place, SennitError, listing, quote, redacted_tree, warn
+from sennit.errors import ConfigError, Place, SennitError, closest, listing, quote, redacted_tree, silenced, warn
 from sennit.experiment.fitted import restore_fitted
-from sennit.experiment.weight_files import ABOUT, FORMAT, FROZEN, WEIGHTS, read_frozen, read_weights, write_weights
+from sennit.experiment.sharing import heads_and_builder
+from sennit.experiment.weight_files import (
+    ABOUT,
+    FORMAT,
+    FROZEN,
+    SETS_FORMAT,
+    WEIGHTS,
+    read_frozen,
+    read_weights,
+    write_weights,
+)
 from sennit.files import atomically, display, is_run_folder, read_versioned, write_json
 from sennit.models import Blueprint, Network
 from sennit.models.pretrained.loading import Pretrained
+from sennit.models.shared import SharedNetwork
 from sennit.tasks import Task
+from sennit.tasks.sets import Tasks
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 
@@ -78,29 +91,34 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
         """Records a module by its name, and a file as a copy."""
         if not code.endswith(".py"):
             return code
-        copy = folder / "plugins" / str(len(list(folder.glob("plugins/*")))) / Path(code).name
+        main = folder / "plugins" / str(len(list(folder.glob("plugins/*")))) / Path(code).name
         for file in (Path(code), *siblings(Path(code))):
-            target = copy.parent / file.relative_to(Path(code).parent)
+            target = main.parent / file.relative_to(Path(code).parent)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
-        return inside(copy)
+        return inside(main)
 
-    fields = {}
-    for at, (name, field) in enumerate(task.fields.items()):
-        fields[name] = {key: inside(value) for key, value in queries.save(field, folder / "fields" / str(at)).items()}
-        if path := fields[name].get("path"):  # The model folder is meant to be handed on.
-            fields[name]["path"] = redacted_tree(path)
-        if transform := fields[name].get("transform"):
-            home, _, function = transform.rpartition(":")
-            fields[name]["transform"] = [copied(home), function]
-    model = engine.model
+    def task_and_fields(task: Task, place: Path) -> dict[str, Any]:
+        fields = {}
+        for at, (name, field) in enumerate(task.fields.items()):
+            fields[name] = {key: inside(value) for key, value in queries.save(field, place / str(at)).items()}
+            if path := fields[name].get("path"):  # The model folder is meant to be handed on.
+                fields[name]["path"] = redacted_tree(path)
+            if transform := fields[name].get("transform"):
+                home, _, function = transform.rpartition(":")
+                fields[name]["transform"] = [copied(home), function]
+        return {"task": task.settings.model_dump(mode="json"), "fields": fields}
+
+    model, sets = engine.model, {}
+    for at, (name, of_set) in enumerate(task.tasks.items() if isinstance(task, Tasks) else ()):
+        sets[name] = task_and_fields(of_set, folder / "fields" / f"set-{at}")
+    of_tasks = {"sets": sets} if sets else task_and_fields(task, folder / "fields")
     return {
-        "format": FORMAT,
+        "format": SETS_FORMAT if sets else FORMAT,
         "sennit": __version__,
         "plugins": list(map(copied, plugins)),
-        "task": task.settings.model_dump(mode="json"),
+        **of_tasks,
         "model": model.settings.model_dump(mode="json") | {"init_from": None},
-        "fields": fields,
         "inputs": {name: asdict(field_input) for name, field_input in model.inputs.items()},
         "precision": engine.compute.precision,
         "trains_new_weights": model.blueprint.pretrained.trains_new,
@@ -132,14 +150,36 @@ class SavedModel:
 
     def __init__(self, path: str | Path, trust_code: bool = False) -> None:
         self.folder = model_folder(path)
-        self.about = self._with_paths(read_versioned(self.folder / ABOUT, FORMAT))
-        self._fields = self.about["fields"]
-        transforms = [field["transform"] for field in self._fields.values() if field.get("transform")]
+        self.about = self._with_paths(read_versioned(self.folder / ABOUT, SETS_FORMAT))
+        self.sets: list[str] = list(self.about.get("sets", ()))
+        """The names of its data sets, if it has several. `of_set` then gives the fields and the task of each."""
+        self.set_name = ""
+        self._shared: dict[tuple[bool, torch.dtype], SharedNetwork] = {}
+        parts = self.about["sets"].values() if self.sets else [self.about]
+        stored_fields = [field for part in parts for field in part["fields"].values()]
+        transforms = [field["transform"] for field in stored_fields if field.get("transform")]
         # Any function of a module that is already imported could be named, so a transform always needs trust.
         require_trust(self.about["plugins"] + list(map(":".join, transforms)), trust_code, self.folder)
         load_plugins(self.about["plugins"])
-        self.task_settings = validated(lambda node: component("task", node), self.about["task"], ("task",))
         self.model_settings = validated(lambda node: component("model", node), self.about["model"], ("model",))
+
+    @property
+    def task_settings(self) -> Task.Settings:
+        return validated(lambda node: component("task", node), self.about["task"], ("task",))
+
+    def require_set(self, name: str) -> None:
+        if name not in self.sets:
+            near = closest(name, self.sets)
+            fix = f'did you mean "{near}"?' if near else f"choose one of {listing(self.sets)}."
+            message = f"the model was trained with no set {quote(name)}."
+            raise ConfigError("config-value", message, fix if self.sets else "leave it out: it has one task.")
+
+    def of_set(self, name: str) -> Self:
+        """Returns the model as one of its sets sees it. All that are made from this one share their weights."""
+        self.require_set(name)
+        part = copy.copy(self)
+        part.set_name, part.about = name, self.about | self.about["sets"][name]
+        return part
 
     def _with_paths(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -154,7 +194,7 @@ class SavedModel:
 
     def fields(self, changes: Mapping[str, Mapping[str, Any]] | None = None) -> dict[str, Field]:
         fields = {}
-        for name, stored in self._fields.items():
+        for name, stored in self.about["fields"].items():
             node = stored | ({"transform": ":".join(stored["transform"])} if stored.get("transform") else {})
             changed = (changes or {}).get(name, {})
             _require_same_classes(name, stored, changed)
@@ -171,7 +211,8 @@ class SavedModel:
         """Returns a field's URL as the run beside this model has it."""
         config = self.folder.parent / "config.yaml"
         if is_run_folder(self.folder.parent) and config.is_file():
-            stated = load_tree(config)["data"]["fields"].get(name, {}).get("path")
+            tree = load_tree(config)
+            stated = set_trees(tree).get(self.set_name, tree)["data"]["fields"].get(name, {}).get("path")
             if redacted_tree(stated) == path:
                 return stated
         message = f"does not hold the password or query of {quote(path)}, so no file can be fetched from there."
@@ -180,14 +221,37 @@ class SavedModel:
         return path
 
     def model(self, task: Task, packed: bool, compute: Compute) -> Network:
+        """For the `Tasks` of several sets this is the whole model, and for one of those sets its part."""
+        if isinstance(task, Tasks):
+            return self._shared_network(packed, compute)
+        if self.set_name:
+            model = self._shared_network(packed, compute).of_set(self.set_name)
+        else:
+            model = self._network(task, packed, compute)
+        if self.restores_fitted:
+            restore_fitted(self.folder, model, task, self.about.get("has_fitted", False), self.set_name)
+        return model
+
+    def _shared_network(self, packed: bool, compute: Compute) -> SharedNetwork:
+        if (packed, compute.dtype) not in self._shared:
+            tasks = {}
+            for name in self.sets:
+                part = self.of_set(name)
+                with silenced():  # These only describe their heads.
+                    task_class, fields = registry.lookup("task", part.task_settings.type), part.fields()
+                    tasks[name] = task_class(task_class.stored_settings(part.task_settings, fields), fields)
+            network = self._network(Tasks(tasks), packed, compute)
+            assert isinstance(network, SharedNetwork)
+            self._shared[packed, compute.dtype] = network
+        return self._shared[packed, compute.dtype]
+
+    def _network(self, task: Task, packed: bool, compute: Compute) -> Network:
         inputs = {name: Input(**_with_tuples(stored)) for name, stored in self.about["inputs"].items()}
         pretrained = Pretrained(self.folder, trains_new=self.about.get("trains_new_weights", False))
-        heads, network_class = heads_and_network(task, inputs)
+        heads, network_of = heads_and_builder(task, inputs)
         blueprint = Blueprint(inputs, heads, pretrained, packed, compute.dtype)
         with torch.random.fork_rng([]):
-            model = network_class(
-                registry.lookup("model", self.model_settings.type).build(self.model_settings, blueprint)
-            )
+            model = network_of(registry.lookup("model", self.model_settings.type).build(self.model_settings, blueprint))
         trained = read_weights(self.folder, only_trained=True)
         model.unfreeze(trained.keys())
         stored, weights = trained | read_frozen(self.folder), all_weights(model)
@@ -202,8 +266,6 @@ class SavedModel:
             for name, tensor in stored.items():
                 weights[name].copy_(tensor)
         model.finish_building()
-        if self.restores_fitted:
-            restore_fitted(self.folder, model, task, self.about.get("has_fitted", False))
         return model.eval()
 
 

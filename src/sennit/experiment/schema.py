@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
@@ -13,6 +13,7 @@ from sennit import registry
 from sennit.config.interpolation import escaped
 from sennit.config.loading import ConfigLike, load_tree
 from sennit.config.plugins import load_plugins
+from sennit.config.sets import SHARED_DATA_KEYS
 from sennit.config.settings import (
     ComponentSettings,
     CountOrAuto,
@@ -24,6 +25,7 @@ from sennit.config.settings import (
     as_list,
     component,
     invalid,
+    invalid_at,
     is_url,
 )
 from sennit.config.tree import Origin, Written, typed
@@ -33,8 +35,9 @@ from sennit.data.sources.frames import with_frames_kept
 from sennit.data.sources.shares import FOLD
 from sennit.ensemble.settings import EnsembleSettings
 from sennit.errors import Place, quote
-from sennit.experiment.ablation import field_node, without_dropped_fields
+from sennit.experiment.ablation import field_node, without_dropped_fields, without_fields_dropped_from_sets
 from sennit.experiment.imported import with_imported_settings
+from sennit.experiment.mixing import MixSettings
 from sennit.training.optimizer import OptimizerSettings, ScheduleSettings
 from sennit.training.settings import TrainerSettings
 
@@ -171,6 +174,11 @@ class ExperimentSettings(Settings):
     accept: Annotated[list[str], BeforeValidator(as_list)] = []
     """Codes of findings that you have read, and that are fine here."""
 
+    @property
+    def parts(self) -> dict[str, "ExperimentSettings"]:
+        """Gives the settings of each data set by its name. A config with one task is one part, with the empty name."""
+        return {"": self}
+
     def as_tree(self, only_stated: bool = False) -> dict[str, Any]:
         """Returns plain values. Paths under `data.root` are relative to it, so that one override follows moved data."""
         tree = self.model_dump(mode="json", exclude_unset=only_stated)
@@ -190,19 +198,108 @@ class ExperimentSettings(Settings):
         )
 
 
+class SetSettings(Settings):
+    task: Annotated[Any, PlainValidator(lambda value: component("task", value))]
+    data: DataSettings
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """On its loss."""
+    ratio: Annotated[float, Field(gt=0)] = 1.0
+    """Its share of the samples under `mix: ratio`, beside the other sets'."""
+
+
+class SetsSettings(ExperimentSettings):
+    """A config with `sets` in place of one task and its data."""
+
+    task: Any = Field(None, exclude=True)
+    data: DataSettings = DataSettings()
+    sets: Annotated[dict[str, SetSettings], Field(min_length=1)]
+    """By name, each with its own `task` and `data`. Inputs of one name share an encoder."""
+    mix: MixSettings = MixSettings()
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
+        if self.task is not None:
+            raise invalid_at(("task",), "cannot stand beside `sets`.", "move it into a set, as sets.NAME.task.")
+        for key in sorted(self.data.model_fields_set - set(SHARED_DATA_KEYS)):
+            raise invalid_at(("data", key), "cannot stand beside `sets`.", f"give it as sets.NAME.data.{key}.")
+        for name, stated in self.sets.items():
+            if not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
+                raise invalid_at(("sets", name), "cannot be the name of a set.", "use letters, digits, _ and -.")
+            if stated.data.layout != self.data.layout:
+                raise invalid_at(("sets", name, "data", "layout"), "is the whole model's.", "give it as data.layout.")
+        if self.ensemble:
+            raise invalid_at(("ensemble",), "cannot be fitted for several sets.", "remove it, or train each alone.")
+        for key in ("batch_tokens", "group_by_length"):
+            if getattr(self.trainer, key):
+                fix = "use trainer.batch_size, and trainer.micro_batch_size to bound the memory."
+                raise invalid_at(("trainer", key), "cannot be used with `sets`, whose shares count samples.", fix)
+        self._require_monitored_set()
+        return self
+
+    def _require_monitored_set(self) -> None:
+        monitor, scored = self.trainer.monitor, [name for name, stated in self.sets.items() if stated.data.val]
+        name, _, metric = (monitor or "").partition("/")
+        if scored and monitor not in (None, "loss", "score") and not (name in scored and metric):
+            fix = f"write `loss`, `score`, or SET/METRIC for a set with a val split, such as {scored[0]}/loss."
+            raise invalid_at(("trainer", "monitor"), f"is {quote(monitor)}, which is not measured.", fix)
+
+    @property
+    def parts(self) -> dict[str, ExperimentSettings]:
+        keys, parts = ExperimentSettings.model_fields.keys(), {}
+        for name, stated in self.sets.items():
+            values = {key: getattr(self, key) for key in keys} | {"task": stated.task, "data": stated.data}
+            parts[name] = ExperimentSettings.model_construct(self.model_fields_set & keys | {"task", "data"}, **values)
+        return parts
+
+    def with_parts(self, parts: Mapping[str, ExperimentSettings]) -> Self:
+        """Returns these settings with the task and data of each part."""
+        sets = {
+            str(name): self.sets[name].model_copy(update={"task": part.task, "data": part.data})
+            for name, part in parts.items()
+        }
+        return self.model_copy(update={"sets": sets})
+
+    def as_tree(self, only_stated: bool = False) -> dict[str, Any]:
+        """What a set takes from the top level's `data` is not repeated, so that one override changes it for all."""
+        tree = self.model_dump(mode="json", exclude_unset=only_stated)
+        shared = tree["data"] = {key: value for key, value in tree.get("data", {}).items() if key in SHARED_DATA_KEYS}
+        for name, part in self.parts.items():
+            data = part.as_tree(only_stated)["data"]
+            tree["sets"][name]["data"] = {key: data[key] for key in data if (key, data[key]) not in shared.items()}
+        return tree
+
+
 def read_config(config: ConfigLike, overrides: Sequence[str] = ()) -> tuple[ExperimentSettings, dict[str, Any]]:
     """Returns the settings, and the tree that knows where each was written."""
     path = Path("run" if isinstance(config, Mapping) else config)
-    if isinstance(config, Mapping) and isinstance(data := config.get("data"), Mapping):
-        folder = Path(config.get("output") or "runs/run").parent / "frames"
-        config = {**config, "data": with_frames_kept(data, folder, data.get("root") or ".")}
+    if isinstance(config, Mapping):
+        config = _with_frames_kept(config, config)
+    if isinstance(config, Mapping) and isinstance(sets := config.get("sets"), Mapping):
+        config = {**config, "sets": {name: _with_frames_kept(node, config) for name, node in sets.items()}}
     tree = load_tree(config, overrides)
     return from_tree(tree, path.stem), tree
 
 
+def _with_frames_kept(node: Any, config: Mapping[str, Any]) -> Any:
+    """Gives files to the DataFrames in the `data` of a config, or of one of its sets."""
+    if not (isinstance(node, Mapping) and isinstance(data := node.get("data"), Mapping)):
+        return node
+    shared = config["data"] if isinstance(config.get("data"), Mapping) else {}
+    folder = Path(config.get("output") or "runs/run").parent / "frames"
+    return {**node, "data": with_frames_kept(data, folder, data.get("root") or shared.get("root") or ".")}
+
+
 def from_tree(tree: dict[str, Any], name: str = "run") -> ExperimentSettings:
     whole = {"output": str(Path("runs") / name), "model": {}, **tree, "plugins": load_plugins(tree.get("plugins"))}
-    settings = validated(ExperimentSettings.model_validate, without_dropped_fields(with_imported_settings(whole)))
+    whole = with_imported_settings(whole)
+    if whole.get("sets") is None:
+        whole.pop("sets", None)
+        return _with_task_defaults(validated(ExperimentSettings.model_validate, without_dropped_fields(whole)))
+    settings = validated(SetsSettings.model_validate, without_fields_dropped_from_sets(whole))
+    return settings.with_parts({name: _with_task_defaults(part) for name, part in settings.parts.items()})
+
+
+def _with_task_defaults(settings: ExperimentSettings) -> ExperimentSettings:
     fields = settings.data.fields
     task = registry.lookup("task", settings.task.type)
     fields = dict(fields) or {name: component("field", node) for name, node in task.default_fields.items()}

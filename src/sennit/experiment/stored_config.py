@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit.config.loading import ConfigLike, load_tree
+from sennit.config.sets import set_trees
 from sennit.config.settings import absolute, as_list, is_url
 from sennit.config.tree import Key, Tree, Written, leaves
 from sennit.config.validation import validated
@@ -79,7 +80,7 @@ class _Neighbours:
     def of(cls, move: Move) -> "_Neighbours":
         tree, counterparts = load_tree(move.new / CONFIG), {}
         for path, key in _stored_paths(tree, move).items():
-            counterpart = move.followed(path, _under_root(tree) if key == ("data", "root") else ())
+            counterpart = move.followed(path, _under_root(tree, path) if key[-2:] == ("data", "root") else ())
             if counterpart and counterpart != path:
                 counterparts[path] = counterpart
         return cls(move, counterparts, RunFolder(move.new).summary() if is_run_folder(move.new) else {})
@@ -131,17 +132,18 @@ def _came_along(move: Move, name: str) -> bool:
 
 def _has_other_rows(tree: Tree, counterparts: Mapping[str, str], summary: Mapping[str, Any]) -> bool:
     """Returns False where that cannot be told, as for a stream or a source whose plugin is not imported."""
-    stored, moved = tree.get("data") or {}, _with_counterparts(tree, counterparts).get("data") or {}
     splits = []
-    for split in summary.get("data", {}):
-        has_moved = any(stored.get(key) != moved.get(key) for key in (split, "root"))
-        if has_moved and not is_share(stored.get(split)):
-            splits.append(split)
+    for stored, moved in zip(_data_of(tree), _data_of(_with_counterparts(tree, counterparts)), strict=True):
+        for split in summary.get("data", {}):
+            has_moved = any(stored.get(key) != moved.get(key) for key in (split, "root"))
+            if has_moved and stored.get(split) and not is_share(stored.get(split)):
+                splits.append((split, moved))
     token = listener.set(lambda finding: False)  # The sources are announced when they are opened for use.
     try:
-        for split in reversed(splits):  # The training split is the largest, and may not be needed.
+        for split, moved in reversed(splits):  # The training split is the largest, and may not be needed.
             data = validated(DataSettings.model_validate, moved)
-            if fingerprints({split: _opened(data, split, summary["format"])})[split] == summary["data"][split]:
+            prints = fingerprints({split: _opened(data, split, summary["format"])})[split]
+            if all(mark in summary["data"][split] for mark in prints):
                 return False
     except SennitError as error:
         return error.findings[0].code != "config-value"  # Files that its settings do not fit hold other rows.
@@ -158,11 +160,16 @@ def _is_override(value: object) -> bool:
     return isinstance(value, Written) and value.origin.place.file == "override"
 
 
-def _under_root(tree: Tree) -> list[str]:
-    """Lists the sources' paths that start at `data.root`."""
+def _data_of(tree: Tree) -> list[Tree]:
+    """Returns the `data` section of a config, or that of each of its sets."""
+    return [part.get("data") or {} for part in (set_trees(tree) or {"": tree}).values()]
+
+
+def _under_root(tree: Tree, root: str) -> list[str]:
+    """Lists the sources' paths that start at this `data.root`."""
     paths = []
-    for key, value in leaves(tree.get("data")):
-        if key[-1:] == ("path",) and key[0] != "fields":
+    for key, value in leaves([data for data in _data_of(tree) if data.get("root") == root]):
+        if key[-1:] == ("path",) and key[1] != "fields":
             paths += [path for path in as_list(value) if path and not is_url(path) and not Path(path).is_absolute()]
     return paths
 

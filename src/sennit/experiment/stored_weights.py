@@ -41,7 +41,15 @@ class StoredWeights:
 
     def __init__(self, run: str | Path) -> None:
         self.folder = saved.model_folder(run)
-        self.about = read_versioned(self.folder / weight_files.ABOUT, weight_files.FORMAT)
+        self.about = read_versioned(self.folder / weight_files.ABOUT, weight_files.SETS_FORMAT)
+        self.sets: dict[str, dict[str, Any]] = {
+            name: part["fields"] for name, part in self.about.get("sets", {}).items()
+        }
+        """The fields of each set, if it has several. `about` then has each input once, and targets as `set/field`."""
+        for set_name, fields in self.sets.items():
+            for name, field in fields.items():
+                key = name if name in self.about["inputs"] else f"{set_name}/{name}"
+                self.about.setdefault("fields", {}).setdefault(key, field)
         stored = without_backbone_prefix(weight_files.read_weights(self.folder))
         self._parts = json.loads((self.folder / "parts.json").read_text())
         self.adapters: dict[str, Adapter | ExpertAdapter] = {}
@@ -72,7 +80,7 @@ class StoredWeights:
     def labels_of(self, head: str) -> list[str]:
         """Gives the labels of a head, by its name among the weights."""
         by_head = {head_key(name): field.get("names") for name, field in self.about["fields"].items()}
-        return by_head.get(head) or self.labels
+        return by_head.get(head) or ([] if self.sets else self.labels)
 
     def text_field(self, weight: str) -> str | None:
         return text_field_of(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit.config.plugins import plugin_names
+from sennit.config.sets import in_set
 from sennit.config.tree import differences
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError, SennitError, closest, listing, quote, warn
@@ -17,7 +18,7 @@ from sennit.experiment.stored_config import run_tree
 _WITHOUT_CODE = ("plugins=[]", "trainer.callbacks=[]", "trainer.trackers=[]")
 _FIXED = re.compile(r"model(\..*)?|task\.type|data\.fields\.[^.]+\.type")
 _ONLY_FOR_TRAINING = re.compile(
-    r"""output | (optimizer|schedule)\..* | ensemble(\..*)?
+    r"""output | (optimizer|schedule)\..* | ensemble(\..*)? | mix\..* | sets\.[^.]+\.ratio
     | trainer\.(epochs|steps|max_grad_norm|log_every|eval_every|save_every|keep|monitor|patience|nproc|strategy
                 |time_limit|activation_checkpointing|compile|callbacks|trackers|check)(\..*)?""",
     re.VERBOSE,
@@ -29,11 +30,12 @@ class _ChangedModel(SavedModel):
 
     def __init__(self, path: Path, trust_code: bool) -> None:
         super().__init__(path, trust_code)
-        self.overrides: dict[str, dict[str, Any]] = {}
+        self.overrides: dict[str, dict[str, dict[str, Any]]] = {}
+        """By set, and then by field."""
 
     def fields(self, changes: Mapping[str, Mapping[str, Any]] | None = None) -> dict[str, Field]:
         merged = {name: dict(keys) for name, keys in (changes or {}).items()}
-        for name, keys in self.overrides.items():
+        for name, keys in self.overrides.get(self.set_name, {}).items():
             merged[name] = merged.get(name, {}) | keys
         return super().fields(merged)
 
@@ -51,7 +53,10 @@ def open_run(run: Path, overrides: Sequence[str] = (), trust_code: bool = False)
     if overrides:
         stored = from_tree(run_tree(folder, _WITHOUT_CODE, quiet=True))
         _review(stored, settings)
-        trained.overrides = _field_changes(stored, settings, list(trained.about["fields"]))
+        for name, part in settings.parts.items():
+            known = list((trained.of_set(name) if name else trained).about["fields"])
+            with in_set(name):
+                trained.overrides[name] = _field_changes(stored.parts[name], part, known)
         settings = settings.model_copy(update={"output": stored.output})
     return configure(settings, tree, trained=trained)
 
@@ -65,14 +70,27 @@ def require_field(name: str, known: list[str]) -> None:
 
 
 def _review(stored: ExperimentSettings, settings: ExperimentSettings) -> None:
-    changed = list(differences(stored.model_dump(mode="json"), settings.model_dump(mode="json")))
-    dropped = [f"data.fields.{name}" for name in stored.data.fields if name not in settings.data.fields]
-    if fixed := dropped or [key for key in changed if _FIXED.fullmatch(key) and not _is_new_field(key, stored)]:
-        message = f"{fixed[0]} cannot be changed, since the model was trained with it."
-        raise ConfigError("config-value", message, "leave the override out, or train another run with it.")
+    if stored.parts.keys() != settings.parts.keys():
+        raise _fixed("sets")
+    for name, part in settings.parts.items():
+        with in_set(name):
+            _require_same_model(stored.parts[name], part)
+    changed = differences(stored.model_dump(mode="json"), settings.model_dump(mode="json"))
     unused = [key for key in changed if _ONLY_FOR_TRAINING.fullmatch(key)]
     if unused and "setting-unused" not in settings.accept:
         warn("setting-unused", f"{listing(unused, 4)} has no effect: nothing is trained here.", "leave it out.")
+
+
+def _require_same_model(stored: ExperimentSettings, settings: ExperimentSettings) -> None:
+    changed = differences(stored.model_dump(mode="json"), settings.model_dump(mode="json"))
+    dropped = [f"data.fields.{name}" for name in stored.data.fields if name not in settings.data.fields]
+    if fixed := dropped or [key for key in changed if _FIXED.fullmatch(key) and not _is_new_field(key, stored)]:
+        raise _fixed(fixed[0])
+
+
+def _fixed(key: str) -> ConfigError:
+    message = f"{key} cannot be changed, since the model was trained with it."
+    return ConfigError("config-value", message, "leave the override out, or train another run with it.")
 
 
 def _is_new_field(key: str, stored: ExperimentSettings) -> bool:

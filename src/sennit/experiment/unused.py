@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sennit.config.accepting import unknown_codes
+from sennit.config.sets import of_set
 from sennit.config.settings import as_list
 from sennit.config.tree import Key, dotted, origin_of
 from sennit.data.sources.base import SourceSettings
 from sennit.errors import Finding, Severity
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.config import Config
-from sennit.experiment.schema import ExperimentSettings, is_share
+from sennit.experiment.schema import ExperimentSettings, SetsSettings, is_share
 from sennit.files import is_run_folder
 from sennit.training.settings import TrainerSettings
 
@@ -35,9 +36,24 @@ def unused_settings(config: Config, processes: int | None) -> Iterator[Finding]:
     if config.stated.ensemble and config.stated.ensemble.refit and not is_share(config.stated.data.val):
         message = "ensemble.refit has no effect: data.val is no share of train, and so is never learned from."
         yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("ensemble", "refit"))
-    yield from _unused_by_data(config)
+    for name, part in config.parts.items():
+        yield from (of_set(finding, name) for finding in _unused_by_data(part))
+    if isinstance(config.stated, SetsSettings):
+        yield from _unused_by_sets(config, config.stated)
     for finding in unknown_codes(config.stated.accept, has_plugins=bool(config.stated.plugins)):
         yield config.placed(finding, ("accept",))
+
+
+def _unused_by_sets(config: Config, settings: SetsSettings) -> Iterator[Finding]:
+    for name, stated in settings.sets.items():
+        if stated.ratio != 1 and settings.mix.type != "ratio":
+            message = f"sets.{name}.ratio has no effect: the sets are mixed by {settings.mix.type}."
+            yield config.placed(
+                Finding("setting-unused", "warning", message, "set mix=ratio."), ("sets", name, "ratio")
+            )
+    if settings.data.root and all(stated.data.root != settings.data.root for stated in settings.sets.values()):
+        message = "data.root has no effect: each set has a root of its own."
+        yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("data", "root"))
 
 
 def _unused_by_data(config: Config) -> Iterator[Finding]:
@@ -68,6 +84,12 @@ def _unused_by_data(config: Config) -> Iterator[Finding]:
 
 def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
     """Finds the unused settings that show once the data is open and the model is built."""
+    for name, part in experiment.parts.items():
+        yield from (of_set(finding, name) for finding in _unused_by_task(part))
+    yield from _unused_by_model(experiment)
+
+
+def _unused_by_task(experiment: Experiment) -> Iterator[Finding]:
     config = experiment.config
     for name in experiment.task.decided_on_val if "val" not in experiment.splits else ():
         severity: Severity = "warning" if name in config.stated.task.model_fields_set else "info"
@@ -81,6 +103,10 @@ def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
         if buffers != {SourceSettings().shuffle_buffer}:
             message = "`shuffle_buffer` has no effect: the source is no stream, and is shuffled as a whole."
             yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("data", "train"))
+
+
+def _unused_by_model(experiment: Experiment) -> Iterator[Finding]:
+    config = experiment.config
     trained = {name for name, weight in experiment.model.named_parameters() if weight.requires_grad}
     if config.stated.optimizer.pretrained_lr is not None and not trained & experiment.model.pretrained_names:
         message = "optimizer.pretrained_lr has no effect: no pretrained weight trains."
@@ -90,7 +116,9 @@ def unused_by_parts(experiment: Experiment) -> Iterator[Finding]:
     rates = {("dropout",): model.dropout, ("lora", "dropout"): getattr(getattr(model, "lora", None), "dropout", 0)}
     for key, rate in rates.items():
         if rate and not experiment.task.uses_dropout:
-            message = f"model.{dotted(key)} has no effect: the task {config.stated.task.type} trains without dropout."
+            message = (
+                f"model.{dotted(key)} has no effect: the task {experiment.task.settings.type} trains without dropout."
+            )
             yield config.placed(Finding("setting-unused", "warning", message, "remove it."), ("model", *key))
     if not experiment.model.blocks():
         for setting in ("activation_checkpointing", "compile"):

@@ -16,6 +16,8 @@ from sennit.files import display, read_versioned, require_format
 
 FORMAT = 2
 """Of model.json and of the weights. Format 1 has the names of a model that held its own classifier."""
+SETS_FORMAT = 3
+"""Of the model.json of a model with several sets, which has a task and fields for each. Other models keep format 2."""
 WEIGHTS, FROZEN, ABOUT = "model.safetensors", "frozen.safetensors", "model.json"
 
 

@@ -15,13 +15,14 @@ from sennit.models.dropout import replace_dropouts
 from sennit.models.encoders import Encoder
 from sennit.models.heads import UnfitBackbone
 from sennit.models.heads.token_logits import whole_logits
-from sennit.models.states import States
+from sennit.models.states import States, StateSizes
 
 
 class Network(nn.Module):
     """Turns a batch into each head's output, by the head's name. It can be traced by `torch.export`."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, sizes_by_head: Mapping[str, StateSizes] | None = None) -> None:
+        """`sizes_by_head` is for the heads that will see only some of the backbone's states."""
         super().__init__()
         self.backbone, self.heads = backbone, nn.ModuleDict()
         self.settings, self.inputs, self.blueprint = backbone.settings, backbone.inputs, backbone.blueprint
@@ -30,12 +31,15 @@ class Network(nn.Module):
         """The parameters that came from a checkpoint."""
         self.ensemble: Callable[[dict[str, Any], Backbone, States, Batch], dict[str, Any]] | None = None
         """Blends the heads' outputs with those of other models, once training is over."""
+        self.head_names = {name: name for name in self.blueprint.heads}
+        """For each output, the name of its head in the backbone. They differ where sets share one."""
         self._still_modules: tuple[nn.Module, ...] = ()
         for name, spec in self.blueprint.heads.items():
             if name in backbone.attached_heads:
                 continue
+            sizes = (sizes_by_head or {}).get(name, backbone.state_sizes)
             try:
-                self.heads[head_key(name)] = spec.build(name, backbone.state_sizes, self.inputs)
+                self.heads[head_key(name)] = spec.build(name, sizes, self.inputs)
             except UnfitBackbone as unfit:
                 message = f"the model {self.settings.type} {unfit.lack}, which this task needs."
                 raise ConfigError("model-unfit", message, f"set model.type to {unfit.fitting_type}.") from None
@@ -43,20 +47,20 @@ class Network(nn.Module):
     def forward(self, tensors: Mapping[str, torch.Tensor], as_logits: bool = False) -> Any:
         """With `as_logits`, a head over the vocabulary gives logits even where its task asked for scores."""
         batch = tensors if isinstance(tensors, Batch) else Batch(tensors)
-        specs = self.blueprint.heads
+        specs = {head: self.backbone.blueprint.heads[head] for head in self.head_names.values()}
         # A traced model has outputs of fixed shapes, so it gives them at every position.
         wanted = {} if torch.compiler.is_exporting() else {name: spec.positions(batch) for name, spec in specs.items()}
         batch.positions = {name: positions for name, positions in wanted.items() if positions is not None}
+        batch.heads = tuple(specs.values())
         states = self.backbone.states(batch)
         if not isinstance(states, States):
             message = f"{type(self.backbone).__name__}.forward returned {type(states).__name__}."
             raise SennitError("model-contract", message, 'return sennit.States(vectors={"joint": ...}).')
-        outputs = dict(states.outputs)
-        for name, spec in specs.items():
-            if name not in outputs:
-                outputs[name] = self.heads[head_key(name)](states, batch)
+        outputs = {name: output for name, output in states.outputs.items() if name not in self.backbone.blueprint.heads}
+        for name, head in self.head_names.items():
+            output = states.outputs[head] if head in states.outputs else self.heads[head_key(head)](states, batch)
             is_training = self.training and torch.is_grad_enabled()
-            outputs[name] = whole_logits(outputs[name]) if as_logits else spec.finish(outputs[name], batch, is_training)
+            outputs[name] = whole_logits(output) if as_logits else specs[head].finish(output, batch, is_training)
         return self.ensemble(outputs, self.backbone, states, batch) if self.ensemble else outputs
 
     def generate(self, batch: Batch, **options: Any) -> torch.Tensor:

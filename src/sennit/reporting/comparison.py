@@ -1,6 +1,7 @@
 """Runs side by side: the settings that differ, and the metrics. Seeds and folds of one setting form a group."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from sennit.training.run_folder import RunFolder
 from sennit.training.sweep_folder import SweepFolder
 
 _NO_PART_OF_A_GROUP = ("seed", "trainer.check")
-_DEFINE_THE_LOSS = ("task.type", "task.loss", "task.label_smoothing")
+_DEFINE_THE_LOSS = re.compile(r"(sets\.[^.]+\.)?task\.(type|loss|label_smoothing)|sets\.[^.]+\.weight")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Run:
 
     @property
     def loss_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if key.startswith(_DEFINE_THE_LOSS)}
+        return {key: value for key, value in self.settings.items() if _DEFINE_THE_LOSS.match(key)}
 
     def score(self, metric: str) -> significance.Score:
         split, _, name = metric.partition(" ")

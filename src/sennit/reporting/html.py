@@ -18,7 +18,8 @@ from sennit.experiment.assembly import Experiment
 from sennit.files import write_text
 from sennit.metrics.base import Rows
 from sennit.reporting.descriptions import TokenRun, headline, one_line, token_runs
-from sennit.reporting.steps import SeenStep, see_step
+from sennit.reporting.steps import SeenStep, see_sets, see_step
+from sennit.training.evaluation import Evaluation
 from sennit.training.run_folder import RunFolder
 
 _MISTAKES, _SAMPLES, _CLASSES, _SKIPPED, _PICTURES, _POINTS = 12, 6, 14, 200, 4, 400
@@ -42,11 +43,11 @@ def environment() -> jinja2.Environment:
 def write_report(
     folder: RunFolder,
     experiment: Experiment,
-    rows: Rows,
+    val: Evaluation | None,
     path: Path | None = None,
     examples: Sequence[dict[str, Any]] = (),
 ) -> Path:
-    """Writes the report, and returns its path. `rows` are the best model's on the validation split.
+    """Writes the report, and returns its path. `val` is the best model's.
 
     `examples` are prompts with their generated answers, in place of those that the summary has.
     """
@@ -57,13 +58,11 @@ def write_report(
         .render(
             name=folder.path.absolute().name,
             summary=redacted_tree(summary),
-            task=experiment.settings.task.type,
+            task=" + ".join(part.settings.task.type for part in experiment.parts.values()),
             model=experiment.settings.model.type,
-            curves=_curves(history, experiment.settings.trainer.monitor or experiment.task.monitor),
-            confusion=_confusion(rows),
-            mistakes=_mistakes(experiment, rows),
+            curves=_curves(history, _monitored(experiment)),
+            parts=_parts(experiment, val),
             examples=_with_pictures(experiment, examples or summary.get("examples", ())),
-            samples=_cards(see_step(experiment, "train", 1, _SAMPLES)),
             skipped=redacted_tree(folder.skipped()),
             most_skipped=_SKIPPED,
             config=redacted((folder.path / "config.yaml").read_text(encoding="utf-8")),
@@ -74,9 +73,30 @@ def write_report(
     return path
 
 
-def _curves(history: list[dict[str, Any]], monitor: str) -> list[dict[str, Any]]:
+def _monitored(experiment: Experiment) -> list[str]:
+    names = [experiment.settings.trainer.monitor or experiment.task.monitor]
+    for name, part in experiment.sets.items():
+        names += [f"{name}/loss", f"{name}/{part.task.monitor}"]
+    return names
+
+
+def _parts(experiment: Experiment, val: Evaluation | None) -> list[dict[str, Any]]:
+    """Returns what is shown of each set's rows, with the words that name the set in a heading."""
+    if experiment.sets:
+        first_step = see_sets(experiment, "train", 1, _SAMPLES).sets
+    else:
+        first_step = {"": see_step(experiment, "train", 1, _SAMPLES)}
+    parts = []
+    for name, part in experiment.parts.items():
+        rows = val.parts[name].rows if val and name in val.parts else []
+        shown = {"confusion": _confusion(rows), "mistakes": _mistakes(part, rows), "samples": _cards(first_step[name])}
+        parts.append(shown | {"of": f" of {name}" if name else ""})
+    return parts
+
+
+def _curves(history: list[dict[str, Any]], monitored: list[str]) -> list[dict[str, Any]]:
     charts = []
-    for metric in dict.fromkeys(["loss", monitor, "lr", "grad_norm"]):
+    for metric in dict.fromkeys(["loss", *monitored, "lr", "grad_norm"]):
         lines = {}
         for split in ("train", "val"):
             rows = [row for row in history if row["split"] == split and row.get(metric) is not None]

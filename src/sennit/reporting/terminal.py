@@ -73,7 +73,8 @@ def step_text(shown: Mapping[str, Any]) -> Text:
                 longest[name] = max(longest[name], len(description.get("ids", ())))
     for sample in shown["samples"]:
         place = f"{sample['file']}:{sample['line']}" if sample["line"] else sample["file"]
-        text.append(f"\nsample {sample['id']}  {printable(place)}\n", "bold")
+        of_set = f" of {sample['set']}" if "set" in sample else ""
+        text.append(f"\nsample {sample['id']}{of_set}  {printable(place)}\n", "bold")
         for name, description in sample["fields"].items():
             text.append(f"  {name}: ", "cyan")
             if runs := token_runs(description):

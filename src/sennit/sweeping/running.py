@@ -31,7 +31,7 @@ from sennit.errors import (
     require,
     warn,
 )
-from sennit.experiment.schema import ExperimentSettings, is_share
+from sennit.experiment.schema import ExperimentSettings, SetsSettings, is_share
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.weight_files import FROZEN
 from sennit.files import is_run_folder, move, scratch_for
@@ -93,11 +93,14 @@ def sweep(
         message = f"these values make {total:,} runs, and a sweep has at most {MOST_RUNS:,}."
         raise ConfigError("config-value", message, "list fewer, or search among them with --trials N.")
     settings = _first_valid(config, space)
+    if folds and isinstance(settings, SetsSettings):
+        fix = "list the folds of one set as values, such as 'sets.NAME.data.val=fold 1/3,fold 2/3,fold 3/3'."
+        raise ConfigError("config-value", "--folds cuts one training split, and this config has `sets`.", fix)
     if folds and settings.data.val and not is_share(settings.data.val):
         note("val-unread", "with --folds each run is scored on a fold of train, so the file of data.val is not read.")
     runner = _Runner(config, space.fixed, _folder_for(Path(settings.output)), total, overwrite)
     if trials:
-        if not folds and not settings.data.val:
+        if not folds and not any(part.data.val for part in settings.parts.values()):
             raise ConfigError("config-required", "a search needs data.val to go by.", "set it, or give --folds 5.")
         _search(runner, space, repeats, trials, settings.seed)
     else:

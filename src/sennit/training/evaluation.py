@@ -23,6 +23,7 @@ from sennit.progress import Progress
 from sennit.ranks import Ranks
 from sennit.tasks.answer_scoring import Answer
 from sennit.tasks.base import Task
+from sennit.tasks.sets import Tasks
 from sennit.training.engine import Engine
 from sennit.training.generation import generate_answers
 
@@ -39,6 +40,19 @@ class Evaluation:
     skipped: list[Skipped]
     answers: list[Answer] = field(default_factory=list)
     """What the model wrote, if a metric scores that."""
+    sets: dict[str, "Evaluation"] = field(default_factory=dict)
+    """Of a model with several data sets, the part of each that has this split."""
+
+    @classmethod
+    def of_sets(cls, tasks: Tasks, sets: Mapping[str, "Evaluation"]) -> "Evaluation":
+        measurements = tasks.joined({name: part.measurements for name, part in sets.items()})
+        rows = [row for part in sets.values() for row in part.rows]
+        return cls(measurements, rows, [row for part in sets.values() for row in part.skipped], sets=dict(sets))
+
+    @property
+    def parts(self) -> dict[str, "Evaluation"]:
+        """Gives `sets`, or this evaluation under the empty name."""
+        return self.sets or {"": self}
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -85,12 +99,15 @@ def evaluate(
     return Evaluation(measurements, rows, skipped, answers)
 
 
-def require_fitting_metrics(engine: Engine, task: Task, prefetcher: Prefetcher, micro_batch_size: int | None) -> None:
+def require_fitting_metrics(
+    engine: Engine, task: Task, prefetcher: Prefetcher, micro_batch_size: int | None
+) -> dict[str, Measurement]:
     """Tries the metrics on a split's first step, which refuses one that does not fit. All ranks must call it."""
     rows, parts = _run_model(engine, task, prefetcher, micro_batch_size, most_steps=1)
     if rows:
         with suppress(ValueError):  # Libraries raise it for too few rows or classes, which the whole split may have.
-            _measure(task, rows, _mean_losses(parts))
+            return _measure(task, rows, _mean_losses(parts))
+    return {}
 
 
 def seconds_per_row(engine: Engine, task: Task, prefetcher: Prefetcher, micro_batch_size: int | None) -> float:

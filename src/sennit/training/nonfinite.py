@@ -23,16 +23,16 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def explain(
-    engine: Engine, task: Task, prefetcher: Prefetcher, batches: list[Batch], step: int, loss: float
+    engine: Engine, task: Task | None, prefetcher: Prefetcher | None, batches: list[Batch], step: int, loss: float
 ) -> SennitError:
-    """Returns the error that names the samples and the layer. All ranks must call it."""
+    """Returns the error that names the samples and the layer. Without a task none is tried. All ranks must call it."""
     gradients = ((name, weight.grad) for name, weight in engine.model.named_parameters() if weight.grad is not None)
     in_backward = [name for name, gradient in gradients if not local(gradient).isfinite().all()][-1:]
     samples = [sample for batch in batches for sample in batch.samples]
     # Under FSDP one rank cannot run the model alone, so all of its samples stay suspects.
     found = (
         []
-        if engine.is_sharded
+        if engine.is_sharded or task is None or prefetcher is None
         else [(s.place, m) for s in samples if (m := first_bad(engine, task, prefetcher.batch([s])))]
     )
     parts = engine.ranks.gather((found, [sample.place for sample in samples], in_backward), patient=True)

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 
 import torch
 
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import Position, Prefetcher, Step
-from sennit.errors import ConfigError, Interrupted, SennitError, listing, log, note, warn
+from sennit.errors import Interrupted, SennitError, log, note, warn
 from sennit.hashing import number
 from sennit.memory import is_out_of_memory
 from sennit.progress import Progress, console
@@ -18,6 +19,7 @@ from sennit.tasks import Task
 from sennit.training import nonfinite
 from sennit.training.callbacks import Callback
 from sennit.training.checkpoints import Checkpoints
+from sennit.training.choosing import is_better
 from sennit.training.deadline import Deadline
 from sennit.training.engine import Engine
 from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, seconds_per_row, with_fillers
@@ -68,8 +70,10 @@ class Trainer:
         stored = self.checkpoints.restore()
         self.state = State(**{key: stored[key] for key in asdict(State())}) if stored else State()
         self.state.position = Position(*self.state.position)
-        skipped = [row for row in self.ranks.on_first(self.folder.skipped) if row["split"] == "train"]
-        self.ledgers["train"].restore(skipped, self.prefetchers["train"].samples.is_bad)
+        skipped = self.ranks.on_first(self.folder.skipped)
+        for key in self._keys("train"):
+            rows = [row for row in skipped if row["split"] == key]
+            self.ledgers[key].restore(rows, self.prefetchers[key].samples.is_bad)
         limits = [self.settings.micro_batch_size, self.ranks.on_first(lambda: self.folder.micro_batch_limit)]
         self.micro_batch_size = min((size for size in limits if isinstance(size, int)), default=None)
         self.best: Evaluation | None = None
@@ -80,8 +84,9 @@ class Trainer:
         state, settings = self.state, self.settings
         self.ranks.on_first(lambda: self.folder.rewind(state.step, self.ledgers))
         self._try_added_metrics()
-        if self.deadline.is_set and (scored := self.prefetchers.get("val", self.prefetchers.get("test"))):
-            self._seconds_per_row = seconds_per_row(self.engine, self.task, scored, self.micro_batch_size)
+        for task, scored in self._scored() if self.deadline.is_set else ():
+            seconds = seconds_per_row(self.engine, task, scored, self.micro_batch_size)
+            self._seconds_per_row = max(self._seconds_per_row, seconds)
         self.engine.model.train()
         with (
             stop_requests() as stop_requested,
@@ -115,10 +120,22 @@ class Trainer:
 
     def _try_added_metrics(self) -> None:
         """Refuses a metric that does not fit the task before the first step, and not at the first evaluation."""
-        prefetcher = self.prefetchers.get("val", self.prefetchers.get("test"))
-        generated = self.task.answer_scoring.metrics if self.task.answer_scoring else {}  # They are tried on answers.
-        if self.task.added_metrics.keys() - generated.keys() and prefetcher is not None:
-            require_fitting_metrics(self.engine, self.task, prefetcher, self.micro_batch_size)
+        for task, prefetcher in self._scored():
+            generated = task.answer_scoring.metrics if task.answer_scoring else {}  # They are tried on answers.
+            if task.added_metrics.keys() - generated.keys():
+                require_fitting_metrics(self.engine, task, prefetcher, self.micro_batch_size)
+
+    def _scored(self) -> Iterator[tuple[Task, Prefetcher]]:
+        """Yields the task with the first split that it is scored on, if there is one."""
+        if prefetcher := self.prefetchers.get("val", self.prefetchers.get("test")):
+            yield self.task, prefetcher
+
+    def _keys(self, split: str) -> list[str]:
+        """Lists a split's keys in `prefetchers` and `ledgers`. With several sets they are `set/split`."""
+        return [key for key in self.prefetchers if key.rpartition("/")[2] == split]
+
+    def has_split(self, split: str) -> bool:
+        return bool(self._keys(split))
 
     @property
     def is_done(self) -> bool:
@@ -127,7 +144,7 @@ class Trainer:
         return self.state.step >= self.total_steps or has_stalled or self.is_out_of_time
 
     def _seconds_to_score(self, split: str) -> float:
-        return self._seconds_per_row * len(self.prefetchers[split].samples) if split in self.prefetchers else 0.0
+        return self._seconds_per_row * sum(len(self.prefetchers[key].samples) for key in self._keys(split))
 
     def seconds_to_conclude(self) -> float:
         """Estimates the time for scoring the best model, and for the report."""
@@ -143,7 +160,7 @@ class Trainer:
         """Makes each update, with smaller micro-batches if memory runs out."""
         while not self.is_done:
             step = None
-            with closing(self.prefetchers["train"].steps(self.state.position, None, self.micro_batch_size)) as steps:
+            with closing(self._loaded_steps()) as steps:
                 try:
                     for step in self.meter.timed(steps):
                         row = self._update(step)
@@ -155,25 +172,44 @@ class Trainer:
                 except (RuntimeError, MemoryError) as error:
                     if step is None or not is_out_of_memory(error):
                         raise
-            self._shrink(-(-step.size // (self.ranks.size * step.slots)))
+            self._shrink(self._largest_micro_batch(step))
+
+    def _loaded_steps(self) -> Generator[Step]:
+        return self.prefetchers["train"].steps(self.state.position, None, self.micro_batch_size)
+
+    def _largest_micro_batch(self, step: Step) -> int:
+        return -(-step.size // (self.ranks.size * step.slots))
+
+    def _backward(self, step: Step) -> dict[str, torch.Tensor]:
+        """Leaves the step's gradients in the model, and returns this rank's share of each loss term."""
+        return self.task.step(self.engine.step(*with_fillers(step, self.prefetchers["train"])))
+
+    def _losses(self, step: Step, terms: Mapping[str, float]) -> dict[str, float]:
+        """Returns `loss`, and what else is logged of it."""
+        named = {f"{term}_loss": value for term, value in terms.items()} if len(terms) > 1 else {}
+        return {"loss": self.task.total(terms), **named}
+
+    def _not_finite(self, step: Step, losses: Mapping[str, float]) -> SennitError:
+        prefetcher, number = self.prefetchers["train"], self.state.step + 1
+        return nonfinite.explain(self.engine, self.task, prefetcher, step.batches, number, losses["loss"])
 
     def _update(self, step: Step) -> dict[str, float]:
-        engine, state, prefetcher = self.engine, self.state, self.prefetchers["train"]
+        engine, state = self.engine, self.state
         is_scaled = engine.compute.precision == "fp16"
         while True:
             torch.manual_seed(number(self.seed, state.step, self.ranks.rank) >> 1)
             engine.loss_scale = state.loss_scale if is_scaled else 1.0
             self.optimizer.zero_grad()
-            shares = self.task.step(engine.step(*with_fillers(step, prefetcher)))
+            shares = self._backward(step)
             engine.drop_unused_gradients()
             # The one place in a step where the host waits for the device.
             norm, *values = torch.stack([engine.gradient_norm().float(), *shares.values()]).tolist()
-            terms = dict(zip(shares, self.ranks.add(values), strict=True))
-            loss = self.task.total(terms)
+            losses = self._losses(step, dict(zip(shares, self.ranks.add(values), strict=True)))
+            loss = losses["loss"]
             if math.isfinite(loss) and math.isfinite(norm):
                 break
             if not (is_scaled and math.isfinite(loss) and state.loss_scale > 1):
-                raise nonfinite.explain(engine, self.task, prefetcher, step.batches, state.step + 1, loss)
+                raise self._not_finite(step, losses)
             state.loss_scale, state.steps_at_scale = state.loss_scale / 4, 0  # The step is repeated, not skipped.
         state.steps_at_scale += 1
         if is_scaled and state.steps_at_scale % _STEPS_BEFORE_SCALING_UP == 0:
@@ -183,8 +219,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule.factor(state.step + 1, self.total_steps)
         self._apply()
-        named = {f"{term}_loss": value for term, value in terms.items()} if len(terms) > 1 else {}
-        return {"loss": loss, **named, "grad_norm": norm}
+        return losses | {"grad_norm": norm}
 
     def _apply(self) -> None:
         try:
@@ -214,10 +249,10 @@ class Trainer:
             )
         note("micro-batch-shrunk", message)
 
-    def _account_for(self, step: Step) -> None:
-        ledger = self.ledgers["train"]
+    def _account_for(self, step: Step, key: str = "train") -> None:
+        ledger = self.ledgers[key]
         if new := ledger.add(bad for part in self.ranks.gather(step.skipped) for bad in part):
-            self.ranks.on_first(lambda: self.folder.add_skipped("train", ledger.entries(new)))
+            self.ranks.on_first(lambda: self.folder.add_skipped(key, ledger.entries(new)))
         ledger.enforce()
 
     def _record(self, split: str, values: Mapping[str, float]) -> None:
@@ -228,11 +263,13 @@ class Trainer:
 
     def _log(self, progress: Progress) -> None:
         rows, self.state.unlogged = self.state.unlogged, []
-        means = {key: sum(row[key] for row in rows) / len(rows) for key in rows[0]}
+        keys = dict.fromkeys(key for row in rows for key in row)  # A step may lack one of several sets.
+        means = {key: fmean(row[key] for row in rows if key in row) for key in keys}
         speed, meter = self.meter.take(), self.meter
         self._record("train", means | {"lr": self.optimizer.param_groups[0]["lr"], **speed})
         if not console().is_terminal:
             line = f"step {self.state.step}/{self.total_steps}  loss {means['loss']:.4f}"
+            line += "".join(f"  {key} {value:.4f}" for key, value in means.items() if key.endswith("/loss"))
             log.info("%s  %s  %s", line, speed_text(speed["samples_per_s"]), progress.time_left())
         is_starved = meter.elapsed > _STARVED_AFTER_SECONDS and meter.waited > _STARVED_SHARE * meter.elapsed
         if is_starved and not self._has_warned_of_waiting:
@@ -249,7 +286,7 @@ class Trainer:
 
     def _evaluate(self) -> None:
         state = self.state
-        if "val" in self.prefetchers:
+        if self.has_split("val"):
             started = time.monotonic()
             result = self.evaluate("val")
             self._seconds_per_row = (time.monotonic() - started) / len(result.rows)
@@ -257,7 +294,8 @@ class Trainer:
             if self.settings.monitor in result.measurements.keys() - result.metrics.keys():
                 message = f'trainer.monitor is "{self.settings.monitor}", which has no value on val. The loss decides.'
                 warn("metric-undefined", message, "have the metric return a number, or give val rows that define it.")
-            is_best = not state.best_metrics or self._is_better(result, state.best_metrics)
+            monitors = self.settings.monitor, self.task.monitor
+            is_best = not state.best_metrics or is_better(result, state.best_metrics, *monitors)
             log.info("step %d  val: %s%s", state.step, metrics_line(result.metrics), "  (best)" * is_best)
             state.evaluations_since_best = 0 if is_best else state.evaluations_since_best + 1
             if not is_best:
@@ -265,23 +303,6 @@ class Trainer:
             self.best, state.best_metrics = result, result.metrics
         state.best_step = state.step
         self.save_model(state.step)
-
-    def _is_better(self, result: Evaluation, best: Mapping[str, float]) -> bool:
-        return self._merit(result.metrics, result) > self._merit(best, result)
-
-    def _merit(self, metrics: Mapping[str, float], result: Evaluation) -> tuple[float, float]:
-        """Returns a pair that is greater for a better model. The loss breaks ties, and `result` knows the direction."""
-        name = self.settings.monitor or (self.task.monitor if self.task.monitor in metrics else "loss")
-        if name in result.measurements and name not in metrics:  # This model leaves it undefined.
-            return -math.inf, -metrics["loss"]
-        if name not in metrics:
-            message = f'trainer.monitor is "{name}", which this task does not measure.'
-            raise ConfigError("config-value", message, f"choose one of {listing(metrics, 20)}, or add to task.metrics.")
-        if name not in result.measurements:  # Only the earlier model had it, so that one stays the best.
-            return math.inf, 0
-        sign = 1 if result.measurements[name].metric.higher_is_better else -1
-        merit = (sign * metrics[name], -metrics["loss"])
-        return merit if all(map(math.isfinite, merit)) else (-math.inf, -math.inf)
 
     def _save(self) -> None:
         self.optimizer.zero_grad()

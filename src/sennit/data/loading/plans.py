@@ -88,11 +88,15 @@ class IndexedPlan(StepPlan[np.ndarray]):
         return self._ids.count(epoch)
 
     def share(self, step: np.ndarray, epoch: int, rank: int = 0, by_length: bool = False) -> list[Sample]:
-        sizes = None if self._sizes is None else self._sizes[step % len(self._sizes)]
-        positions = deal(len(step), self._world_size, sizes)[rank]
+        return self._samples.pick(step[self._dealt(step, rank, by_length)], epoch)
+
+    def _dealt(self, ids: np.ndarray, rank: int, by_length: bool) -> np.ndarray:
+        """Returns the positions in `ids` that a rank loads."""
+        sizes = None if self._sizes is None else self._sizes[ids % len(self._sizes)]
+        positions = deal(len(ids), self._world_size, sizes)[rank]
         if by_length and sizes is not None:
             positions = positions[np.argsort(-sizes[positions], kind="stable")]
-        return self._samples.pick(step[positions], epoch)
+        return positions
 
     def fingerprints(self) -> list[str | int]:
         return [source.fingerprint or len(source) for source in self._samples.sources]

@@ -17,7 +17,7 @@ import torch
 
 from sennit.batch import Batch
 from sennit.data.loading.ledger import Skipped
-from sennit.data.loading.plans import Batching, plan_for
+from sennit.data.loading.plans import Batching, StepPlan, plan_for
 from sennit.data.loading.samples import Samples
 from sennit.data.loading.transfer import CudaTransfer
 from sennit.data.loading.workers import Processes, Work, in_this_process
@@ -94,9 +94,10 @@ class Prefetcher:
         device: torch.device | str | None = None,
         rank: int = 0,
         world_size: int = 1,
+        plan: StepPlan[Any] | None = None,
     ) -> None:
         self.samples, self.batching, self.rank, self.world_size = samples, batching, rank, world_size
-        self.plan = plan_for(samples, batching, world_size)
+        self.plan = plan or plan_for(samples, batching, world_size)
         self.workers = worker_count(workers)
         self.prefetch = self.workers + 1 if prefetch is None else prefetch
         self.device = torch.device(device or "cpu")
@@ -154,6 +155,9 @@ class Prefetcher:
                 if following is None:
                     break
                 planned, following = following, next(planned_steps, None)
+                if not len(planned):  # One of several sets may have no part in a step.
+                    yield Step(Position(epoch, index), following is None, 0, 0), []
+                    continue
                 largest_share = math.ceil(len(planned) / self.world_size)
                 slots = math.ceil(largest_share / (micro_batch_size or largest_share))
                 # Like lengths in one micro-batch need less padding.

@@ -57,8 +57,12 @@ class Samples:
         seed: int = 0,
         training: bool = True,
         unread: Collection[str] = (),
+        fit_on: Mapping[str, list[Survey]] | None = None,
     ) -> None:
-        """`unread` names fields that sources may have settings for, though they are not loaded."""
+        """`unread` names fields that sources may have settings for, though they are not loaded.
+
+        `fit_on` has, by field, the surveys to learn from in place of those of these sources.
+        """
         self.stream = next((source for source in sources if isinstance(source, Stream)), None)
         if self.stream and len(sources) > 1:
             raise ConfigError("config-value", f"{self.stream.name} is a stream, so it cannot be mixed.", "index it.")
@@ -81,7 +85,9 @@ class Samples:
             if isinstance(field, Links):
                 field.link(fields)
         self.findings: list[Finding] = [found for source in self.sources for found in source.findings]
-        self._fit()
+        self.surveys: dict[str, list[Survey]] = {}
+        """By field, what it found in each source."""
+        self._fit(fit_on or {})
         self._ends = [self._sample_ends(origin) for origin in range(len(self.sources))]
         counts = [
             len(source) if ends is None else int(ends[-1])
@@ -100,7 +106,7 @@ class Samples:
         """How many samples an epoch has. None for a stream, of which `len` and `pick` know only the first rows."""
         return None if self.stream else len(self)
 
-    def _fit(self) -> None:
+    def _fit(self, fit_on: Mapping[str, list[Survey]]) -> None:
         unfitted, problems = variants.variants(self.fields, self.settings), []
         variants.require_one_batch(self.fields, unfitted)
         for source, fields in zip(self.sources, unfitted, strict=True):
@@ -111,13 +117,14 @@ class Samples:
                     problems += error.findings
         if problems:
             raise SennitError.of(problems)
-        surveys = {}
+        surveys = self.surveys
         for name, field in self.fields.items():
             if isinstance(field, Surveys) and field.needs_survey():
                 surveys[name] = [self._survey(origin, fields[name]) for origin, fields in enumerate(unfitted)]
             if not field.is_fitted:
                 reads_first = self.settings[0].fields.get(name, {})
-                queries.fit(field, reads_first, surveys.get(name, []), next(self._rows(0, readable=True), None))
+                learned_from = fit_on.get(name) or surveys.get(name, [])
+                queries.fit(field, reads_first, learned_from, next(self._rows(0, readable=True), None))
         self.variants = self._unwrapped = variants.variants(self.fields, self.settings)
         self._review(surveys)
 

@@ -1,5 +1,6 @@
 """Each field is pooled to a vector, and a small network reads them together."""
 
+from collections.abc import Collection
 from functools import reduce
 from typing import Annotated
 
@@ -45,14 +46,23 @@ class Concat(Backbone):
         parts = len(self.encoders) + (len(self._multiplied) > 1)
         self.pooler = nn.Sequential(*hidden_layer(parts * settings.hidden, settings.hidden))
         self.state_sizes = StateSizes({"joint": settings.hidden})
+        self._may_be_absent: set[str] = set()
+
+    def allow_absent(self, fields: Collection[str]) -> None:
+        """Where a batch lacks one of these fields, its vector is zero and the product is that of the others."""
+        self._may_be_absent.update(fields)
 
     def pooling_encoders(self) -> dict[str, Encoder]:
         return dict(self.encoders)
 
     def forward(self, batch: Batch) -> States:
-        pooled = {name: encoder(batch) for name, encoder in self.encoders.items()}
+        absent = [name for name in self._may_be_absent if not self.encoders[name].has_input(batch)]
+        pooled = {name: encoder(batch) for name, encoder in self.encoders.items() if name not in absent}
         with in_full_precision(self):
             vectors = {name: self.projections[name](vector) for name, vector in pooled.items()}
-            factors = [vectors[name] for name in self._multiplied]
-            product = [reduce(torch.mul, factors)] if len(factors) > 1 else []
-            return States({"joint": self.pooler(torch.cat([*vectors.values(), *product], 1))}, pooled=pooled)
+            first = next(iter(vectors.values()))
+            parts = [torch.zeros_like(first) if name in absent else vectors[name] for name in self.encoders]
+            if len(self._multiplied) > 1:
+                factors = [vectors[name] for name in self._multiplied if name in vectors]
+                parts.append(reduce(torch.mul, factors) if len(factors) > 1 else torch.zeros_like(first))
+            return States({"joint": self.pooler(torch.cat(parts, 1))}, pooled=pooled)

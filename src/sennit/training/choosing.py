@@ -1,0 +1,27 @@
+"""Which of two models is the better one on the validation split."""
+
+import math
+from collections.abc import Mapping
+
+from sennit.errors import ConfigError, listing
+from sennit.training.evaluation import Evaluation
+
+
+def is_better(result: Evaluation, best: Mapping[str, float], monitor: str | None, usual: str) -> bool:
+    """`monitor` is the metric that the config names, and `usual` is the task's."""
+    return _merit(result.metrics, result, monitor, usual) > _merit(best, result, monitor, usual)
+
+
+def _merit(metrics: Mapping[str, float], result: Evaluation, monitor: str | None, usual: str) -> tuple[float, float]:
+    """Returns a pair that is greater for a better model. The loss breaks ties, and `result` knows the direction."""
+    name = monitor or (usual if usual in metrics else "loss")
+    if name in result.measurements and name not in metrics:  # This model leaves it undefined.
+        return -math.inf, -metrics["loss"]
+    if name not in metrics:
+        message = f'trainer.monitor is "{name}", which this task does not measure.'
+        raise ConfigError("config-value", message, f"choose one of {listing(metrics, 20)}, or add to task.metrics.")
+    if name not in result.measurements:  # Only the earlier model had it, so that one stays the best.
+        return math.inf, 0
+    sign = 1 if result.measurements[name].metric.higher_is_better else -1
+    merit = (sign * metrics[name], -metrics["loss"])
+    return merit if all(map(math.isfinite, merit)) else (-math.inf, -math.inf)
