@@ -19,8 +19,8 @@ def fashion(task: str, output: str, **fields: object) -> dict[str, object]:
         "output": output,
         "data": splits | {"fields": inputs | fields},
         "model": {"type": "visual_bert", "encoders": {"image": FROZEN_GRID, "text": MINILM}},
-        "optimizer": {"lr": 5e-4, "pretrained_lr": 1e-4},
-        "trainer": {"epochs": 10, "log_every": 100},
+        "optimizer": {"lr": 5e-4, "pretrained_lr": 2e-4},
+        "trainer": {"epochs": 16, "log_every": 100},
     }
 
 
@@ -46,7 +46,7 @@ def coco() -> None:
 
 def products() -> None:
     text = {"type": "masked_text", "column": "productDisplayName", "mask_rate": 0.3}
-    pretrained = sennit.train(fashion("pretrain", "pretrained", text=text))
+    pretrained = sennit.train(fashion("pretrain", "pretrained", text=text), "task.matching_weight=3")
     held_out("Pretraining on fashion", pretrained, "test")
     for label in ("articleType", "season"):
         found = {}

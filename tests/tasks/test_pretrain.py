@@ -189,3 +189,10 @@ def test_it_learns_from_the_picture_and_carries_over_to_other_tasks(memes, caplo
     start, stored = experiment(tuned).model.state_dict(), weights("run")
     assert not [name for name in stored if name.startswith("backbone") and not torch.equal(start[name], stored[name])]
     assert "WARNING" not in caplog.text
+
+
+def test_init_from_keeps_all_three_heads(memes):
+    settings = config(memes, regions=True, trainer__steps=1)
+    stored = weights(sennit.train(settings))
+    start = experiment(settings, "model.init_from=run", "seed=1").model.state_dict()
+    assert_same({name: start[name] for name in stored}, stored, 0)

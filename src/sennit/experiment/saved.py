@@ -43,6 +43,7 @@ from sennit.experiment.weight_files import (
 )
 from sennit.files import atomically, display, is_run_folder, read_versioned, write_json
 from sennit.models import Blueprint, Network
+from sennit.models.heads import Logits
 from sennit.models.pretrained.loading import Pretrained
 from sennit.models.shared import SharedNetwork
 from sennit.tasks import Task
@@ -120,6 +121,7 @@ def _describe(folder: Path, engine: Engine, task: Task, plugins: list[str]) -> d
         **of_tasks,
         "model": model.settings.model_dump(mode="json") | {"init_from": None},
         "inputs": {name: asdict(field_input) for name, field_input in model.inputs.items()},
+        "head_labels": {name: spec.labels for name, spec in model.blueprint.heads.items() if isinstance(spec, Logits)},
         "precision": engine.compute.precision,
         "trains_new_weights": model.blueprint.pretrained.trains_new,
     }

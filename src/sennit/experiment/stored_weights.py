@@ -80,6 +80,7 @@ class StoredWeights:
     def labels_of(self, head: str) -> list[str]:
         """Gives the labels of a head, by its name among the weights."""
         by_head = {head_key(name): field.get("names") for name, field in self.about["fields"].items()}
+        by_head |= {head_key(name): labels for name, labels in self.about.get("head_labels", {}).items() if labels}
         return by_head.get(head) or ([] if self.sets else self.labels)
 
     def text_field(self, weight: str) -> str | None:

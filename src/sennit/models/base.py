@@ -51,7 +51,8 @@ class Blueprint:
 
     def masked_tokens(self, field: str, batch: Batch, is_real: torch.Tensor) -> torch.Tensor | None:
         """Marks those of a picture's tokens that some head is to predict, and that the backbone must not see."""
-        marks = (spec.masked_tokens(field, batch, is_real) for spec in self.heads.values())
+        specs = (spec for spec in self.heads.values() if batch.heads is None or spec in batch.heads)
+        marks = (spec.masked_tokens(field, batch, is_real) for spec in specs)
         return next((mark for mark in marks if mark is not None), None)
 
 

@@ -1,7 +1,7 @@
 # Image-text pretraining on COCO captions: VisualBERT from MiniLM, on a frozen DINOv2 grid.
 # Data: cocodataset.org. Name its files, as in data.train=annotations/captions_train2017.json.
 #   sennit train coco-pretrain data.root=DIR
-task: pretrain
+task: {type: pretrain, matching_weight: 3}
 data:
   train: captions_train.json
   val: captions_val.json
@@ -13,5 +13,5 @@ model:
   encoders:
     image: {name: facebook/dinov2-small, frozen: true, grid: 2}
     text: sentence-transformers/all-MiniLM-L6-v2
-optimizer: {lr: 5e-4, pretrained_lr: 1e-4}
+optimizer: {lr: 5e-4, pretrained_lr: 2e-4}
 trainer: {epochs: 10, batch_size: 32, log_every: 50}

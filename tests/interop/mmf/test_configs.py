@@ -85,3 +85,13 @@ def test_each_file_of_annotations_keeps_its_own_features(saved):
         {"regions": {"file": str(Path("mmf/data/moved").absolute())}},
     ]
     assert len(curve(sennit.train("out.yaml", "output=run", "trainer.log_every=1", "trainer.check=false"))) == 2
+
+
+def test_several_data_sets_become_sets(saved):
+    datasets = saved["dataset_config"] | {"my_memes": saved["dataset_config"]["hateful_memes"]}
+    mixing = {"type": "ratios", "params": {"sampling_ratios": {"hateful_memes": 0.25, "my_memes": 0.75}}}
+    Path(SAVED).write_text(yaml.safe_dump(saved | {"dataset_config": datasets, "multitasking": mixing}))
+    settings = imported("datasets=hateful_memes,my_memes", "training.early_stop.criteria=my_memes/accuracy")
+    assert {name: of_set.ratio for name, of_set in settings.sets.items()} == mixing["params"]["sampling_ratios"]
+    run = sennit.train("out.yaml", "output=run", "trainer.check=false")
+    assert {"hateful_memes/accuracy", "my_memes/accuracy"} <= run.metrics["val"].keys()

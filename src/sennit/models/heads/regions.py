@@ -46,8 +46,6 @@ class MaskedRegions(HeadSpec):
         """A batch may state them under `<field>_masked`. Otherwise they follow from each sample and the epoch."""
         if field != self.field or self.trigger_key not in batch:
             return None
-        if batch.heads is not None and self not in batch.heads:  # It is another set's, which may mask more or less.
-            return None
         if f"{field}_masked" in batch:
             return batch.host(f"{field}_masked").bool()
         marks = np.zeros(is_real.shape, bool)
