@@ -196,3 +196,15 @@ def test_init_from_keeps_all_three_heads(memes):
     stored = weights(sennit.train(settings))
     start = experiment(settings, "model.init_from=run", "seed=1").model.state_dict()
     assert_same({name: start[name] for name in stored}, stored, 0)
+
+
+@pytest.mark.parametrize("kind", ["visual_bert", "vilbert"])
+def test_a_model_without_matching_trains_quietly_and_gives_no_match(memes, kind, caplog):
+    settings = config(memes, kind, regions=True, trainer__steps=1, trainer__check=True)
+    sennit.train(settings, "data.fields.text.mismatch_rate=0", "data.fields.text.max_length=12")
+    assert "no-gradient" not in caplog.text
+    refused("config-value", sennit.evaluate, "run", "data.fields.text.mismatch_rate=0.5")
+    caplog.clear()
+    (result,) = sennit.load("run").predict([{"regions": str(memes / "img/1.npy"), "text": "[MASK] a " * 9}])
+    assert (list(result), len(result["masks"])) == (["masks"], 5)
+    assert "gets no guess" in caplog.text

@@ -42,6 +42,9 @@ def import_mmf(
     name = None if text_model is None else os.fspath(text_model)
     name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
     features, answers, config, includes = map(_path, (features, answers, config, includes))
+    for option, path in (("features", features), ("answers", answers)):
+        if path and not path.exists():
+            raise ConfigError("source-missing", "does not exist.", f"correct --{option}.", Place(display(path)))
     checkpoint = None if source.suffix in YAML_SUFFIXES else read_checkpoint(source, config)
     if config and not checkpoint:
         raise ConfigError("config-value", "--config names the config of a checkpoint.", "leave it out.")

@@ -50,6 +50,8 @@ def reranked_recalls(
     experiment: Experiment, split: str, rows: Rows, matcher: "Predictor", candidates: int
 ) -> dict[str, Measurement]:
     """Measures how each row's text finds its picture, once the first candidates have been put in order again."""
+    if candidates < 1:
+        raise ConfigError("config-value", f"candidates is {candidates}.", "give 1 or more.")
     task, samples = experiment.task, experiment.samples(split)
     sides = task.sides if isinstance(task, Contrastive) and samples.count else []
     if not (sides and isinstance(sides[0], MediaField) and isinstance(sides[1], TextField)):

@@ -13,7 +13,18 @@ from sennit.files import read_versioned
 
 RECORD, RECORD_FORMAT = "imported.json", 1
 TEXT_ENCODER = Path("encoders/text")
-_OF_THE_MODEL = ("max_length", "max_regions", "padding", "use_num_boxes", "profile", "resize", "size", "mean", "std")
+_OF_THE_MODEL = (
+    "allow_empty",
+    "max_length",
+    "max_regions",
+    "padding",
+    "use_num_boxes",
+    "profile",
+    "resize",
+    "size",
+    "mean",
+    "std",
+)
 """The settings of fields that the weights depend on."""
 
 

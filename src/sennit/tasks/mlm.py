@@ -17,7 +17,7 @@ from sennit.metrics.tokens import Perplexity, TokenAccuracy
 from sennit.models import Network
 from sennit.models.heads import Logits, TokenLogits
 from sennit.tasks.base import Outputs, Task
-from sennit.tasks.token_loss import guesses_for_masks, report_targets, token_loss, token_rows
+from sennit.tasks.token_loss import guesses_for_masks, label_masks, report_targets, token_loss, token_rows
 
 
 class Mlm(Task):
@@ -64,8 +64,6 @@ class Mlm(Task):
 
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """Returns the likeliest tokens for each mask token in a text."""
-        tokenizer, ids = self.text.tokenizer, batch.host(self.text.key("input_ids"))
-        is_mask = ids == tokenizer.ids["mask"]
-        batch[self.text.key("labels")] = ids.masked_fill(~is_mask, IGNORE)
+        is_mask = label_masks(self.text, batch)
         logits = model(batch, as_logits=True)["logits"]
-        return [{"masks": masks} for masks in guesses_for_masks(logits, is_mask, tokenizer)]
+        return [{"masks": masks} for masks in guesses_for_masks(logits, is_mask, self.text.tokenizer)]

@@ -7,7 +7,7 @@ import pydantic
 import torch
 import torch.nn.functional as F
 
-from sennit.batch import IGNORE, Batch, to_device
+from sennit.batch import IGNORE, Batch, Input, to_device
 from sennit.data.fields.base import Field
 from sennit.data.fields.regions.field import RegionsField
 from sennit.data.fields.text.masked_text import MATCHES, PICTURES, MaskedTextField
@@ -20,11 +20,21 @@ from sennit.metrics.tokens import Perplexity, TokenAccuracy
 from sennit.models import Network
 from sennit.models.heads import HeadSpec, Logits, TokenLogits
 from sennit.models.heads.regions import MaskedRegions, RegionOutputs
+from sennit.models.states import StateSizes
 from sennit.tasks.base import Outputs, Task
-from sennit.tasks.token_loss import guesses_for_masks, report_targets, token_loss, token_rows
+from sennit.tasks.token_loss import guesses_for_masks, label_masks, report_targets, token_loss, token_rows
 
 _VERDICTS = ("matches", "differs")
 Weight = Annotated[float, pydantic.Field(ge=0)]
+
+
+class _IdleLogits(Logits):
+    """Matching keeps its head when it is off, so that a model that has learned it can be scored without it."""
+
+    reads_vectors = False
+
+    def build(self, name: str, sizes: StateSizes, inputs: Mapping[str, Input]) -> torch.nn.Module:
+        return super().build(name, sizes, inputs).requires_grad_(False)
 
 
 class Pretrain(Task):
@@ -56,10 +66,9 @@ class Pretrain(Task):
         self.classes = self.picture.class_count if isinstance(self.picture, RegionsField) else None
         self.regions = MaskedRegions(self.picture.name, settings.region_rate, self._matching_key, self.classes)
         self.weights = self._weights()
-        # Matching keeps its head when it is off, so that a trained model can be scored without it.
         heads: dict[str, HeadSpec] = {
             "words": TokenLogits(self.text.name, self.text.key("labels"), scored=True),
-            "matching": Logits(2, _VERDICTS),
+            "matching": (Logits if "matching" in self.weights else _IdleLogits)(2, _VERDICTS),
         }
         self.heads = heads | ({"regions": self.regions} if "regions" in self.weights else {})
         self.scores_matches = "matching" in self.weights
@@ -174,9 +183,7 @@ class Pretrain(Task):
 
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """Returns the probability that the text fits the picture, and the likeliest tokens for each mask token."""
-        ids = batch.host(self.text.key("input_ids"))
-        is_mask = ids == self.text.tokenizer.ids["mask"]
-        batch[self.text.key("labels")] = ids.masked_fill(~is_mask, IGNORE)
+        is_mask = label_masks(self.text, batch)
         output = model(batch, as_logits=True)
         results = [{"masks": masks} for masks in guesses_for_masks(output["words"], is_mask, self.text.tokenizer)]
         if "matching" not in self.weights:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from sennit.batch import IGNORE, to_device
+from sennit.batch import IGNORE, Batch, to_device
+from sennit.config.settings import as_list
 from sennit.data.fields.base import Field
 from sennit.data.fields.text.tokenizer import Tokenizer
+from sennit.data.fields.text.tokens import TokenField
 from sennit.errors import warn
 from sennit.metrics.rows import EvaluationRow
 from sennit.models.heads.token_scores import TokenScores, scores_of_logits
@@ -43,6 +45,19 @@ def token_rows(output: TokenScores | torch.Tensor, labels: torch.Tensor) -> list
     for row_hits, row_losses in zip(hits, losses, strict=True):
         rows.append(EvaluationRow(tokens=len(row_hits), hits=int(row_hits.sum()), token_loss=float(row_losses.sum())))
     return rows
+
+
+def label_masks(field: TokenField, batch: Batch) -> torch.Tensor:
+    """Makes the mask tokens of a batch its labels, and marks them. A mask that was cut off gets a warning."""
+    ids, mask_id = batch.host(field.key("input_ids")), field.tokenizer.ids["mask"]
+    is_mask = ids == mask_id
+    batch[field.key("labels")] = ids.masked_fill(~is_mask, IGNORE)
+    for sample, count in zip(batch.samples, is_mask.sum(1).tolist(), strict=True):
+        texts = as_list(field.variant_for(sample).texts(sample)) if mask_id is not None else []
+        if sum(text.count(field.tokenizer.whole.id_to_token(mask_id)) for text in texts) > count:
+            message = f"a mask stands after the {field.max_length} tokens that are kept, and gets no guess."
+            warn("text-truncated", message, "shorten the text before it.", sample.place)
+    return is_mask
 
 
 def guesses_for_masks(

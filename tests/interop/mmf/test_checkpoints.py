@@ -176,3 +176,12 @@ def test_the_commands_take_an_mmf_folder_to_a_prediction():
     assert [json.loads(line)["label"] for line in Path("out.jsonl").read_text().splitlines()] == logits.argmax(
         1
     ).tolist()
+
+
+def test_absent_features_and_a_config_of_other_sizes_are_named(caplog):
+    write_mmf_run("mmf", "visual_bert")
+    shutil.rmtree("mmf/data/features")
+    sennit.import_mmf(BEST, "model", "model_config.visual_bert.num_hidden_layers=1")
+    assert "num_hidden_layers" in warnings_of(caplog)[0].message
+    assert "data.fields.regions.file=PATH" in sennit.load("model").predict(ROWS)[0]["error"]
+    assert "--features" in refused("source-missing", sennit.import_mmf, BEST, "other", features="nowhere").fix

@@ -95,3 +95,13 @@ def test_several_data_sets_become_sets(saved):
     assert {name: of_set.ratio for name, of_set in settings.sets.items()} == mixing["params"]["sampling_ratios"]
     run = sennit.train("out.yaml", "output=run", "trainer.check=false")
     assert {"hateful_memes/accuracy", "my_memes/accuracy"} <= run.metrics["val"].keys()
+
+
+def test_the_defaults_of_an_edited_mmf_are_read(saved):
+    section = saved["model_config"].pop("visual_bert")
+    Path(SAVED).write_text(yaml.safe_dump(saved))
+    Path("fork/configs/models/visual_bert").mkdir(parents=True)
+    Path("fork/configs/models/visual_bert/defaults.yaml").write_text(
+        yaml.safe_dump({"model_config": {"visual_bert": section}})
+    )
+    assert imported(includes="fork").data.fields["regions"].width == section["visual_embedding_dim"]

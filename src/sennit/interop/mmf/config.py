@@ -46,10 +46,11 @@ class MmfConfig:
             raise SennitError("mmf-unsupported", message, fix, self.place)
         self.datasets = self._chosen("datasets", "dataset_config")
         values = merged(defaults.GLOBAL, {"model_config": {self.model: defaults.MODELS[self.model]}})
+        for own in ("defaults.yaml", f"models/{self.model}/defaults.yaml"):
+            values = merged(values, _defaults_in(package, own))
         for name in self.datasets:
             values = merged(values, {"dataset_config": {name: defaults.ANY_DATASET | defaults.DATASETS.get(name, {})}})
-            if package and (own := package / "configs" / "datasets" / name / "defaults.yaml").is_file():
-                values = merged(values, read_yaml(own, package))
+            values = merged(values, _defaults_in(package, f"datasets/{name}/defaults.yaml"))
         self._values = merged(values, stated)
 
     def _chosen(self, key: str, section: str) -> list[str]:
@@ -127,12 +128,19 @@ class MmfConfig:
             target = self.peek(reference)
         else:
             name, comma, fallback = (part.strip(" '\"") for part in arguments.partition(","))
+            fallback = f"~/.cache/torch/mmf/{fallback}" if resolver == "resolve_dir" else fallback
             is_variable = resolver in ("oc.env", "env", "resolve_dir")
             target = typed(os.environ.get(name, fallback if comma else None)) if is_variable else None
         if target is None:
             message = f"{key} refers to ${{{reference}}}, which has no value."
             raise ConfigError("config-value", message, f"add {key}=VALUE to the command.", self.place)
         return target
+
+
+def _defaults_in(package: Path | None, name: str) -> Node:
+    """The user's copy of MMF may have been edited, so its own defaults go over the known ones."""
+    file = package and package / "configs" / name
+    return read_yaml(file, package) if file and file.is_file() else {}
 
 
 def open_config(file: Path, below: Node | None, package: Path | None, overrides: Sequence[str]) -> MmfConfig:

@@ -17,7 +17,7 @@ from sennit.data.fields.base import Field, Item
 from sennit.data.fields.regions.profile import FeatureProfile
 from sennit.data.fields.regions.region_files import open_regions
 from sennit.data.fields.targets.answers import read_answers
-from sennit.errors import Place, SennitError, first_line, quote, warn
+from sennit.errors import Place, SennitError, first_line, listing, quote, warn
 from sennit.experiment.imported import RECORD, RECORD_FORMAT, TEXT_ENCODER
 from sennit.experiment.saved import all_weights, build_field, save_model
 from sennit.experiment.schema import from_tree
@@ -72,7 +72,14 @@ class ModelImport:
                 raise SennitError("model-missing", error.findings[0].message, _NAME_IT, self.place) from error
         kept = {key: named[key] for key in (*BERT_BASE, "model_type", "position_embedding_type") if key in named}
         sizes = weights.bert_sizes(self.checkpoint.weights, self.config.model, self.place)
-        bert = {"model_type": "bert"} | BERT_BASE | kept | self.model.bert | sizes
+        bert = {"model_type": "bert"} | BERT_BASE | kept | self.model.bert
+        if others := [key for key in sizes if sizes[key] != bert[key] and key != "type_vocab_size"]:
+            message = f"has another {listing(others)} than its config says. The weights' own sizes are taken."
+            warn("mmf-assumed", message, "check that the config is this model's, since it gives the rest.", self.place)
+        bert |= sizes
+        if (length := self.dataset.fields["text"]["max_length"]) > bert["max_position_embeddings"]:
+            message = f"has {bert['max_position_embeddings']} positions, and its config's max_seq_length is {length}."
+            raise SennitError("max-length", message, "lower that key.", self.place)
         if bert["hidden_size"] % bert["num_attention_heads"]:
             message = (
                 f"is {bert['hidden_size']} wide, which its config's {bert['num_attention_heads']} heads do not divide."
@@ -96,7 +103,8 @@ class ModelImport:
         count = len(self.checkpoint.weights.get("model.classifier.1.bias", ()))
         names = read_answers(str(file), with_unknown="answers" in fields or file != answers)
         if count and len(names) != count:
-            message = f"gives {len(names):,} answers, and the model has {count:,} outputs."
+            blank = ", of which one is a blank line" if "" in names else ""
+            message = f"gives {len(names):,} answers{blank}, and the model has {count:,} outputs."
             raise SennitError(
                 "weights-missing", message, "give the file that it was trained with.", Place(display(file))
             )

@@ -73,6 +73,8 @@ class Vilbert(BertFusion):
         )
         self.visual_layers = nn.ModuleList(PostNormLayer(style, visual, heads, visual_hidden) for _ in range(depth))
         self.text_pooler, self.visual_pooler = nn.Linear(text, inner), nn.Linear(visual, inner)
+        for pooler in (self.text_pooler, self.visual_pooler):
+            pooler.requires_grad_(blueprint.needs_vectors)
         self.add_pooler(inner)
         # A new norm would rescale the text between two pretrained layers. It starts at the scale of the one before.
         for (text_layer, _), layer in zip(self.meetings, self.text_co_attention, strict=True):

@@ -25,10 +25,11 @@ from sennit.data.fields.regions.region_files import RegionFile, Regions, from_np
 from sennit.data.fields.tabular.array import require_finite
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
-from sennit.errors import BadSample, SennitError, listing, warn
+from sennit.errors import BadSample, SennitError, listing, quote, warn
 
 _SURVEYED = 25
 _PICTURE = 224
+_IMAGES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 class RegionsField(MediaField):
@@ -85,7 +86,7 @@ class RegionsField(MediaField):
         elif self.detect and not str(value).lower().endswith(".npy"):
             regions = self.detect(decode(value, sample.folder))
         else:
-            regions = from_npy(Media.of(value, sample.folder))
+            regions = self._from_own_file(value, sample)
         features = regions.features
         features = features[0] if features.ndim == 3 and len(features) == 1 else features
         count = regions.num_boxes if self.settings.use_num_boxes else None
@@ -95,6 +96,15 @@ class RegionsField(MediaField):
         if size is None and regions.boxes is not None and regions.boxes.shape[1:] == (4,):
             size = tuple(regions.boxes[:count, 2:].max(0, initial=1))  # The boxes' own extent is the best guess.
         return Regions(features[kept] if features.ndim else features, boxes, size, classes)
+
+    def _from_own_file(self, value: Any, sample: Sample) -> Regions:
+        try:
+            return from_npy(Media.of(value, sample.folder))
+        except BadSample:
+            if not (isinstance(value, str) and value.lower().endswith(_IMAGES)):
+                raise
+        message = f"{quote(value)} is an image, and the model takes region features, of which it has no file."
+        raise BadSample("features-needed", message, f"name them, as in data.fields.{self.name}.file=PATH.")
 
     def fit(self, surveys: list[Survey], example: Sample | None) -> None:
         detector = self._file and self._file.detector

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pydantic
 
 from sennit.batch import IGNORE
-from sennit.config.settings import as_list
+from sennit.config.settings import as_list, invalid_at
 from sennit.data import cache
 from sennit.data.fields import queries
 from sennit.data.fields.base import Field, Item
@@ -35,6 +36,15 @@ class MaskedTextField(MaskingField, TextField):
     class Settings(MaskSettings, TextField.Settings):
         mismatch_rate: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.5
         """The share of samples that get another picture's caption. 0 trains no matching."""
+        has_learned_matching: bool | None = None
+        """Set in a saved model, which then refuses a `mismatch_rate` if it was trained without one."""
+
+        @pydantic.model_validator(mode="after")
+        def _matching_was_learned(self) -> Self:
+            if self.mismatch_rate and self.has_learned_matching is False:
+                fix = "leave it at 0, or train another run with it."
+                raise invalid_at(("mismatch_rate",), "is above 0, and the model was trained without matching.", fix)
+            return self
 
     settings: Settings
     _picture: Field | None = None
@@ -112,6 +122,9 @@ class MaskedTextField(MaskingField, TextField):
 
     def describe(self, sample: Sample, item: Item) -> dict[str, object]:
         return super().describe(sample, item) | {"matches": int(item["matching_label"]) == MATCHES}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return super().save(folder) | {"has_learned_matching": self.settings.mismatch_rate > 0}
 
     def for_prediction(self) -> TextField:
         shared = {key: getattr(self.settings, key) for key in TextField.Settings.model_fields if key != "type"}
