@@ -206,5 +206,5 @@ def test_a_model_without_matching_trains_quietly_and_gives_no_match(memes, kind,
     refused("config-value", sennit.evaluate, "run", "data.fields.text.mismatch_rate=0.5")
     caplog.clear()
     (result,) = sennit.load("run").predict([{"regions": str(memes / "img/1.npy"), "text": "[MASK] a " * 9}])
-    assert (list(result), len(result["masks"])) == (["masks"], 5)
+    assert (list(result), len(result["masks"])) == (["regions", "masks"], 5)
     assert "gets no guess" in caplog.text

@@ -90,7 +90,7 @@ class Pretrain(Task):
                 raise ConfigError("config-value", message, f"to leave it out, set {switch} instead.")
             if is_on:
                 weights[term] = weight
-            elif weight not in (0, 1):
+            elif weight not in (0, 1) and text.has_learned_matching is None:  # A trained model's did act.
                 warn("setting-unused", f"task.{term}_weight has no effect with {switch}.", "remove it.")
         if not weights:
             raise ConfigError("nothing-to-train", "all three losses of `pretrain` are off.", "switch one on.")
