@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sennit.api.catalogue import Catalogue
     from sennit.api.chatting import Chat, chat
     from sennit.api.exporting import export
     from sennit.api.extraction import extract
@@ -45,6 +46,7 @@ __all__ = [
     "Batch",
     "Blueprint",
     "Callback",
+    "Catalogue",
     "Chat",
     "ConfigError",
     "Embeddings",
@@ -116,6 +118,7 @@ _HOMES = {
     "api.training": ("Run", "train"),
     "api.inspection": ("check", "evaluate", "show"),
     "api.prediction": ("Predictor", "load"),
+    "api.catalogue": ("Catalogue",),
     "api.chatting": ("Chat", "chat"),
     "api.extraction": ("extract",),
     "api.exporting": ("export",),

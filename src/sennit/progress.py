@@ -25,7 +25,7 @@ def console() -> "rich.console.Console":
 
 
 class Progress:
-    """Shows nothing for work that ends at once, or unless the `sennit` logger is at INFO."""
+    """Shows nothing without a title, for work that ends at once, or unless the `sennit` logger is at INFO."""
 
     def __init__(self, title: str, total: int | None = None, done: int = 0, lines: bool = True) -> None:
         self.title, self.total, self.done = printable(title), total, done
@@ -54,7 +54,7 @@ class Progress:
     def advance(self, count: int = 1, note: str = "") -> None:
         self.done += count
         now = time.monotonic()
-        if now - self._started < _QUIET_SECONDS or not log.isEnabledFor(logging.INFO):
+        if not self.title or now - self._started < _QUIET_SECONDS or not log.isEnabledFor(logging.INFO):
             return
         share = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
         status = "  ".join(part for part in (share, printable(note), self.time_left()) if part)

@@ -77,7 +77,8 @@ def test_a_predict_in_which_every_row_fails_leaves_the_earlier_results(project, 
 
 
 def identities(results):
-    return [{k: v for k, v in row.items() if k not in ("label", "proba", "probabilities", "error")} for row in results]
+    of_the_model = ("label", "proba", "probabilities", "confidence", "error")
+    return [{k: v for k, v in row.items() if k not in of_the_model} for row in results]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -58,14 +58,14 @@ class Identities:
                     times[column] = find(record, column)
         return times
 
-    def of_streamed(self, number: int) -> dict[str, Any]:
-        """Identifies a row that failed, which a stream no longer holds. Files are read again, once for all of them."""
+    def streamed(self, number: int) -> Sample | None:
+        """Finds a row that failed, which a stream no longer holds. Files are read again, once for all of them."""
         if not (isinstance(self._source, Stream) and self._has_lines):
-            return {}
+            return None
         self._replay = self._replay or self._source.placed()
         placed = next(islice(self._replay, number - self._replayed, None), None)
         self._replayed = number + 1
-        return self.of(Sample(number, HeldRows([placed]), 0)) if placed else {}
+        return Sample(number, HeldRows([placed]), 0) if placed else None
 
     def _ids(self, record: Record) -> dict[str, Any]:
         columns = [column for column in _EXACT if column in record]

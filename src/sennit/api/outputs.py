@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sennit.api.pretrained import PretrainedModel, checkpoint_files
+from sennit.api.reading import as_listed
 from sennit.config.plugins import plugin_names
 from sennit.config.sets import without_set
 from sennit.config.settings import as_list
@@ -22,13 +24,15 @@ from sennit.data.fields.protocols import NamesFiles
 from sennit.data.io import expanding, storage
 from sennit.data.sample import Sample
 from sennit.data.sources import listing
+from sennit.data.sources.base import SourceSettings
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.objects import HeldRows
+from sennit.data.sources.frames import is_frame, records_of
+from sennit.data.sources.objects import HeldRows, as_record
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
 from sennit.doctor.report import Report, listening
 from sennit.errors import BadSample, ConfigError, Place, SennitError
-from sennit.experiment.saved import build_field
+from sennit.experiment.saved import SavedModel, build_field
 from sennit.experiment.schema import SPLITS, ExperimentSettings, from_tree, is_share
 from sennit.experiment.stored_config import run_tree
 from sennit.files import display, is_run_folder
@@ -90,6 +94,25 @@ class Output:
                 for source in () if is_share(stated) else as_list(stated):
                     self._apart_from_source(source, fields, f"sets.{set_name}." * bool(set_name) + f"data.{split}")
 
+    def apart_from_model(self, saved: SavedModel) -> None:
+        """Protects a loaded model's files, and what its run was trained on."""
+        if self._status is not None and isinstance(saved, PretrainedModel):
+            self._apart_from(checkpoint_files(saved.folder), f"a file of the model {display(saved.name)}")
+        self.apart_from_run(saved.folder)
+
+    def apart_from_given(self, rows: Any, fields: Mapping[str, Field]) -> None:
+        """Protects the rows of a call from Python, in any form that `predict` takes."""
+        if self._status is None:
+            return
+        if (listed := as_listed(rows)) is not None:
+            self.apart_from_rows(list(map(as_record, listed)), fields)
+        elif is_frame(rows):
+            self.apart_from_rows(records_of(rows), fields)
+        else:
+            with listening(Report(), show=False):
+                settings = rows if isinstance(rows, SourceSettings) else read(rows).settings
+            self.apart_from_rows(settings, fields)
+
     def apart_from_rows(self, rows: Any, fields: Mapping[str, Field]) -> None:
         """Protects what `predict` reads: a source or a list of rows, and the files that the fields name."""
         for field in fields.values():
@@ -99,7 +122,7 @@ class Output:
             self._apart_from_source(rows, fields, "the input")
             return
         for row in rows:
-            self._apart_from(_media_in(row, str(Path.cwd()), list(fields.values())), "named by the input")
+            self._apart_from(media_in(row, str(Path.cwd()), list(fields.values())), "named by the input")
 
     def _apart_from_source(self, settings: Any, fields: Mapping[str, Field], name: str) -> None:
         """Protects the files of a source and of its joins, and the media that its rows name for `fields`."""
@@ -194,11 +217,11 @@ def _media_of(settings: Any, fields: Mapping[str, Field]) -> Iterator[str]:
         return
     variants = [field.variant(**settings.fields.get(name, {})) for name, field in fields.items()]
     with suppress(SennitError, OSError):
-        for record, folder in _records(read(settings.changed(where={}))):
-            yield from _media_in(record, folder, variants)
+        for record, folder in records_with_folders(read(settings.changed(where={}))):
+            yield from media_in(record, folder, variants)
 
 
-def _media_in(record: Record, folder: str, fields: list[Field]) -> Iterator[str]:
+def media_in(record: Record, folder: str, fields: list[Field]) -> Iterator[str]:
     names = set(_file_names(record))
     sample = Sample(0, HeldRows([(record, Place(), folder)]), 0)
     for field in fields:
@@ -211,7 +234,7 @@ def _media_in(record: Record, folder: str, fields: list[Field]) -> Iterator[str]
             yield storage.join(folder, spelling)
 
 
-def _records(source: Any) -> Iterator[tuple[Record, str]]:
+def records_with_folders(source: Any) -> Iterator[tuple[Record, str]]:
     if isinstance(source, Stream):
         return ((record, folder) for record, _, folder in source.placed() if isinstance(record, Mapping))
     return ((record, source.folder(row)) for row, record in source.readable())

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _QUERIES_AT_ONCE, _LEAST_PROBABILITY = 1024, 1e-12
 
 
-def matches(matcher: "Predictor", pairs: Sequence[tuple[object, str]]) -> list[float]:
+def matches(matcher: "Predictor", pairs: Sequence[tuple[object, object]]) -> list[float]:
     """Returns for each picture and text the probability that they belong together."""
     if not hasattr(matcher, "_task"):
         message = "the model that reranks has `sets`, and none of them is named."

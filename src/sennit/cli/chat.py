@@ -21,7 +21,7 @@ _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 @app.command(epilog='Example: sennit chat runs/dolly-lora --system "Be brief." task.temperature=0.7')
 def chat(
-    run: Annotated[Path, typer.Argument(help="A run folder or a model folder.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, a model folder, or a chat model's hub name or folder.")],
     overrides: Overrides = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     images: Annotated[

@@ -14,7 +14,7 @@ from sennit.files import display
 @app.command(epilog="Example: sennit demo")
 def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("sennit-demo")) -> None:
     """Generate a small data set, then check, train, evaluate and predict. Offline."""
-    from sennit.cli import runs
+    from sennit.cli import predicting, runs
     from sennit.demo import write_demo
 
     config, run = display(write_demo(folder)), folder / "run"
@@ -28,7 +28,7 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path
         display(folder / "test_seen.jsonl"),
         display(folder / "predictions.csv"),
     )
-    runs.predict(run, [str(folder / "test_seen.jsonl")], folder / "predictions.csv")
+    predicting.predict(str(run), [str(folder / "test_seen.jsonl")], folder / "predictions.csv")
     log.info("\nOpen %s, or try your own files with `sennit init DATA`.", display(run / "report.html"))
 
 

@@ -254,6 +254,11 @@ class Task:
         columns = {name: output.float().tolist() for name, output in model(batch).items()}
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
+    @property
+    def prediction_keys(self) -> Sequence[str]:
+        """Names the keys that `predict` may give. A column of the input that is kept beside them gets another name."""
+        return list(self.heads)
+
     def fields_of(self, kind: type[F], example: str, most: int | None = 1) -> dict[str, F]:
         """Returns the fields of one class by name, and refuses a config with none or with too many."""
         found = {name: field for name, field in self.fields.items() if isinstance(field, kind)}

@@ -1,6 +1,5 @@
 """Binary, multi-class and multi-label classification, with a head for each label field."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -24,8 +23,8 @@ from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
 from sennit.tasks.class_weights import ClassWeights, class_weights, weighted_loss
 from sennit.tasks.decisions import EVEN_ODDS, Calibration, Threshold, decision_for, fit_decisions, has_threshold
 from sennit.tasks.losses import FocalLoss, Loss, LossChoice, SigmoidFocalLoss, build_loss
+from sennit.tasks.ranked import as_values, confidence, ranked
 
-_MOST_PROBABILITIES_LISTED = 100
 _MOST_LABELS_SHOWN = 20
 _RANKS_WELL = 0.75
 """An AUROC at which a model has learned something, whatever its accuracy."""
@@ -259,19 +258,25 @@ class Classify(Task):
             field.name, "accuracy", tally.accuracy(), best["accuracy"], _named(field, answer), only, is_beaten, fix
         )
 
+    @property
+    def prediction_keys(self) -> Sequence[str]:
+        prefixes, keys = map(self._prefix, self.labels.values()), ("proba", "probabilities", "confidence", "top")
+        return [name for prefix in prefixes for name in (prefix[:-1] or "label", *(prefix + key for key in keys))]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+        """`confidence` is the probability of the label, or of the least certain yes or no where there can be many."""
         results: list[dict[str, Any]] = [{} for _ in batch.samples]
         for field, all_probabilities in self._probabilities(model(batch)):
-            prefix, threshold = self._prefix(field), self._threshold(field)
-            are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", name) for name in field.names)
+            prefix, threshold, labels = self._prefix(field), self._threshold(field), as_values(tuple(field.names))
             for result, probabilities in zip(results, all_probabilities, strict=True):
-                classes = _classes(decision_for(field, probabilities, threshold))
-                labels = [int(field.names[n]) if are_numbers else field.names[n] for n in classes]
+                decision = decision_for(field, probabilities, threshold)
+                chosen = [labels[number] for number in _classes(decision)]
                 if len(probabilities) == 2 and not field.settings.multi:
                     result[f"{prefix}proba"] = float(probabilities[1])
-                result[prefix[:-1] or "label"] = labels if field.settings.multi else labels[0]
-                listed = np.sort(np.argsort(-probabilities)[:_MOST_PROBABILITIES_LISTED])
-                result[f"{prefix}probabilities"] = {field.names[n]: float(probabilities[n]) for n in listed}
+                result[prefix[:-1] or "label"] = chosen if field.settings.multi else chosen[0]
+                for key, value in ranked(labels, probabilities, options.get("top_k")).items():
+                    result[prefix + key] = value
+                result[f"{prefix}confidence"] = confidence(probabilities, decision)
         return results
 
 

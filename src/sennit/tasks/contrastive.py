@@ -22,6 +22,7 @@ from sennit.models import Network
 from sennit.models.heads.embeddings import Embedded, Embeddings
 from sennit.tasks.base import Outputs, Task, TrainStep
 from sennit.tasks.losses import LossChoice, build_loss
+from sennit.tasks.ranked import warn_of_top_k
 
 _HEAD = "embeddings"
 _ROWS_AT_ONCE = 2048
@@ -184,7 +185,12 @@ class Contrastive(Task):
                 total += float(part) * len(block.keys)
         return total / len(pairs.keys)
 
+    @property
+    def prediction_keys(self) -> list[str]:
+        return ["similarity", *(f"{side.name}_embedding" for side in self.sides)]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+        warn_of_top_k(options.get("top_k"), self.settings.type, batch)
         embeddings = model(batch)[_HEAD]["embeddings"]
         columns = {f"{name}_embedding": vectors.tolist() for name, vectors in embeddings.items()}
         if len(embeddings) == 2:

@@ -17,6 +17,7 @@ from sennit.metrics.tokens import Perplexity, TokenAccuracy
 from sennit.models import Network
 from sennit.models.heads import Logits, TokenLogits
 from sennit.tasks.base import Outputs, Task
+from sennit.tasks.ranked import checked_top_k
 from sennit.tasks.token_loss import guesses_for_masks, label_masks, report_targets, token_loss, token_rows
 
 
@@ -62,8 +63,13 @@ class Mlm(Task):
             measured["nsp_accuracy"] = Measurement.of("nsp_accuracy", Accuracy(), [row.part("nsp") for row in rows])
         return measured | super().measurements(rows, losses)
 
+    @property
+    def prediction_keys(self) -> list[str]:
+        return ["masks"]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """Returns the likeliest tokens for each mask token in a text."""
         is_mask = label_masks(self.text, batch)
         logits = model(batch, as_logits=True)["logits"]
-        return [{"masks": masks} for masks in guesses_for_masks(logits, is_mask, self.text.tokenizer)]
+        top_k = checked_top_k(options.get("top_k"))
+        return [{"masks": masks} for masks in guesses_for_masks(logits, is_mask, self.text.tokenizer, top_k)]

@@ -22,6 +22,7 @@ from sennit.models.heads import HeadSpec, Logits, TokenLogits
 from sennit.models.heads.regions import MaskedRegions, RegionOutputs
 from sennit.models.states import StateSizes
 from sennit.tasks.base import Outputs, Task
+from sennit.tasks.ranked import checked_top_k
 from sennit.tasks.token_loss import guesses_for_masks, label_masks, report_targets, token_loss, token_rows
 
 _VERDICTS = ("matches", "differs")
@@ -181,11 +182,16 @@ class Pretrain(Task):
         measured = {name: Measurement.of(name, metric, of_rows) for name, (metric, of_rows) in metrics.items()}
         return measured | super().measurements(rows, losses)
 
+    @property
+    def prediction_keys(self) -> list[str]:
+        return ["match", "masks"]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """Returns the probability that the text fits the picture, and the likeliest tokens for each mask token."""
         is_mask = label_masks(self.text, batch)
         output = model(batch, as_logits=True)
-        results = [{"masks": masks} for masks in guesses_for_masks(output["words"], is_mask, self.text.tokenizer)]
+        guesses = guesses_for_masks(output["words"], is_mask, self.text.tokenizer, checked_top_k(options.get("top_k")))
+        results = [{"masks": masks} for masks in guesses]
         if "matching" not in self.weights:
             return results
         matches = output["matching"].cpu().double().softmax(1)[:, MATCHES].tolist()

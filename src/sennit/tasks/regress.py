@@ -21,6 +21,7 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
+from sennit.tasks.ranked import warn_of_top_k
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {"huber": F.huber_loss, "mse": F.mse_loss, "mae": F.l1_loss}
 _USUAL_COVERAGE = 0.9
@@ -171,7 +172,12 @@ class Regress(Task):
                 limits.append(f"its output y for {quote(column)} is standardised, and stands for {value}")
         return limits
 
+    @property
+    def prediction_keys(self) -> list[str]:
+        return [column + suffix for column in self.columns for suffix in ("", "_low", "_high")]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
+        warn_of_top_k(options.get("top_k"), self.settings.type, batch)
         results: list[dict[str, Any]] = [{} for _ in batch.samples]
         for (column, _, scale, scaled), half in zip(self._quantities(model(batch)), self._half_widths, strict=True):
             shifts = {column: 0.0} | ({} if half is None else {f"{column}_low": -half, f"{column}_high": half})

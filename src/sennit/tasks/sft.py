@@ -101,6 +101,10 @@ class Sft(Task):
     def evaluation_rows(self, output: Outputs, batch: Batch) -> list[EvaluationRow]:
         return token_rows(output["logits"], self._next_tokens(batch))
 
+    @property
+    def prediction_keys(self) -> list[str]:
+        return ["response", "stopped"]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
         """`stopped` is false where `max_new_tokens` ended the answer."""
         stops = self.chat.stop_ids

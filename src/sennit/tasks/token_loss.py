@@ -61,10 +61,10 @@ def label_masks(field: TokenField, batch: Batch) -> torch.Tensor:
 
 
 def guesses_for_masks(
-    logits: torch.Tensor, is_mask: torch.Tensor, tokenizer: Tokenizer
+    logits: torch.Tensor, is_mask: torch.Tensor, tokenizer: Tokenizer, top_k: int | None = None
 ) -> list[list[dict[str, float]]]:
     """Returns for each row the likeliest tokens at each of its masks. `logits` has a row for each mask."""
-    best = logits.float().softmax(1).topk(_GUESSES)
+    best = logits.float().softmax(1).topk(min(top_k or _GUESSES, logits.shape[1]))
     guesses = iter(zip(best.indices.tolist(), best.values.tolist(), strict=True))
 
     def named(numbers: list[int], probabilities: list[float]) -> dict[str, float]:

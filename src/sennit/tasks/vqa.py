@@ -25,6 +25,7 @@ from sennit.models import Network
 from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
 from sennit.tasks.losses import LossChoice, build_loss
+from sennit.tasks.ranked import ranked
 
 _MOST_TYPES = 20
 _TYPE_COLUMN = "answer_type"
@@ -91,9 +92,12 @@ class Vqa(Task):
     def untrained_loss(self) -> float | None:
         return self.loss.untrained(len(self.answers.names))
 
-    def _best_answers(self, output: Outputs) -> list[tuple[str, float]]:
+    def _probabilities(self, output: Outputs) -> torch.Tensor:
         logits = output[self.answers.name].float()
-        probabilities = logits.sigmoid() if self.loss.activation == "sigmoid" else logits.softmax(1)
+        return logits.sigmoid() if self.loss.activation == "sigmoid" else logits.softmax(1)
+
+    def _best_answers(self, output: Outputs) -> list[tuple[str, float]]:
+        logits, probabilities = output[self.answers.name].float(), self._probabilities(output)
         answers = [self.answers.names[number] for number in logits.argmax(1).tolist()]
         return list(zip(answers, probabilities.amax(1).tolist(), strict=True))
 
@@ -151,7 +155,15 @@ class Vqa(Task):
         is_beaten = score > majority_score and not math.isclose(score, majority_score)
         return [Baseline(self.answers.name, "vqa_accuracy", score, majority_score, quote(majority), only, is_beaten)]
 
+    @property
+    def prediction_keys(self) -> Sequence[str]:
+        return ["answer", "probability", "confidence", "probabilities", "top"]
+
     def predict(self, model: Network, batch: Batch, **options: Any) -> list[dict[str, Any]]:
-        return [
-            {"answer": answer, "probability": probability} for answer, probability in self._best_answers(model(batch))
-        ]
+        output, results = model(batch), list[dict[str, Any]]()
+        for answer, probability in self._best_answers(output):
+            results.append({"answer": answer, "probability": probability, "confidence": probability})
+        if (top_k := options.get("top_k")) is not None:
+            for result, probabilities in zip(results, self._probabilities(output).cpu().numpy(), strict=True):
+                result |= ranked(self.answers.names, probabilities, top_k)
+        return results

@@ -5,8 +5,8 @@ No source code of sennit enters a key, so an upgrade keeps every entry whose ver
     Raise a kind's number in any change after which the same key could give other content, or after which
     the old files could not be read. Raise the kinds that are computed from it too. Never lower a number.
 
-A mended parser raises `index`. Another resampling filter raises `pixels` and `features`. A check that rejects more
-rows raises `survey`, which remembers the rows that passed. Moved code, comments and speed-ups raise nothing.
+A mended parser raises `index`. Another resampling filter raises `pixels`, `features` and `embeddings`. A check that
+rejects more rows raises `survey`, which remembers the rows that passed. Moved code and speed-ups raise nothing.
 Entries of an earlier version are never read again, and are the first to go when the cache is full.
 """
 
@@ -14,7 +14,7 @@ from typing import Literal
 
 from sennit.hashing import digest
 
-Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "reference", "ensemble", "sheet"]
+Kind = Literal["index", "survey", "tokenizer", "pixels", "features", "embeddings", "reference", "ensemble", "sheet"]
 
 VERSIONS: dict[Kind, int] = {
     "index": 1,  # A source's parsed rows, with the findings of its parser.
@@ -22,6 +22,7 @@ VERSIONS: dict[Kind, int] = {
     "tokenizer": 1,  # A tokenizer's files, with its repairs.
     "pixels": 1,  # Decoded and resized images.
     "features": 1,  # A frozen encoder's outputs, which also depend on how its field loads a row.
+    "embeddings": 1,  # The rows of a catalogue under one model. They depend on its field too.
     "reference": 1,  # The scores of rows under the model that a run started from.
     "ensemble": 1,  # The members of an ensemble, fitted to one matrix of inputs.
     "sheet": 1,  # The pictures that `show` draws.

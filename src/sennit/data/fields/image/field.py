@@ -102,6 +102,10 @@ class ImageField(MediaField):
             warn_of_unused(self.name, self.settings.unused())
             self._awaits_review = True
 
+    def expect(self, count: int) -> None:
+        """Refuses rows with another number of images, for a saved field, which has seen no first row."""
+        self._count = count
+
     def decode(self, value: Any, folder: str, needed: int | None = None) -> np.ndarray:
         """Decodes one of a row's images, under this field's limit and range of values."""
         return decode(value, folder, needed, self.settings.max_pixels, self.settings.value_range, self._report_once)
@@ -153,7 +157,7 @@ class ImageField(MediaField):
         try:
             values = self.values(sample)
             if self._count and len(values) != self._count:
-                message = f"the row has {plural(len(values), 'image')}, and the first row has {self._count}."
+                message = f"the row has {plural(len(values), 'image')}, and each row must have {self._count}."
                 raise BadSample("image-count", message, "give each row equally many, or `explode` the column.")
             return [(v, Media.of(v, sample.folder).version() if with_keys and _is_file(v) else "") for v in values]
         except BadSample as bad:
