@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from sennit.registry import register
     from sennit.reporting.comparison import compare
     from sennit.scaffold import init
+    from sennit.serving import serve
     from sennit.sweeping import Sweep, sweep
     from sennit.tasks import Forward, Loss, TrainStep
     from sennit.training import Callback
@@ -91,6 +92,7 @@ __all__ = [
     "init",
     "load",
     "register",
+    "serve",
     "show",
     "sweep",
     "train",
@@ -126,6 +128,7 @@ _HOMES = {
     "auditing": ("audit",),
     "reporting.comparison": ("compare",),
     "scaffold": ("init",),
+    "serving": ("serve",),
     "sweeping": ("Sweep", "sweep"),
 }
 

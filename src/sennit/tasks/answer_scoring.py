@@ -26,7 +26,7 @@ class Answer:
     """What metrics read. `predicted` is all that the model wrote, and `expected` the first reference."""
 
 
-class _Reader:
+class AnswerReader:
     """Takes an answer apart, as one field's template writes it."""
 
     def __init__(self, chat: ChatField) -> None:
@@ -78,7 +78,7 @@ class AnswerScoring:
         self._wants_calls = {name: metric.of_tool_calls for name, metric in metrics.items()}
         self.metrics = dict(metrics) | {"stopped": metrics.get("stopped", Stopped())}
         self._questions: WeakKeyDictionary[Samples, list[Question]] = WeakKeyDictionary()
-        self._readers: dict[ChatField, _Reader] = {}
+        self._readers: dict[ChatField, AnswerReader] = {}
 
     @classmethod
     def of(cls, field: str, metrics: Mapping[str, Metric], most_rows: int | None) -> "AnswerScoring | None":
@@ -110,7 +110,7 @@ class AnswerScoring:
 
     def row(self, question: Question, response: str, stopped: bool) -> EvaluationRow:
         """Returns what metrics read of one answer. It raises BadSample if the references cannot be compared."""
-        reader = self._readers.setdefault(question.chat, _Reader(question.chat))
+        reader = self._readers.setdefault(question.chat, AnswerReader(question.chat))
         row = EvaluationRow(id=question.sample.id, predicted=response, stopped=stopped)
         if question.wants_calls:
             row.prediction = reader.calls(response)

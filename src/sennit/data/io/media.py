@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 import xxhash
 
 from sennit.config.settings import is_url
-from sennit.data.io import near_matches, storage
+from sennit.data.io import confinement, near_matches, storage
 from sennit.data.io.embedded import embedded_bytes, embedded_kind, unwrapped
 from sennit.errors import BadSample, quote, redacted, shortened
 from sennit.files import display
@@ -94,6 +94,7 @@ class Media:
         return f"{name if redacted(self.location) == self.location else digest(name)}:{self._found(storage.stamp)}"
 
     def _found(self, action: Callable[[str], T], explain: bool = True) -> T:
+        confinement.require_allowed(self.location)
         try:
             return action(self.location)
         except (FileNotFoundError, storage.Denied) as error:
@@ -101,9 +102,10 @@ class Media:
                 raise  # The archive is denied, and with it every row in it.
             failure = error
         for spelling in self._other_spellings():
+            confinement.require_allowed(spelling)
             with suppress(FileNotFoundError, storage.Denied):
                 return action(spelling)
-        raise self._missing(failure, explain)
+        raise self._missing(failure, explain and not confinement.current())
 
     def _other_spellings(self) -> list[str]:
         """Lists what Windows, macOS and spreadsheets make of a name: backslashes, split accents, and 12.0 for 12."""

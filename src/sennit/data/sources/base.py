@@ -103,6 +103,8 @@ class Source:
     """Rows that are already known to be unreadable."""
     blocks: Sequence[int] | None = None
     """The first rows of runs that are cheaper to read together."""
+    is_one_table = True
+    """Whether the way in which one row writes its numbers says anything about another's."""
 
     def __init__(self, settings: SourceSettings | None = None) -> None:
         self.settings = settings or self.Settings()
@@ -147,6 +149,8 @@ class Source:
 
     def decimal_marks(self, column: str) -> set[DecimalMark]:
         """Returns the marks that the first rows of a column prove to be in use."""
+        if not self.is_one_table:
+            return set()
         if column not in self._marks_by_column:
             cells = []
             for _, record in islice(self.readable(), _ROWS_FOR_DECIMAL_MARK):

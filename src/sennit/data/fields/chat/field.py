@@ -26,6 +26,7 @@ from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.text import excerpts
 from sennit.data.fields.text.tokens import TokenField
+from sennit.data.io import confinement
 from sennit.data.io.media import Media
 from sennit.data.sample import Sample
 from sennit.errors import NOWHERE, BadSample, Finding, SennitError, announce, note, quote
@@ -286,6 +287,9 @@ class ChatField(TokenField):
 
     def _item(self, encoded: Encoded, is_prompt: bool) -> Item:
         ids, trained = encoded.ids, encoded.trained
+        if is_prompt and (confined := confinement.current()) and len(ids) > confined.max_prompt_tokens:
+            message = f"the prompt has {len(ids):,} tokens, and the limit is {confined.max_prompt_tokens:,}."
+            raise BadSample("limit-tokens", message, "shorten it, or raise the server's --max-tokens.")
         # An answer that is cut gets no stop token: the model would learn to break off.
         kept = len(ids) if is_prompt else self.max_length
         loses_images = encoded.has_unread_image or (self.processor and (ids[kept:] == self.processor.image_id).any())

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, TiffImagePlugin
 
 from sennit.data.fields.image import file_kinds
+from sennit.data.io import confinement
 from sennit.data.io.media import Media
 from sennit.errors import BadSample, SennitError, require
 
@@ -28,6 +29,7 @@ def damaged(media: Media, cause: str, fix: str = file_kinds.COPY_AGAIN) -> BadSa
 
 
 def check_size(width: int, height: int, max_pixels: int, media: Media | str) -> None:
+    max_pixels = min(max_pixels, confined.max_pixels) if (confined := confinement.current()) else max_pixels
     if width * height > max_pixels:
         raise _too_large(f"{media} is {width:,} x {height:,} pixels,", max_pixels)
 

@@ -17,7 +17,7 @@ import numpy as np
 from sennit.config.settings import is_url
 from sennit.data import cache
 from sennit.data.columns import as_text
-from sennit.data.io import storage
+from sennit.data.io import confinement, storage
 from sennit.data.io.media import Media
 from sennit.data.io.pickles import load_npy, load_pickle
 from sennit.data.io.text import MAX_LINE, too_long
@@ -153,9 +153,10 @@ class _NpyFolder(RegionFile):
 
     def get(self, key: str) -> Regions | None:
         try:
-            return from_npy(Media.of(f"{key}.npy", self.path))
+            with confinement.within(self.path):
+                return from_npy(Media.of(f"{key}.npy", self.path))
         except BadSample as bad:
-            if bad.findings[0].code == "media-missing":
+            if bad.findings[0].code in ("media-missing", "file-refused"):
                 return None
             raise
 

@@ -55,7 +55,7 @@ class ScaledField(TabularField):
             return math.nan
 
         def likely_mark() -> set[DecimalMark]:
-            own, of_table = marks_of(source, column)
+            own, of_table = marks_of(source if source.is_one_table else sample.detached().source, column)
             trained = dict(zip(self.columns(), self.settings.decimals or (), strict=False)).get(column)
             return {mark} if (mark := own or trained or of_table) else set()
 
