@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -34,13 +35,26 @@ def required_extras(tree):
 def test_every_imported_package_is_declared():
     declared = set(map(distribution, PYPROJECT["project"]["dependencies"]))
     providers = packages_distributions()
-    importers = {package: path.name for path, tree in TREES.items() for package in imported_packages(tree)}
+    # These are loaded only once `serve` has found its extra, which the next test shows.
+    of_server = PYPROJECT["project"]["optional-dependencies"]["serve"]
+    importers = {
+        package: path.name
+        for path, tree in TREES.items()
+        for package in imported_packages(tree)
+        if not (path.parent.name == "serving" and package in map(distribution, of_server))
+    }
     assert {"torch", "yaml", "cloudpickle"} <= importers.keys()
     undeclared = {}
     for package in importers.keys() - sys.stdlib_module_names - {"sennit"}:
         if declared.isdisjoint(map(distribution, providers.get(package, []))):
             undeclared[package] = importers[package]
     assert undeclared == {}
+
+
+def test_without_its_extra_serve_gives_the_install_command():
+    script = "import sys; sys.modules.update(fastapi=None, starlette=None); import sennit.cli; sennit.cli.main()"
+    done = subprocess.run([sys.executable, "-c", script, "serve", "run"], capture_output=True, text=True, check=False)
+    assert "sennit[serve]" in done.stderr
 
 
 def test_an_optional_package_is_in_the_extra_that_its_message_names():

@@ -36,8 +36,8 @@ def serve(
 
     `limits` are `max_body_mb`, `max_rows`, `max_pixels`, `max_queue`, `max_tokens` and `batch_size`.
     """
-    for module in ("fastapi", "python_multipart"):
-        require(module, "serve")
+    require("fastapi", "serve")
+    require("python_multipart", "serve")
     uvicorn = require("uvicorn", "serve")
     from sennit.serving.app import build_app
     from sennit.serving.guard import is_loopback
