@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sennit.api.catalogue import Catalogue
     from sennit.api.chatting import Chat, chat
+    from sennit.api.explaining import Explain
     from sennit.api.exporting import export
     from sennit.api.extraction import extract
     from sennit.api.importing import import_mmf
@@ -53,6 +54,7 @@ __all__ = [
     "Embeddings",
     "Encoder",
     "EvaluationRow",
+    "Explain",
     "Field",
     "Finding",
     "Forward",
@@ -121,6 +123,7 @@ _HOMES = {
     "api.inspection": ("check", "evaluate", "show"),
     "api.prediction": ("Predictor", "load"),
     "api.catalogue": ("Catalogue",),
+    "api.explaining": ("Explain",),
     "api.chatting": ("Chat", "chat"),
     "api.extraction": ("extract",),
     "api.exporting": ("export",),

@@ -8,16 +8,17 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import xxhash
 
 from sennit.api import captions, outputs
-from sennit.api.answering import Question, Result, answers
+from sennit.api.answering import Result, answers
 from sennit.api.fingerprints import field_fingerprint, model_fingerprint
 from sennit.api.reading import as_listed
+from sennit.api.requests import Request
 from sennit.api.results import Spooled, as_line, require_writable_format, write_results
 from sennit.config.settings import as_list, is_url
 from sennit.data.cache.folders import lock_for
@@ -69,23 +70,22 @@ class Tally:
 
 
 def write(
-    predictor: "Predictor",
-    rows: Any,
-    output: Path,
-    question: Question,
-    options: Mapping[str, object],
-    all_columns: bool = False,
-    restart: bool = False,
+    predictor: "Predictor", rows: Any, output: Path, request: Request, batch_size: int, all_columns: bool, restart: bool
 ) -> Tally:
-    """All ranks must call it. `options` are whatever else decides the results. Rows in memory are never resumed."""
+    """All ranks must call it. Rows in memory are never resumed."""
     require_writable_format(output)
-    ranks, step_size = predictor.ranks, question.batch_size * predictor.ranks.size
+    guard = outputs.Output(output)
+    guard.apart_from_given(rows, predictor.fields)
+    guard.apart_from_model(predictor._saved)
+    question = request.question(predictor, batch_size)
+    all_columns = all_columns or bool(request.keep or request.top_k or request.explain)
+    ranks, step_size = predictor.ranks, batch_size * predictor.ranks.size
     is_in_memory = as_listed(rows) is not None or is_frame(rows)
     source = rows if is_in_memory else captions.with_uncaptioned_images(read(rows), predictor.fields)
     with ExitStack() as stack:
 
         def begin() -> int:
-            about = _about(predictor, source, options)
+            about = _about(predictor, source, request)
             journal.open(stack, about, step_size, restart)
             return journal.tally.good + journal.tally.failed
 
@@ -192,13 +192,13 @@ def _alone_at(output: Path) -> Iterator[None]:
         lock.release()
 
 
-def _about(predictor: "Predictor", source: object, options: Mapping[str, object]) -> dict[str, str | None]:
+def _about(predictor: "Predictor", source: object, request: Request) -> dict[str, str | None]:
     rows = _rows_fingerprint(source, list(predictor.fields.values())) if isinstance(source, Source | Stream) else None
     if rows is None:
         return dict.fromkeys(_DIFFERENCES)
     fields = [field_fingerprint(predictor, field) for field in predictor.fields.values()]
     settings = predictor._task.settings.model_dump(mode="json")
-    return {"rows": rows, "model": model_fingerprint(predictor), "options": digest(fields, settings, dict(options))}
+    return {"rows": rows, "model": model_fingerprint(predictor), "options": digest(fields, settings, asdict(request))}
 
 
 def _rows_fingerprint(source: Source | Stream, fields: list[Field]) -> str | None:

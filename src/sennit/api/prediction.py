@@ -3,23 +3,24 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from sennit import registry
-from sennit.api import jobs, outputs
-from sennit.api.answering import Question, Result, answers
+from sennit.api import jobs
+from sennit.api.answering import Result, answers
 from sennit.api.catalogue import Catalogue
+from sennit.api.detecting import LazyDetector
 from sennit.api.embedding import Embedder
+from sennit.api.explaining import Explain
 from sennit.api.model_changes import require_fit_changes, split_by_set, with_moved_files
 from sennit.api.pretrained import PretrainedModel, pretrained_name
 from sennit.api.reading import FieldChooser
-from sennit.batch import Batch
+from sennit.api.requests import TEMPLATE, Columns, Request
 from sennit.compat.model import FlatNetwork
 from sennit.config.loading import load_tree
 from sennit.config.sets import in_set
@@ -29,21 +30,16 @@ from sennit.data.fields import queries
 from sennit.data.fields.base import Field
 from sennit.data.fields.image.field import ImageField
 from sennit.data.fields.regions.field import RegionsField
-from sennit.data.fields.regions.region_files import Regions
 from sennit.data.sources.frames import as_data_frame
 from sennit.errors import ConfigError, listing, quote
 from sennit.experiment import frozen
 from sennit.experiment.saved import SavedModel
 from sennit.models import Network
 from sennit.models.heads import Embeddings
-from sennit.models.pretrained.detector import Detector
 from sennit.ranks import ALONE, Ranks
 from sennit.training.devices import Compute
 
 __all__ = ["Predictor", "Result", "load"]
-
-Columns = str | Sequence[str] | None
-_TEMPLATE = "a photo of {}"
 
 
 def load(
@@ -84,7 +80,14 @@ class Predictor:
     tasks: list[str]
     """The names of the model's sets, if it was trained with `sets`."""
 
-    def __init__(self, saved: SavedModel, changes: dict[str, Any], device: str, precision: str) -> None:
+    def __init__(
+        self,
+        saved: SavedModel,
+        changes: dict[str, Any],
+        device: str,
+        precision: str,
+        running: AbstractContextManager[object] | None = None,
+    ) -> None:
         self.tasks, self._set_name, self._saved = saved.sets, saved.set_name, saved
         trained_in_full = precision == "auto" and saved.about["precision"] == "fp32"
         self._compute = Compute.choose(device, "fp32" if trained_in_full else precision)
@@ -107,19 +110,12 @@ class Predictor:
         self._own_embedder = next(embedders, None)
         self._chooser = FieldChooser(self.fields, any_of=self._own_embedder is not None)
         # A model keeps state while it runs, and already uses every core, so it takes one batch at a time.
-        self._running = threading.RLock()
-        self._detectors: dict[str, Detector] = {}
+        self._running = running or threading.RLock()
         for name, field in self.fields.items():
             if isinstance(field, ImageField) and name in self.network.inputs:
                 field.expect(self.network.inputs[name].count)
             if isinstance(field, RegionsField) and field.settings.detector:
-                field.detect = partial(self._detect, field)
-
-    def _detect(self, field: RegionsField, pixels: np.ndarray) -> Regions:
-        with self._running:
-            if field.name not in self._detectors:
-                self._detectors[field.name] = Detector(**field.settings.detector or {}, device=self._compute.device)
-            return Regions(*self._detectors[field.name](pixels))
+                field.detect = LazyDetector(field, self._compute.device, self._running)
 
     def for_task(self, task: str | None) -> "Predictor":
         """Returns the predictor of one of the model's sets, which also has its `fields`, `search` and `zero_shot`."""
@@ -139,6 +135,7 @@ class Predictor:
         as_frame: bool = False,
         keep: Columns = None,
         top_k: int | None = None,
+        explain: bool | Explain = False,
         **options: Any,
     ) -> Any:
         """Returns a result for every row, in order. One that fails has an `error`. `options` steer generation.
@@ -146,9 +143,11 @@ class Predictor:
         `rows` is a list of dicts, or anything that `sennit.data.read` takes. A row may give a field by its own name.
         The results are a list of dicts, or with `as_frame` a DataFrame, which has the index of one that was given.
         `keep` names columns to repeat in them. `top_k` ranks that many classes, or limits a language model's sampling.
+        `explain` adds an `explanation` to each.
         A model with several sets needs `task`, the name of one, and each result then has it.
         """
-        results = list(self.stream(rows, task=task, batch_size=batch_size, keep=keep, top_k=top_k, **options))
+        options |= {"keep": keep, "top_k": top_k, "explain": explain}
+        results = list(self.stream(rows, task=task, batch_size=batch_size, **options))
         return as_data_frame(results, rows) if as_frame else results
 
     def stream(
@@ -159,11 +158,12 @@ class Predictor:
         batch_size: int = 32,
         keep: Columns = None,
         top_k: int | None = None,
+        explain: bool | Explain = False,
         **options: Any,
     ) -> Iterator[Result]:
         """Yields the results of `predict` one at a time."""
         chosen = self.for_task(task)
-        yield from answers(chosen, rows, chosen._question(batch_size, keep, top_k, options))
+        yield from answers(chosen, rows, Request(keep, top_k, explain, options).question(chosen, batch_size))
 
     def write(
         self,
@@ -174,33 +174,19 @@ class Predictor:
         batch_size: int = 32,
         keep: Columns = None,
         top_k: int | None = None,
+        explain: bool | Explain = False,
         labels: Sequence[str] | None = None,
-        template: str = _TEMPLATE,
+        template: str = TEMPLATE,
         all_columns: bool = False,
         restart: bool = False,
         **options: Any,
     ) -> jobs.Tally:
         """Writes the results of `predict` to a file, or with `labels` those of `zero_shot`, and returns their counts.
 
-        Memory does not grow with the rows. Where they are in files, the same call resumes a job that was stopped.
+        No results are held in memory. Where the rows are in files, the same call resumes a job that was stopped.
         """
-        chosen, guard = self.for_task(task), outputs.Output(Path(output))
-        guard.apart_from_given(rows, chosen.fields)
-        guard.apart_from_model(chosen._saved)
-        if labels is None:
-            question = chosen._question(batch_size, keep, top_k, options)
-        else:
-            question = chosen._embedder.zero_shot(labels, template, batch_size, keep, top_k)
-        asked = options | {"keep": keep or None, "top_k": top_k, "labels": labels, "template": template}
-        return jobs.write(chosen, rows, Path(output), question, asked, all_columns or bool(keep or top_k), restart)
-
-    def _question(self, batch_size: int, keep: Columns, top_k: int | None, options: Mapping[str, Any]) -> Question:
-        stated = dict(options) | ({} if top_k is None else {"top_k": top_k})
-
-        def predict(batch: Batch) -> list[Result]:
-            return self._task.predict(self.network, batch, **stated)
-
-        return Question(predict, self._chooser, self._task.prediction_keys, keep, batch_size)
+        request = Request(keep, top_k, explain, options, labels, template)
+        return jobs.write(self.for_task(task), rows, Path(output), request, batch_size, all_columns, restart)
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
@@ -253,28 +239,31 @@ class Predictor:
         self,
         rows: Any,
         labels: Sequence[str],
-        template: str = _TEMPLATE,
+        template: str = TEMPLATE,
         *,
         keep: Columns = None,
         top_k: int | None = None,
+        explain: bool | Explain = False,
     ) -> list[Result]:
         """Returns, for each row's image, the label whose text fits it best."""
-        return list(self.stream_zero_shot(rows, labels, template, keep=keep, top_k=top_k))
+        return list(self.stream_zero_shot(rows, labels, template, keep=keep, top_k=top_k, explain=explain))
 
     def stream_zero_shot(
         self,
         rows: Any,
         labels: Sequence[str],
-        template: str = _TEMPLATE,
+        template: str = TEMPLATE,
         batch_size: int = 32,
         *,
         keep: Columns = None,
         top_k: int | None = None,
+        explain: bool | Explain = False,
     ) -> Iterator[Result]:
         """Yields the results of `zero_shot` one at a time."""
         chosen = self.for_task(None)
         chosen._embedder.require_searched_side(rows)
-        yield from answers(chosen, rows, chosen._embedder.zero_shot(labels, template, batch_size, keep, top_k))
+        request = Request(keep, top_k, explain, labels=labels, template=template)
+        yield from answers(chosen, rows, request.question(chosen, batch_size))
 
 
 class _SetsPredictor(Predictor):
@@ -285,8 +274,9 @@ class _SetsPredictor(Predictor):
         self._own_embedder, running = None, threading.RLock()
         for name in saved.sets:
             with in_set(name):
-                self._predictors[name] = Predictor(saved.of_set(name), changes.get(name, {}), device, precision)
-            self._predictors[name]._running = running
+                self._predictors[name] = Predictor(
+                    saved.of_set(name), changes.get(name, {}), device, precision, running
+                )
 
     def for_task(self, task: str | None) -> Predictor:
         if task not in self._predictors:

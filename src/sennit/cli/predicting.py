@@ -3,13 +3,16 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from sennit.cli.app import Candidates, Device, Output, Rerank, TaskName, Trust, app, is_first_rank, print_json
 from sennit.errors import ConfigError, log, plural, quote
 from sennit.files import display
+
+if TYPE_CHECKING:
+    from sennit.api.explaining import Explain
 
 _SETTING = re.compile(r"\+?(task|sets|data|source|model|trainer|optimizer|schedule)\.[^=/\\]+=")
 ModelName = Annotated[
@@ -32,6 +35,12 @@ def predict(
         list[str] | None, typer.Option(help="Columns to repeat in the results, as a,b,c, or '*' for all.")
     ] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Rank this many of the likeliest classes.")] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say how much each field, word and image area mattered, and draw it.")
+    ] = False,
+    target: Annotated[str | None, typer.Option(help="What --explain explains, if not the model's answer.")] = None,
+    grid: Annotated[int | None, typer.Option(help="Areas along each side of an image, 7 unless stated.")] = None,
+    pictures: Annotated[Path | None, typer.Option(help="The folder for the pictures of --explain.")] = None,
     all_columns: Annotated[
         bool, typer.Option("--all-columns", help="Write every column, also where a challenge takes fewer.")
     ] = False,
@@ -54,9 +63,10 @@ def predict(
     if output:
         results.require_writable_format(output)
         outputs.Output(output)
+    explaining = _explaining(explain, target, grid, pictures, output)
     predictor = prediction.load(run, *for_model, task=task, device=device, trust_code=trust_code).for_task(task)
     columns = [column for names in keep or () for column in names.split(",")]
-    options: dict[str, Any] = {"batch_size": batch_size, "keep": columns, "top_k": top_k}
+    options: dict[str, Any] = {"batch_size": batch_size, "keep": columns or None, "top_k": top_k, "explain": explaining}
     if labels:
         options |= {"labels": labels.split(",")} | ({} if template is None else {"template": template})
     with joined(predictor._compute.device, 600) as predictor.ranks:
@@ -68,6 +78,8 @@ def predict(
             for result in tally.counted(stream(rows, **options)):
                 if is_first_rank():
                     print(json.dumps(result, ensure_ascii=False, default=str))
+    if explaining and tally.good:
+        log.info("Drew %s in %s.", plural(tally.good, "explanation"), display(str(explaining.pictures)))
     if tally.failed:
         log.warning("%s failed, and each carries its error.", plural(tally.failed, "row"))
     if not tally.good:
@@ -106,6 +118,22 @@ def search(
     log.info("Searching %s, with %s.", plural(len(catalogue), "row"), plural(catalogue.embedded, "new embedding"))
     for result in catalogue.search(texts[0] if texts else None, image, top, matcher, candidates):
         print_json(result)
+
+
+def _explaining(
+    explain: bool, target: str | None, grid: int | None, pictures: Path | None, output: Path | None
+) -> "Explain | Literal[False]":
+    """Unless a folder is named, pictures go beside the output, or without one into the cache."""
+    from sennit.api.explaining import Explain
+    from sennit.data.cache import last_sheet
+
+    if explain:
+        folder = pictures or (output.with_name(f"{output.stem}-explained") if output else last_sheet().parent)
+        return Explain(target, Explain.grid if grid is None else grid, folder)
+    for flag, value in (("--target", target), ("--grid", grid), ("--pictures", pictures)):
+        if value is not None:
+            raise ConfigError("config-value", f"{flag} is for an explanation, and none is asked for.", "add --explain.")
+    return False
 
 
 def _sorted_out(arguments: list[str]) -> tuple[list[str], list[str], list[str]]:
