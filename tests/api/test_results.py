@@ -61,6 +61,13 @@ def test_each_row_of_a_list_gets_what_it_would_get_alone(predictor):
     assert "data.fields.text.column=" in refusal.fix
 
 
+def test_one_row_of_a_list_does_not_decide_how_the_numbers_of_another_are_read(predictor):
+    rows = [{"review": "a", "price": price} for price in ("1,234", "1,5")]
+    together, alone = predictor.predict(rows)[0], predictor.predict(rows[:1])[0]
+    assert together.get("error") == alone.get("error")
+    assert together.get("confidence") == pytest.approx(alone.get("confidence"), abs=1e-6)
+
+
 def test_a_row_that_a_field_or_the_model_chokes_on_fails_alone(models):
     long = sennit.load(models.gpt2).predict([{"text": "a"}, {"text": "why " * 400}, {"text": "b"}], max_new_tokens=1)
     assert ["model-failed" in result.get("error", "") for result in long] == [False, True, False]

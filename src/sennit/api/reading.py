@@ -114,6 +114,8 @@ def as_listed(rows: object) -> Sequence[object] | None:
 
 
 class _Listed(HeldRows):
+    is_one_table = False
+
     def columns(self) -> list[str]:
         """Each row has its own, which have been checked."""
         return []
