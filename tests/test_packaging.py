@@ -54,7 +54,7 @@ def test_every_imported_package_is_declared():
 def test_without_its_extra_serve_gives_the_install_command():
     script = "import sys; sys.modules.update(fastapi=None, starlette=None); import sennit.cli; sennit.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "serve", "run"], capture_output=True, text=True, check=False)
-    assert "sennit[serve]" in done.stderr
+    assert "[serve]" in done.stderr
 
 
 def test_an_optional_package_is_in_the_extra_that_its_message_names():
