@@ -1,11 +1,13 @@
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.tree import DecisionTreeRegressor
 
 import sennit
 from sennit.ensemble.problem import Block, Problem
@@ -30,7 +32,15 @@ def test_trees_as_tensors_equal_scikit_learns():
     forest = ExtraTreesRegressor(5, random_state=0).fit(inputs[:100], targets[:100])
     trees = [estimator.tree_ for estimator in forest.estimators_]
     model = TreeModel.of(torch.eye(4), trees, [tree.value[..., 0] / 5 for tree in trees], torch.zeros(4))
-    assert_same(model(inputs), torch.from_numpy(forest.predict(inputs)).float())
+    assert_same(replace(model, band=torch.zeros(()))(inputs), torch.from_numpy(forest.predict(inputs)).float())
+    assert ((model(inputs) - torch.from_numpy(forest.predict(inputs))).abs().amax(1) < 1e-5).float().mean() > 0.95
+
+
+def test_a_tree_does_not_jump_with_the_rounding_of_its_input():
+    tree = DecisionTreeRegressor().fit([[0.0], [1.0], [2.0]], [0.0, 1.0, 5.0]).tree_
+    model = TreeModel.of(torch.eye(1), [tree], [tree.value[..., 0]], torch.zeros(1))
+    found = model(torch.linspace(0.499, 0.501, 10_001)[:, None])[:, 0]
+    assert found[0] == 0 and found[-1] == 1 and found.diff().abs().max() < 2e-3
 
 
 @pytest.mark.parametrize("member", ["kernel", "linear", "forest", "boosting"])

@@ -100,7 +100,9 @@ def _tensors_of(part: Any, prefix: str) -> dict[str, torch.Tensor]:
 
 
 def _made_of(part_class: Any, tensors: Mapping[str, torch.Tensor], prefix: str) -> Any:
-    return part_class(*(tensors[f"{prefix}.{field.name}"] for field in fields(part_class)))
+    """Trees that were stored before they had a `band` keep its default, and so their answers."""
+    keys = {field.name: f"{prefix}.{field.name}" for field in fields(part_class)}
+    return part_class(**{name: tensors[key] for name, key in keys.items() if key in tensors})
 
 
 def network_share(kind: TargetKind, of_stack: torch.Tensor, of_network: torch.Tensor, targets: torch.Tensor) -> float:

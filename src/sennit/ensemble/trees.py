@@ -4,18 +4,21 @@ Trees see each number, the indicators of the frequent categories, and the first 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from sennit.ensemble.problem import Learner, Problem, as_means
 
 _COMPONENTS, _INDICATORS = 12, 64
 _TREES, _MOST_LEAF_VALUES = 200, 4_000_000
 _MOST_ROUNDS, _PATIENCE, _RATE, _LEAVES = 600, 25, 0.08, 16
+_BAND = 1e-4
+"""A thousand times the rounding of a standardised feature, and a thousandth of its spread."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,28 @@ class TreeModel:
     bias: torch.Tensor
     levels: torch.Tensor
     """As long as the deepest tree is deep."""
+    band: torch.Tensor = field(default_factory=lambda: torch.zeros(()))
+    """A feature this near to a threshold takes some of both sides.
+
+    Another batch or runtime rounds an embedding otherwise, and would now and then send a row to another leaf.
+    """
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        features = inputs @ self.projection
-        nodes = self.roots.expand(inputs.shape[0], -1)
+        features, trees = inputs @ self.projection, len(self.roots)
+        # Each tree is walked twice. Within the band, the first walk goes left and the second right.
+        nodes = self.roots.repeat(2).expand(inputs.shape[0], -1)
+        limits = torch.stack([self.band, -self.band]).repeat_interleave(trees)
+        nearest = torch.full_like(nodes, torch.inf, dtype=features.dtype)
+        children = self.children.flatten()
         for _ in range(len(self.levels)):
-            goes_right = features.gather(1, self.features[nodes]) > self.thresholds[nodes]
-            nodes = self.children[nodes, goes_right.long()]
-        return torch.nn.functional.embedding_bag(self.leaves[nodes], self.values, mode="sum") + self.bias
+            margins = features.gather(1, _taken(self.features, nodes)) - _taken(self.thresholds, nodes)
+            nearest = torch.where(margins.abs() < self.band, margins, nearest)
+            nodes = _taken(children, 2 * nodes + (margins > limits))
+        right = (0.5 + nearest[:, :trees] / (2 * self.band)).clamp(0, 1)
+        leaves, shares = _taken(self.leaves, nodes), torch.cat([1 - right, right], 1)
+        if torch.compiler.is_exporting():  # In ONNX, embedding_bag becomes a loop over the rows.
+            return (shares[:, None] @ F.embedding(leaves, self.values))[:, 0] + self.bias
+        return F.embedding_bag(leaves, self.values, mode="sum", per_sample_weights=shares) + self.bias
 
     @classmethod
     def of(
@@ -65,7 +82,13 @@ class TreeModel:
             torch.from_numpy(np.concatenate(values)[is_leaf]).float(),
             bias,
             torch.arange(max(tree.max_depth for tree in trees)),
+            torch.tensor(_BAND),
         )
+
+
+def _taken(table: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+    """Is `table[numbers]`, which an export would turn into a dozen nodes at every level of the trees."""
+    return F.embedding(numbers, table[:, None]).squeeze(2)
 
 
 def tree_projection(problem: Problem) -> torch.Tensor:
