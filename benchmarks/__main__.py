@@ -15,11 +15,11 @@ tune()  # As the command does. The peers run in this process too, and gain as mu
 
 import torch  # noqa: E402
 
-from benchmarks import autogluon, loading, memory, pretraining, scale, serving, tables, training  # noqa: E402
+from benchmarks import autogluon, loading, memory, onnx_models, pretraining, scale, serving, tables, training  # noqa: E402
 from benchmarks.common import DEVICE, ROUNDS  # noqa: E402
 
 ALL = loading.ALL | memory.ALL | scale.ALL | training.ALL
-BY_NAME_ONLY = tables.ALL | autogluon.ALL | pretraining.ALL | serving.ALL
+BY_NAME_ONLY = tables.ALL | autogluon.ALL | pretraining.ALL | serving.ALL | onnx_models.ALL
 """Together these take about two hours on two cores."""
 
 print(

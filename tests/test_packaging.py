@@ -8,6 +8,8 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "src").rglob("*.py")}
@@ -35,13 +37,14 @@ def required_extras(tree):
 def test_every_imported_package_is_declared():
     declared = set(map(distribution, PYPROJECT["project"]["dependencies"]))
     providers = packages_distributions()
-    # These are loaded only once `serve` has found its extra, which the next test shows.
-    of_server = PYPROJECT["project"]["optional-dependencies"]["serve"]
+    # These folders are loaded only once their command has found its extra, which the next tests show.
+    extras = PYPROJECT["project"]["optional-dependencies"]
+    by_folder = {"serving": extras["serve"], "onnx": extras["onnx"]}
     importers = {
         package: path.name
         for path, tree in TREES.items()
         for package in imported_packages(tree)
-        if not (path.parent.name == "serving" and package in map(distribution, of_server))
+        if distribution(package) not in map(distribution, by_folder.get(path.parent.name, ()))
     }
     assert {"torch", "yaml", "cloudpickle"} <= importers.keys()
     undeclared = {}
@@ -55,6 +58,15 @@ def test_without_its_extra_serve_gives_the_install_command():
     script = "import sys; sys.modules.update(fastapi=None, starlette=None); import sennit.cli; sennit.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "serve", "run"], capture_output=True, text=True, check=False)
     assert "[serve]" in done.stderr
+
+
+@pytest.mark.slow
+def test_without_its_extra_an_onnx_export_gives_the_install_command():
+    missing = "onnx=None, onnx_ir=None, onnxruntime=None, onnxscript=None"
+    script = f"import sys; sys.modules.update({missing}); import sennit.cli; sennit.cli.main()"
+    arguments = ["export", ROOT / "tests/compatibility/format_1/run", "-o", "out", "--format", "onnx"]
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False)
+    assert "[onnx]" in done.stderr
 
 
 def test_an_optional_package_is_in_the_extra_that_its_message_names():

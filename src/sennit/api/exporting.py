@@ -1,22 +1,27 @@
-"""A trained model as a folder that plain transformers or peft loads, compared with that model before it is kept."""
+"""A trained model as a folder for transformers, peft or onnxruntime, compared with that model before it is kept."""
 
 import gc
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from sennit.api.onnx_export import export_onnx
 from sennit.api.prediction import load
-from sennit.errors import ConfigError, Place, SennitError, log
+from sennit.errors import ConfigError, Place, SennitError, log, quote
+from sennit.experiment.onnx_model import refuse_onnx_folder
+from sennit.experiment.saved import model_folder
 from sennit.files import atomically, display, write_json
 from sennit.interop.adapter_base import AdapterBase
 from sennit.interop.export_check import check_export
 from sennit.interop.export_preprocessing import write_preprocessing
 from sennit.interop.export_probes import Reference, record_probes, weight_digests
 from sennit.interop.export_rows import example_rows
+from sennit.interop.model_card import write_card
 from sennit.interop.task_protocols import Generates, HasActivation, HasExportLimits
+from sennit.interop.transformers_usage import transformers_usage
 from sennit.models import Network
 from sennit.models.pretrained.loading import quietly
 from sennit.models.pretrained.lora import plain_name
@@ -24,22 +29,47 @@ from sennit.models.pretrained.quantizing import dequantize
 from sennit.tasks import Task
 
 
-def export(run: str | Path, output: str | Path, *, merge: bool = True, trust_code: bool = False) -> Path:
-    """Exports an `hf`, CLIP or SigLIP model. Without `merge`, a LoRA run gives its adapter alone.
+def export(
+    run: str | Path,
+    output: str | Path,
+    *,
+    merge: bool = True,
+    trust_code: bool = False,
+    format: Literal["transformers", "onnx"] = "transformers",
+    int8: bool = False,
+) -> Path:
+    """Exports an `hf`, CLIP or SigLIP model for transformers. Without `merge`, a LoRA run gives its adapter alone.
 
-    The folder is loaded by transformers and run on rows of the run's data. If it is another model, nothing is written.
+    `onnx` takes any model that classifies, regresses, answers or embeds, and `int8` then makes its weights smaller.
+    The folder is loaded and run on rows of the run's data. If it is another model, nothing is written.
     """
-    target = Path(output).resolve()
+    _require_fitting_options(format, merge, int8)
+    target, place, source = Path(output).resolve(), Place(display(output)), model_folder(run)
+    refuse_onnx_folder(source)
     _require_vacant(target)
     with atomically(target, folder=True) as scratch:
-        reference = _write(run, scratch, merge, trust_code)
-        gc.collect()  # The trained model is in cycles with its hooks, and two large models may not fit in memory.
-        check_export(scratch, reference, Place(display(output)))
+        if format == "onnx":
+            usage, measured = export_onnx(Path(run), scratch, int8, trust_code, place)
+        else:
+            reference = _write(run, scratch, merge, trust_code)
+            gc.collect()  # The trained model is in cycles with its hooks, and two large models may not fit in memory.
+            measured = check_export(scratch, reference, place)
+            usage = transformers_usage(scratch, reference)
+        write_card(scratch, source, target.name, usage, measured)
         _require_vacant(target)
         if target.exists():
             target.rmdir()
     log.info("Wrote %s.", display(output))
     return Path(output)
+
+
+def _require_fitting_options(format: str, merge: bool, int8: bool) -> None:
+    if format not in ("transformers", "onnx"):
+        raise ConfigError("config-value", f"the format is {quote(format)}.", "choose `transformers` or `onnx`.")
+    if int8 and format != "onnx":
+        raise ConfigError("config-value", "--int8 is for ONNX exports.", "add --format onnx, or leave it out.")
+    if not merge and format == "onnx":
+        raise ConfigError("config-value", "an ONNX graph holds its adapters merged.", "leave out --adapter.")
 
 
 def _require_vacant(target: Path) -> None:
@@ -60,9 +90,8 @@ def _write(run: str | Path, folder: Path, merge: bool, trust_code: bool) -> Refe
     checkpoint, adapters = model.backbone.checkpoint(), model.backbone.peft_models()
     if checkpoint is None:
         message = f"transformers has no class for a {model.settings.type} model."
-        raise ConfigError(
-            "export-unsupported", message, "copy the run's model/ folder, which sennit.load opens anywhere."
-        )
+        fix = "add --format onnx, or copy the run's model/ folder, which sennit.load opens anywhere."
+        raise ConfigError("export-unsupported", message, fix)
     whole = checkpoint.model
     if not merge and [adapter.get_base_model() for adapter in adapters] != [whole]:
         message = "only an `hf` model with `lora` has an adapter of its own."

@@ -8,13 +8,13 @@ import traceback
 from dataclasses import asdict
 from types import TracebackType
 
-from sennit.cli import chat, data, importing, predicting, runs, serving, studies
+from sennit.cli import chat, data, exporting, importing, predicting, runs, serving, studies
 from sennit.cli.app import app, print_json
 from sennit.cli.process import tune
 from sennit.errors import Finding, SennitError, first_line, log, printable, redacted
 from sennit.progress import console
 
-__all__ = ["app", "chat", "data", "importing", "main", "predicting", "runs", "serving", "studies"]
+__all__ = ["app", "chat", "data", "exporting", "importing", "main", "predicting", "runs", "serving", "studies"]
 
 
 class _Printer(logging.Handler):

@@ -1,7 +1,6 @@
 """Commands that make or use a run."""
 
 import time
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -90,16 +89,3 @@ def report(run: RunPath, overrides: Overrides = None, output: Output = None, tru
     from sennit.api import inspection
 
     log.info("Wrote %s.", display(inspection.report(run, *overrides or (), output=output, trust_code=trust_code)))
-
-
-@app.command(epilog="Example: sennit export runs/dolly-lora -o tuned/")
-def export(
-    run: RunPath,
-    output: Annotated[Path, typer.Option("-o", "--output", help="A new folder.")],
-    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter apart, rather than merged.")] = False,
-    trust_code: Trust = False,
-) -> None:
-    """Write a folder that plain transformers or peft loads."""
-    from sennit.api import exporting
-
-    exporting.export(run, output, merge=not adapter, trust_code=trust_code)

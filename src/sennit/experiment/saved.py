@@ -6,6 +6,8 @@ frozen.safetensors    the other weights, if there are any
 fitted.safetensors    the ensemble, calibration, thresholds and intervals, if there are any
 parts.json            the configs of the pretrained parts
 fields/, plugins/     tokenizers and processors; copies of the user's code, which runs only if trusted
+
+An ONNX export has graphs in place of the weights, and is opened here too. onnx_model.py describes it.
 """
 
 import copy
@@ -30,6 +32,7 @@ from sennit.data.fields import queries
 from sennit.data.fields.base import Field
 from sennit.errors import ConfigError, Place, SennitError, closest, listing, quote, redacted_tree, silenced, warn
 from sennit.experiment.fitted import restore_fitted
+from sennit.experiment.onnx_model import OnnxBackbone, is_onnx_folder
 from sennit.experiment.sharing import heads_and_builder
 from sennit.experiment.weight_files import (
     ABOUT,
@@ -224,6 +227,8 @@ class SavedModel:
 
     def model(self, task: Task, packed: bool, compute: Compute) -> Network:
         """For the `Tasks` of several sets this is the whole model, and for one of those sets its part."""
+        if is_onnx_folder(self.folder):
+            return self._onnx_network(task)
         if isinstance(task, Tasks):
             return self._shared_network(packed, compute)
         if self.set_name:
@@ -247,8 +252,19 @@ class SavedModel:
             self._shared[packed, compute.dtype] = network
         return self._shared[packed, compute.dtype]
 
+    def _inputs(self) -> dict[str, Input]:
+        return {name: Input(**_with_tuples(stored)) for name, stored in self.about["inputs"].items()}
+
+    def _onnx_network(self, task: Task) -> Network:
+        inputs = self._inputs()
+        heads, network_of = heads_and_builder(task, inputs)
+        backbone = OnnxBackbone(self.model_settings, Blueprint(inputs, heads, packed=False), self.folder)
+        task.decisions = self.about["decisions"]
+        task.review_decisions()
+        return network_of(backbone).eval()
+
     def _network(self, task: Task, packed: bool, compute: Compute) -> Network:
-        inputs = {name: Input(**_with_tuples(stored)) for name, stored in self.about["inputs"].items()}
+        inputs = self._inputs()
         pretrained = Pretrained(self.folder, trains_new=self.about.get("trains_new_weights", False))
         heads, network_of = heads_and_builder(task, inputs)
         blueprint = Blueprint(inputs, heads, pretrained, packed, compute.dtype)

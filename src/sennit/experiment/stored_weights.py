@@ -9,6 +9,7 @@ import torch
 
 from sennit.data.fields.text.tokenizer import Tokenizer
 from sennit.experiment import saved, weight_files
+from sennit.experiment.onnx_model import refuse_onnx_folder
 from sennit.files import read_versioned
 from sennit.models.network import head_key
 from sennit.models.pretrained import experts, quantizing
@@ -41,6 +42,7 @@ class StoredWeights:
 
     def __init__(self, run: str | Path) -> None:
         self.folder = saved.model_folder(run)
+        refuse_onnx_folder(self.folder)
         self.about = read_versioned(self.folder / weight_files.ABOUT, weight_files.SETS_FORMAT)
         self.sets: dict[str, dict[str, Any]] = {
             name: part["fields"] for name, part in self.about.get("sets", {}).items()

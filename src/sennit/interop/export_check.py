@@ -34,25 +34,26 @@ def _processed_arguments(probe: Probe, processors: Processors) -> dict[str, Tens
 
 
 @torch.no_grad()
-def check_export(folder: Path, reference: Reference, place: Place) -> None:
-    """Raises if the folder holds another model than the trained one."""
+def check_export(folder: Path, reference: Reference, place: Place) -> list[str]:
+    """Raises if the folder holds another model than the trained one. Returns what it measured, as sentences."""
     with quietly(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         model = _load(folder, reference, place)
         if model is None:
-            return
+            return []
         digests = weight_digests(model) if reference.weights else {}
         if changed := [name for name, digest in digests.items() if reference.weights.get(name) != digest]:
             raise _differs(f"transformers loads other weights from it: {listing(changed, 3)}", reference, place)
         if not reference.probes:
             message = "was not run against the trained model, since there are no rows to try it on."
             warn("export-unchecked", message, "export it from its run folder, with the data in place.", place)
-            return
+            return []
         gap = max(_relative_gap(probe, run_model(model, probe.arguments)) for probe in reference.probes)
         if not gap <= _ROUNDING:
             raise _differs(f"on the same tensors, its outputs differ by {gap:.1%}", reference, place)
         rows = f"{plural(len(reference.probes), 'row')} {reference.origin}"
-        log.info("On %s, the export's outputs differ from the trained model's by %.1e of their size.", rows, gap)
-        _check_preprocessing(model, Processors(folder), reference, place)
+        measured = f"On {rows}, the export's outputs differ from the trained model's by {gap:.1e} of their size."
+        log.info("%s", measured)
+        return [measured, _check_preprocessing(model, Processors(folder), reference, place)]
 
 
 def _differs(cause: str, reference: Reference, place: Place) -> SennitError:
@@ -89,7 +90,7 @@ def _relative_gap(probe: Probe, outputs: list[torch.Tensor]) -> float:
     return float(torch.stack(gaps).nan_to_num(torch.inf).max())
 
 
-def _check_preprocessing(model: Any, processors: Processors, reference: Reference, place: Place) -> None:
+def _check_preprocessing(model: Any, processors: Processors, reference: Reference, place: Place) -> str:
     limits, (what, measure) = list(reference.limits), _measure(reference)
     gaps, measured = [], "The difference cannot be measured."
     for probe in reference.probes if all(reference.probes[0].calls.values()) else ():
@@ -106,10 +107,11 @@ def _check_preprocessing(model: Any, processors: Processors, reference: Referenc
         measured = f"From raw rows through its own preprocessing, {what} by up to {max(gaps):.4f}."
     if not limits and max(gaps) <= _NOTICEABLE:
         log.info("%s", measured)
-        return
+        return measured
     causes = "; ".join(dict.fromkeys(limits)) or "transformers decodes, resizes and rounds pictures in its own way"
     message = f"does not prepare its input as the trained model does: {causes}. {measured}"
     warn("export-preprocessing", message, "do those steps in your own code, or predict with sennit.load.", place)
+    return f"It {message}"
 
 
 def _has_same_tokens(ours: dict[str, Tensors], theirs: dict[str, Tensors]) -> bool:

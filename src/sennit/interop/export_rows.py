@@ -2,14 +2,14 @@
 
 import tempfile
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from sennit.batch import Batch
+from sennit.batch import Batch, Input
 from sennit.config.plugins import plugin_names
 from sennit.data.fields.base import Field, Item
 from sennit.data.fields.exporting import MakesExamples
@@ -35,15 +35,24 @@ class Rows(NamedTuple):
     """Of one sample each."""
     origin: str
     """What to call them in a message, after their number."""
+    samples: Samples | None = None
+
+    def joined(self, numbers: Iterable[int]) -> Batch:
+        """Returns some of the rows as one padded batch."""
+        assert self.samples is not None
+        loaded = self.samples.load(self.samples.pick([self.batches[at].ids[0] for at in numbers]))
+        return self.samples.finish(self.samples.collate(loaded.samples, loaded.items))
 
 
 @contextmanager
-def example_rows(run: Path, model: Network, fields: Mapping[str, Field], trust_code: bool) -> Iterator[Rows]:
+def example_rows(
+    run: Path, model: Network, fields: Mapping[str, Field], trust_code: bool, count: int = _ROWS
+) -> Iterator[Rows]:
     """Gives no batches if the data is out of reach and some field makes no examples."""
     fields = {name: fields[name].variant(prefix=field_input.prefix) for name, field_input in model.inputs.items()}
     try:
         with listening(Report(), show=False):  # What is wrong with the data was said when it was trained on.
-            rows = _real_rows(model_folder(run).parent, fields, trust_code)
+            rows = _real_rows(model_folder(run).parent, fields, trust_code, count)
     except SennitError as error:
         cause = error.findings[0]
         place = f"{cause.file}: " if cause.file else ""
@@ -53,10 +62,10 @@ def example_rows(run: Path, model: Network, fields: Mapping[str, Field], trust_c
         yield rows
         return
     with tempfile.TemporaryDirectory() as scratch:
-        yield _generated_rows(fields, Path(scratch))
+        yield _generated_rows(fields, model.inputs, Path(scratch))
 
 
-def _real_rows(run: Path, fields: Mapping[str, Field], trust_code: bool) -> Rows:
+def _real_rows(run: Path, fields: Mapping[str, Field], trust_code: bool, count: int) -> Rows:
     if not is_run_folder(run):
         raise SennitError("run-missing", f"the model is in no run folder, so nothing in {display(run)} names its data.")
     tree = run_tree(run, _WITHOUT_CODE)
@@ -65,19 +74,19 @@ def _real_rows(run: Path, fields: Mapping[str, Field], trust_code: bool) -> Rows
     for split in sorted(config.splits, key=("val", "train", "test").index):
         try:
             samples = Samples(open_sources(config, split)[split], fields, training=False)
-            return Rows(_spread_over(samples), f"of data.{split}")
+            return Rows(_spread_over(samples, count), f"of data.{split}", samples)
         except SennitError as error:
             errors += error.findings
     raise SennitError.of(errors)
 
 
-def _spread_over(samples: Samples) -> list[Batch]:
+def _spread_over(samples: Samples, count: int = _ROWS) -> list[Batch]:
     batches = []
     for at in np.random.default_rng(0).choice(len(samples), min(len(samples), _ROWS_TRIED), replace=False):
         loaded = samples.load(samples.pick([at]))
         if loaded.samples and not _is_too_long(samples, loaded.items[0]):
             batches.append(samples.finish(samples.collate(loaded.samples, loaded.items)))
-        if len(batches) == _ROWS:
+        if len(batches) == count:
             break
     if not batches:
         raise SennitError("source-empty", "none of the rows that were tried can be loaded.")
@@ -92,13 +101,17 @@ def _is_too_long(samples: Samples, items: Mapping[str, Item]) -> bool:
     return False
 
 
-def _generated_rows(fields: Mapping[str, Field], folder: Path) -> Rows:
+def _generated_rows(fields: Mapping[str, Field], inputs: Mapping[str, Input], folder: Path) -> Rows:
     examples = {name: field.examples(folder) for name, field in fields.items() if isinstance(field, MakesExamples)}
     if len(examples) < len(fields):
         return Rows([], "")
     rows = [dict(ChainMap(*parts)) for parts in zip(*(made.rows for made in examples.values()), strict=False)]
+    for name, field_input in inputs.items():
+        for row in rows if field_input.modality == "image" and field_input.count > 1 else ():
+            row[name] = [row[name]] * field_input.count
     readers = {name: made.field for name, made in examples.items()}
     try:
-        return Rows(_spread_over(Samples([read(rows)], readers, training=False)), "that were generated")
+        samples = Samples([read(rows)], readers, training=False)
+        return Rows(_spread_over(samples), "that were generated", samples)
     except SennitError:
         return Rows([], "")

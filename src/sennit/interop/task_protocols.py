@@ -2,6 +2,9 @@
 
 from typing import Protocol, runtime_checkable
 
+from sennit.tasks.base import Outputs
+from sennit.tasks.graph_results import GraphResult
+
 
 @runtime_checkable
 class Generates(Protocol):
@@ -20,3 +23,9 @@ class HasActivation(Protocol):
 class HasExportLimits(Protocol):
     def export_limits(self) -> list[str]:
         """Returns what the task does to the model's outputs and an export does not, each as a clause."""
+
+
+@runtime_checkable
+class HasGraphResults(Protocol):
+    def graph_results(self, output: Outputs) -> dict[str, GraphResult]:
+        """Returns what `predict` gives, under the same keys, as tensors that can be traced."""

@@ -22,6 +22,7 @@ from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
 from sennit.tasks.class_weights import ClassWeights, class_weights, weighted_loss
 from sennit.tasks.decisions import EVEN_ODDS, Calibration, Threshold, decision_for, fit_decisions, has_threshold
+from sennit.tasks.graph_results import GraphResult, class_decisions, class_probabilities
 from sennit.tasks.losses import FocalLoss, Loss, LossChoice, SigmoidFocalLoss, build_loss
 from sennit.tasks.ranked import as_values, confidence, ranked
 
@@ -166,6 +167,22 @@ class Classify(Task):
 
     def export_limits(self) -> list[str]:
         return [f"transformers does not apply what task.{key} learned on val" for key in self.decided_on_val]
+
+    def graph_results(self, output: Outputs) -> dict[str, GraphResult]:
+        results = {}
+        for field, logits in self._logits(output):
+            prefix, is_multi = self._prefix(field), field.is_multi_label
+            if self.loss_of[field.name].activation == "sigmoid" and not is_multi:
+                logits = -F.softplus(-logits)
+            stored = self.settings.calibrate and self.decisions.get("calibrations", {}).get(field.name)
+            probabilities = class_probabilities(logits, is_multi, Calibration(**stored) if stored else None)
+            decisions = class_decisions(probabilities, is_multi, np.asarray(self._threshold(field)).tolist())
+            labels = as_values(tuple(field.names))
+            if len(labels) == 2 and not is_multi:
+                results[f"{prefix}proba"] = GraphResult(probabilities[:, 1])
+            results[prefix[:-1] or "label"] = GraphResult(decisions, labels)
+            results[f"{prefix}probabilities"] = GraphResult(probabilities, field.names)
+        return results
 
     def review_decisions(self) -> None:
         before, now = self.decisions.get("settings", {}), self._deciding_settings()

@@ -21,6 +21,7 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads.embeddings import Embedded, Embeddings
 from sennit.tasks.base import Outputs, Task, TrainStep
+from sennit.tasks.graph_results import GraphResult
 from sennit.tasks.losses import LossChoice, build_loss
 from sennit.tasks.ranked import warn_of_top_k
 
@@ -70,6 +71,9 @@ class Contrastive(Task):
         kinds = [side.modality for side in self.sides]
         self.words = kinds if kinds[0] != kinds[1] else [side.name for side in self.sides]
         self.monitor = f"{self.words[1]}_to_{self.words[0]}_r1"
+
+    def graph_results(self, output: Outputs) -> dict[str, GraphResult]:
+        return {f"{name}_embedding": GraphResult(vectors) for name, vectors in output[_HEAD]["embeddings"].items()}
 
     def _pairs(self, output: Embedded, batch: Batch) -> Pairs:
         keys = [

@@ -21,6 +21,7 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
+from sennit.tasks.graph_results import GraphResult, in_units
 from sennit.tasks.ranked import warn_of_top_k
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {"huber": F.huber_loss, "mse": F.mse_loss, "mae": F.l1_loss}
@@ -162,6 +163,16 @@ class Regress(Task):
                 )
                 say = note if coverage == _USUAL_COVERAGE else warn
                 say("val-small", message, "give val more rows, or lower task.coverage.")
+
+    def graph_results(self, output: Outputs) -> dict[str, GraphResult]:
+        results, half_widths = {}, dict(zip(self.columns, self._half_widths, strict=True))
+        for name, field in self.targets.items():
+            for column, scale, scaled in zip(field.columns(), field.scales, output[name].unbind(1), strict=True):
+                half = half_widths[column]
+                shifts = {column: 0.0} | ({} if half is None else {f"{column}_low": -half, f"{column}_high": half})
+                for key, shift in shifts.items():
+                    results[key] = GraphResult(in_units(scaled, scale, shift), is_quantity=True)
+        return results
 
     def export_limits(self) -> list[str]:
         limits = []

@@ -24,6 +24,7 @@ from sennit.metrics.rows import EvaluationRow
 from sennit.models import Network
 from sennit.models.heads import Logits
 from sennit.tasks.base import Baseline, HeadTargets, Outputs, Task
+from sennit.tasks.graph_results import GraphResult
 from sennit.tasks.losses import LossChoice, build_loss
 from sennit.tasks.ranked import ranked
 
@@ -88,6 +89,12 @@ class Vqa(Task):
     @property
     def uses_sigmoid(self) -> bool:
         return self.loss.activation == "sigmoid"
+
+    def graph_results(self, output: Outputs) -> dict[str, GraphResult]:
+        logits = output[self.answers.name]
+        probabilities = logits.sigmoid() if self.uses_sigmoid else logits.softmax(1)
+        answers = GraphResult(logits.argmax(1), self.answers.names)
+        return {"answer": answers, "probability": GraphResult(probabilities.amax(1))}
 
     def untrained_loss(self) -> float | None:
         return self.loss.untrained(len(self.answers.names))

@@ -1,4 +1,4 @@
-"""What the exporter asks of a field: to be written as transformers' preprocessing, and to be tried through it."""
+"""What the exporter asks of a field: to be written as an export's preprocessing, and to be tried through it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import tokenizers
 import torch
 
 from sennit.data.fields.base import Field
@@ -73,3 +74,29 @@ class Examples(NamedTuple):
 class MakesExamples(Protocol):
     def examples(self, folder: Path) -> Examples:
         """Generates rows to try an export on where the run's data is out of reach. Files may go into `folder`."""
+
+
+class OnnxSteps(NamedTuple):
+    """Describes how a field prepares a row, for those who run an ONNX export without sennit."""
+
+    settings: dict[str, Any]
+    """As JSON. Its `type` is one that interop/onnx/example.py knows."""
+    length_varies: bool = False
+    """Whether a row's arrays may have any size in their first dimension."""
+    tokenizer: tokenizers.Tokenizer | None = None
+
+
+@runtime_checkable
+class ExportsToOnnx(Protocol):
+    def settings_without_onnx(self) -> list[str]:
+        """Names the field's settings that an export cannot carry out."""
+
+    def onnx_steps(self) -> OnnxSteps: ...
+
+    def onnx_row(self, sample: Sample) -> dict[str, object]:
+        """Returns a row's raw content, as example.py takes it."""
+
+
+def ready_arrays(field: Field, sample: Sample) -> dict[str, object]:
+    """Returns the `onnx_row` of a field whose `type` is `arrays`, and whose caller gives the graph's own inputs."""
+    return {field.key(key): array for key, array in field.load(sample).items()}

@@ -18,7 +18,7 @@ from sennit.data.fields.image.pixels import MAX_PIXELS
 from sennit.data.io.media import Media
 from sennit.errors import BadSample, Finding, first_line
 
-_MARGIN = 1.5
+MARGIN = 1.5
 """A JPEG is decoded at 1/2, 1/4 or 1/8 only while it stays this much larger than needed."""
 _PNG_BITS_AT = 24
 _WHITE_IS_ZERO = 0
@@ -78,7 +78,7 @@ def _plain_jpeg(data: bytes, needed: int | None, max_pixels: int, media: Media) 
         check_size(width, height, max_pixels, media)
         if space in ("CMYK", "YCCK"):
             return None
-        shrink = next((by for by in (8, 4, 2) if needed and min(height, width) / by >= _MARGIN * needed), 1)
+        shrink = next((by for by in (8, 4, 2) if needed and min(height, width) / by >= MARGIN * needed), 1)
         size = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
         pixels = simplejpeg.decode_jpeg(data, **size)
     except (ValueError, KeyError) as error:

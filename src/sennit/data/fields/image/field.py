@@ -1,5 +1,6 @@
 """Images, alone or in pairs."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -13,13 +14,13 @@ import torch
 
 from sennit.batch import Batch, Input
 from sennit.config.plugins import Function, load_function
-from sennit.config.settings import NameOrFolder, invalid, invalid_at
+from sennit.config.settings import NameOrFolder, as_list, invalid, invalid_at
 from sennit.data.cache.store import Store
 from sennit.data.fields import defaults
 from sennit.data.fields.base import Item, as_array
-from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ExportTarget, ProcessorCall
+from sennit.data.fields.exporting import EXAMPLE_ROWS, Examples, ExportTarget, OnnxSteps, ProcessorCall
 from sennit.data.fields.image import absent, export, pixels
-from sennit.data.fields.image.decode import decode
+from sennit.data.fields.image.decode import MARGIN, decode
 from sennit.data.fields.image.depth import Range
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.fields.protocols import Survey, Tally
@@ -334,6 +335,29 @@ class ImageField(MediaField):
             value = PIL.Image.fromarray(plain.load(sample)["pixel_values"].transpose(1, 2, 0))
         picture = value if isinstance(value, PIL.Image.Image) else Media.of(value, sample.folder).read()
         return partial(export.process_pictures, [picture])
+
+    def settings_without_onnx(self) -> list[str]:
+        settings = self.settings
+        return [key for key in ("transform", "processor") if getattr(settings, key)] or ["size: null"] * (
+            settings.shape is None
+        )
+
+    def onnx_steps(self) -> OnnxSteps:
+        settings = self.settings
+        steps = settings.model_dump(mode="json", include={"fit", "mean", "std", "presize", "resize", "allow_empty"})
+        paths = as_list(settings.path) or [f"{{{column}}}" for column in self.columns()]
+        needed = settings.presize or (None if settings.resize else max(settings.shape or ()))
+        draft = [MARGIN * needed] * 2 if needed else None
+        return OnnxSteps({"type": "image", "paths": paths, "draft": draft, "size": settings.shape, **steps})
+
+    def onnx_row(self, sample: Sample) -> dict[str, object]:
+        def as_file(value: Any) -> io.BytesIO:
+            if _is_file(value):
+                return io.BytesIO(Media.of(value, sample.folder).read())
+            PIL.Image.fromarray(self.decode(value, sample.folder)).save(file := io.BytesIO(), "PNG")
+            return file
+
+        return {self.name: list(map(as_file, self.values(sample)))}
 
     def examples(self, folder: Path) -> Examples:
         pictures = map(export.example_picture, range(EXAMPLE_ROWS))

@@ -28,7 +28,7 @@ Side = Annotated[int, Field(ge=1)]
 
 MAX_PIXELS = 250_000_000
 _CROP_RATIOS = (math.log(3 / 4), math.log(4 / 3))
-_MOST_STRETCH = 8
+MOST_STRETCH = 8
 _PIXELS_AT_ONCE = 400_000
 
 
@@ -92,7 +92,7 @@ def shrink(pixels: np.ndarray, short_side: int) -> np.ndarray:
 def resize_and_crop(pixels: np.ndarray, to: int | Size, size: Size | None) -> np.ndarray:
     """Gives the very bytes of torchvision's Resize and CenterCrop, which use Pillow's bilinear filter."""
     if isinstance(to, int):
-        longest = _MOST_STRETCH * min(pixels.shape[:2])  # As in `fit`.
+        longest = MOST_STRETCH * min(pixels.shape[:2])  # As in `fit`.
         pixels = _centre(pixels, (longest, longest))
         height, width = pixels.shape[:2]
         to = (to, int(to * width / height)) if height <= width else (int(to * height / width), to)
@@ -116,7 +116,7 @@ def fit(pixels: np.ndarray, settings: PixelSettings) -> np.ndarray:
         return canvas
     # A strip one pixel high would otherwise be enlarged to gigabytes, and nearly all of it cut away.
     pixels = _centre(
-        pixels, (math.ceil(_MOST_STRETCH * width * high / wide), math.ceil(_MOST_STRETCH * height * wide / high))
+        pixels, (math.ceil(MOST_STRETCH * width * high / wide), math.ceil(MOST_STRETCH * height * wide / high))
     )
     height, width = pixels.shape[:2]
     covering = (

@@ -16,6 +16,7 @@ from sennit.config.settings import LocalPath
 from sennit.data.columns import as_text
 from sennit.data.fields import defaults
 from sennit.data.fields.base import Item
+from sennit.data.fields.exporting import OnnxSteps, ready_arrays
 from sennit.data.fields.image.decode import decode
 from sennit.data.fields.image.pixels import resize
 from sennit.data.fields.media import MediaField, MediaSettings
@@ -203,6 +204,15 @@ class RegionsField(MediaField):
 
     def for_prediction(self) -> "RegionsField":
         return self.variant(classes=False) if self.settings.classes else self
+
+    def settings_without_onnx(self) -> list[str]:
+        return []
+
+    def onnx_steps(self) -> OnnxSteps:
+        return OnnxSteps({"type": "arrays"}, length_varies=True)
+
+    def onnx_row(self, sample: Sample) -> dict[str, object]:
+        return ready_arrays(self, sample)
 
     def save(self, folder: Path) -> dict[str, Any]:
         # With its detector, a model needs no feature file: it works on any image, wherever it is moved.

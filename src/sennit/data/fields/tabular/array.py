@@ -14,6 +14,7 @@ from sennit.batch import Input
 from sennit.data.cells import DecimalMark, parse_number, readings
 from sennit.data.fields import defaults
 from sennit.data.fields.base import Item
+from sennit.data.fields.exporting import OnnxSteps, ready_arrays
 from sennit.data.fields.media import MediaField, MediaSettings
 from sennit.data.fields.protocols import Survey
 from sennit.data.io.media import Media
@@ -150,6 +151,15 @@ class ArrayField(MediaField):
         if not wanted and _can_be_learned_from(mean, std):
             return described
         return replace(described, mean=tuple(mean.tolist()), std=tuple(np.where(std > 0, std, 1).tolist()))
+
+    def settings_without_onnx(self) -> list[str]:
+        return []
+
+    def onnx_steps(self) -> OnnxSteps:
+        return OnnxSteps({"type": "arrays"}, length_varies=(self.settings.shape or [])[:1] == [None])
+
+    def onnx_row(self, sample: Sample) -> dict[str, object]:
+        return ready_arrays(self, sample)
 
     def load(self, sample: Sample) -> Item:
         array, shape = self._read(sample), self.settings.shape

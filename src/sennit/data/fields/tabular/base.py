@@ -7,13 +7,13 @@ from sennit.data.sample import Sample
 from sennit.errors import BadSample
 from sennit.hashing import digest
 
-_NO_VALUE = {"", "na", "n/a", "#n/a", "#nv", "nan", "nat", "<na>", "null", "none", "\\n", "-", "\u2013", "\u2014", "?"}
-_NO_VALUE |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+NO_VALUE = {"", "na", "n/a", "#n/a", "#nv", "nan", "nat", "<na>", "null", "none", "\\n", "-", "\u2013", "\u2014", "?"}
+NO_VALUE |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 
 
 def is_blank(cell: object) -> bool:
     """Tells whether a cell that should hold a number or a date says that there is none."""
-    return as_text(cell).lower() in _NO_VALUE
+    return as_text(cell).lower() in NO_VALUE
 
 
 def cell_of(sample: Sample, column: str) -> object:
@@ -37,3 +37,9 @@ class TabularField(Field):
     def group(self, sample: Sample) -> str:
         """Equal numbers or categories do not make two rows one thing, as an equal picture does."""
         return row_group(sample)
+
+    def settings_without_onnx(self) -> list[str]:
+        return []
+
+    def onnx_row(self, sample: Sample) -> dict[str, object]:
+        return {column: cell_of(sample, column) for column in self.columns()}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ import pydantic
 from sennit.batch import Input
 from sennit.data.columns import as_text, comparable
 from sennit.data.fields.base import FieldSettings, Item
+from sennit.data.fields.exporting import Examples, OnnxSteps
 from sennit.data.fields.protocols import Survey, Tally
 from sennit.data.fields.tabular.base import TabularField, cell_of
 from sennit.data.sample import Sample
@@ -87,6 +89,16 @@ class CategoryField(TabularField):
     def input(self, example: Item) -> Input:
         sizes = tuple(map(len, self.vocabularies))
         return Input("category", (self.key(self.name),), self.settings.prefix, categories=sizes)
+
+    def onnx_steps(self) -> OnnxSteps:
+        return OnnxSteps({"type": "category", "columns": self.columns(), "numbers": self._numbers})
+
+    def examples(self, folder: Path) -> Examples:
+        """Gives each column's first value, its last, and a blank."""
+        rows: list[dict[str, object]] = [{}, {}, dict.fromkeys(self.columns())]
+        for column, values in zip(self.columns(), self.vocabularies, strict=True):
+            rows[0][column], rows[1][column] = (values[0], values[-1]) if values else (None, None)
+        return Examples(rows, self)
 
     def identity(self, sample: Sample) -> str:
         return str(self.categories(sample))

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from itertools import islice
 
 import numpy as np
 
 from sennit.data.columns import as_text
 from sennit.data.fields.base import Item
+from sennit.data.fields.exporting import OnnxSteps
 from sennit.data.fields.tabular.base import cell_of
 from sennit.data.fields.tabular.number import NumberField
 from sennit.data.fields.tabular.scaling import Transform
@@ -83,6 +84,13 @@ class DateField(NumberField):
             self.name: np.concatenate([item[self.name], cycles]),
             f"{self.name}_blank": np.concatenate([blank, np.zeros_like(cycles)]),
         }
+
+    def onnx_steps(self) -> OnnxSteps:
+        of_dates = {"type": "date", "format": self.settings.format, "cycles": _CYCLES_IN_DAYS.tolist()}
+        return OnnxSteps(super().onnx_steps().settings | of_dates)
+
+    def as_cell(self, number: float) -> object:
+        return (_START + timedelta(number)).isoformat()
 
     def describe(self, sample: Sample, item: Item) -> object:
         return {column: as_text(cell_of(sample, column)) for column in self.columns()}

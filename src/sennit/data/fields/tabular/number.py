@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -12,8 +13,9 @@ from sennit.batch import Input
 from sennit.data.cells import DecimalMark, parse_number
 from sennit.data.columns import comparable
 from sennit.data.fields.base import FieldSettings, Item
+from sennit.data.fields.exporting import Examples, OnnxSteps
 from sennit.data.fields.protocols import Survey, Tally
-from sennit.data.fields.tabular.base import TabularField, cell_of, is_blank
+from sennit.data.fields.tabular.base import NO_VALUE, TabularField, cell_of, is_blank
 from sennit.data.fields.tabular.notation import marks_of, without_unit
 from sennit.data.fields.tabular.scaling import Scale, Transform
 from sennit.data.sample import Sample
@@ -145,6 +147,21 @@ class NumberField(ScaledField):
 
     def identity(self, sample: Sample) -> str:
         return str(self.numbers(sample))
+
+    def onnx_steps(self) -> OnnxSteps:
+        blanks = sorted(NO_VALUE | set(map(comparable, self.settings.blanks)))
+        scaling = {"scales": [scale.model_dump() for scale in self.scales], "limit": _MOST_DEVIATIONS}
+        return OnnxSteps({"type": "number", "columns": self.columns(), "blanks": blanks, **scaling})
+
+    def examples(self, folder: Path) -> Examples:
+        """Gives a low value, a high one and a blank."""
+        rows: list[dict[str, object]] = [{}, {}, dict.fromkeys(self.columns())]
+        for column, scale in zip(self.columns(), self.scales, strict=True):
+            rows[0][column], rows[1][column] = map(self.as_cell, scale.invert(np.array([-0.7, 1.2])).tolist())
+        return Examples(rows, self)
+
+    def as_cell(self, number: float) -> object:
+        return number
 
     def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
         for column, value in zip(self.columns(), item[self.name], strict=False):

@@ -11,7 +11,7 @@ from sennit.config.settings import Settings
 Transform = Literal["auto", "log", "none"]
 
 _SKEWED = 1.0
-_LARGEST_EXPONENT = 80.0
+LARGEST_EXPONENT = 80.0
 
 
 class Scale(Settings):
@@ -39,7 +39,7 @@ class Scale(Settings):
     def invert(self, scaled: np.ndarray) -> np.ndarray:
         values = np.asarray(scaled, np.float64) * self.std + self.mean
         if self.log_unit:
-            return np.sinh(values.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)) * self.log_unit
+            return np.sinh(values.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT)) * self.log_unit
         return values
 
 

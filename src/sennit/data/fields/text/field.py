@@ -8,7 +8,7 @@ from typing import Any
 from sennit.config.settings import as_list
 from sennit.data.fields import defaults
 from sennit.data.fields.base import Item
-from sennit.data.fields.exporting import Examples, ExportTarget, ProcessorCall
+from sennit.data.fields.exporting import Examples, ExportTarget, OnnxSteps, ProcessorCall
 from sennit.data.fields.tabular.base import row_group
 from sennit.data.fields.text import export
 from sennit.data.fields.text.excerpts import Side
@@ -110,6 +110,19 @@ class TextField(TokenField):
     def processor_call(self, sample: Sample) -> ProcessorCall:
         texts, padding = as_list(self.texts(sample)), self.settings.padding
         return lambda processors: processors.tokenizer(*texts, padding=padding, truncation=True, return_tensors="pt")
+
+    def settings_without_onnx(self) -> list[str]:
+        return []
+
+    def onnx_steps(self) -> OnnxSteps:
+        backend, pad_id = self.tokenizer.backend(self.max_length, self.truncation_side), self.tokenizer.pad_id
+        length = self.max_length if self.settings.padding == "max_length" else None
+        backend.enable_padding(pad_id=pad_id, pad_token=backend.id_to_token(pad_id), length=length)
+        return OnnxSteps({"type": "text", "columns": self.columns()}, length is None, backend)
+
+    def onnx_row(self, sample: Sample) -> dict[str, object]:
+        cells = {column: sample[column] for column in self.columns()}
+        return {key: next(iter(cell), None) if isinstance(cell, list | tuple) else cell for key, cell in cells.items()}
 
     def examples(self, folder: Path) -> Examples:
         return Examples([{self.name: text} for text in export.example_texts(self)], self.variant(column=self.name))

@@ -1,0 +1,1 @@
+"""The export to ONNX. Its modules need the extra `onnx`."""
