@@ -36,7 +36,8 @@ def coco() -> None:
     root = f"data.root={data('coco')}"
     matcher = sennit.train("coco-pretrain", root, "output=coco")
     held_out("Pretraining on COCO", matcher, "val")
-    encoders = f"{{image: {{name: facebook/dinov2-small, frozen: true}}, text: {{name: {MINILM}, frozen: true}}}}"
+    image = "{name: facebook/dinov2-small, frozen: true, grid: null}"
+    encoders = f"{{image: {image}, text: {{name: {MINILM}, frozen: true}}}}"
     model = ["task=contrastive", "data.fields.text=text", "model=dual_encoder", f"model.encoders={encoders}"]
     dual = sennit.train("coco-pretrain", root, *model, "optimizer={lr: 1e-3, pretrained_lr: null}", "output=dual")
     metrics = sennit.evaluate(dual.path, rerank=matcher.path, candidates=5)["metrics"]

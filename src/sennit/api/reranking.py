@@ -42,7 +42,7 @@ def matches(matcher: "Predictor", pairs: Sequence[tuple[object, object]]) -> lis
 
 
 def combined(logit: float, match: float) -> float:
-    """Both models estimate the log odds of a pair, and they err in different ways, so their sum orders best."""
+    """Both models estimate the log odds of a pair. Their sum keeps what the first one found."""
     return logit + math.log(max(match, _LEAST_PROBABILITY) / max(1 - match, _LEAST_PROBABILITY))
 
 
