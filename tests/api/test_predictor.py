@@ -78,3 +78,13 @@ def test_a_lone_cell_is_read_with_the_decimal_mark_of_the_training_rows():
         (written,), (plain,) = (predictor.predict([{"Preis": price, "Gewicht": 500}]) for price in (text, number))
         assert written == plain
     assert list(predictor.predict("t.csv")[0])[:3] == ["Artikel-Nr.", "line", "proba"]
+
+
+def test_a_run_in_bf16_answers_in_fp32_on_a_cpu_whatever_shares_the_batch(memes, models):
+    encoders = {"image": {"name": models.vit}, "text": {"name": models.bert}}
+    run = sennit.train(classify_config(memes, model__encoders=encoders, trainer__steps=1, trainer__precision="bf16"))
+    rows, usual = meme_rows(memes), sennit.load(run.path, device="cpu")
+    in_full = sennit.load(run.path, device="cpu", precision="fp32").predict(rows)
+    assert usual.predict(rows) == in_full
+    assert usual.predict(rows, batch_size=1) == rounded(in_full)
+    assert sennit.load(run.path, device="cpu", precision="bf16").predict(rows) != in_full

@@ -6,7 +6,6 @@ from sennit.api.prediction import load
 from sennit.errors import ConfigError, Place, SennitError, require, warn
 from sennit.experiment.saved import SavedModel
 from sennit.interop.export_rows import example_rows
-from sennit.training.devices import Compute
 
 _ROWS = 16
 
@@ -31,13 +30,9 @@ def export_onnx(run: Path, folder: Path, int8: bool, trust_code: bool, place: Pl
         if not rows.batches:
             fix = "export it from its run folder, with the data in place."
             raise SennitError("export-unchecked", "was not written, since there are no rows to trace with.", fix, place)
-        comparison, usual = Comparison.of(task, network, rows), Compute.choose("cpu")
-        is_usually_half = saved.about["precision"] != "fp32" and usual.precision != "fp32"
-        in_half = comparison.in_precision(network, usual) if is_usually_half else None
+        comparison = Comparison.of(task, network, rows)
         written.write(saved.folder, network, task, predictor.fields, rows.joined([0, -1]))
         measured = [check(comparison, written, place) for check in (verdicts.check_graphs, verdicts.check_example)]
-        if in_half:
-            measured.append(verdicts.compare_precision(comparison, written, usual.precision, in_half))
         if int8 and written.to_int8():
             measured.append(verdicts.check_int8(comparison, written, place))
         elif int8:

@@ -18,6 +18,7 @@ from sennit.api.detecting import LazyDetector
 from sennit.api.embedding import Embedder
 from sennit.api.explaining import Explain
 from sennit.api.model_changes import require_fit_changes, split_by_set, with_moved_files
+from sennit.api.precision import compute_for
 from sennit.api.pretrained import PretrainedModel, pretrained_name
 from sennit.api.reading import FieldChooser
 from sennit.api.requests import TEMPLATE, Columns, Request
@@ -37,7 +38,6 @@ from sennit.experiment.saved import SavedModel
 from sennit.models import Network
 from sennit.models.heads import Embeddings
 from sennit.ranks import ALONE, Ranks
-from sennit.training.devices import Compute
 
 __all__ = ["Predictor", "Result", "load"]
 
@@ -89,8 +89,7 @@ class Predictor:
         running: AbstractContextManager[object] | None = None,
     ) -> None:
         self.tasks, self._set_name, self._saved = saved.sets, saved.set_name, saved
-        trained_in_full = precision == "auto" and saved.about["precision"] == "fp32"
-        self._compute = Compute.choose(device, "fp32" if trained_in_full else precision)
+        self._compute = compute_for(saved, device, precision)
         changed_task, changed_fields = changes.pop("task", {}), changes.get("data", {}).pop("fields", {})
         if changes not in ({}, {"data": {}}):
             message = f"a trained model has no setting {dotted(next(leaves(changes))[0])}."

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
@@ -40,6 +40,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 TaskName = Annotated[str | None, typer.Option("--task", help="For a model with several sets, the name of one.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Run the plugin code that the model needs.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16"], typer.Option(help="bf16 is faster, and has three digits.")
+]
 Output = Annotated[Path | None, typer.Option("-o", "--output", help="The file to write.")]
 Rerank = Annotated[Path | None, typer.Option(help="A run of `pretrain`, to put the first pictures in order again.")]
 Candidates = Annotated[int, typer.Option(min=1, help="How many pictures --rerank looks at.")]

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from sennit.cli.app import Candidates, Device, Output, Rerank, TaskName, Trust, app, is_first_rank, print_json
+from sennit.cli.app import (
+    Candidates,
+    Device,
+    Output,
+    Precision,
+    Rerank,
+    TaskName,
+    Trust,
+    app,
+    is_first_rank,
+    print_json,
+)
 from sennit.errors import ConfigError, log, plural, quote
 from sennit.files import display
 
@@ -47,6 +58,7 @@ def predict(
     restart: Annotated[bool, typer.Option("--restart", help="Discard what an unfinished job left for -o.")] = False,
     batch_size: BatchSize = 32,
     device: Device = "auto",
+    precision: Precision = "auto",
     trust_code: Trust = False,
 ) -> None:
     """Give a result for every row, in order. With -o, the same command resumes a job that was stopped.
@@ -64,7 +76,9 @@ def predict(
         results.require_writable_format(output)
         outputs.Output(output)
     explaining = _explaining(explain, target, grid, pictures, output)
-    predictor = prediction.load(run, *for_model, task=task, device=device, trust_code=trust_code).for_task(task)
+    predictor = prediction.load(
+        run, *for_model, task=task, device=device, precision=precision, trust_code=trust_code
+    ).for_task(task)
     columns = [column for names in keep or () for column in names.split(",")]
     options: dict[str, Any] = {"batch_size": batch_size, "keep": columns or None, "top_k": top_k, "explain": explaining}
     if labels:
@@ -101,6 +115,7 @@ def search(
     task: TaskName = None,
     batch_size: BatchSize = 32,
     device: Device = "auto",
+    precision: Precision = "auto",
     trust_code: Trust = False,
 ) -> None:
     """Find the rows that fit a text or a picture, with a contrastive model. Only new rows are embedded."""
@@ -112,8 +127,8 @@ def search(
         message = f"a search takes one text or one picture, and has {plural(len(texts), 'text')}"
         fix = "put the words in quotes, or give --image FILE in their place."
         raise ConfigError("config-value", f"{message} and {'a' if image else 'no'} picture.", fix)
-    matcher = prediction.load(rerank, device=device, trust_code=trust_code) if rerank else None
-    predictor = prediction.load(run, *for_model, task=task, device=device, trust_code=trust_code)
+    matcher = prediction.load(rerank, device=device, precision=precision, trust_code=trust_code) if rerank else None
+    predictor = prediction.load(run, *for_model, task=task, device=device, precision=precision, trust_code=trust_code)
     catalogue = Catalogue(predictor, _with_settings([folder], for_source), batch_size)
     log.info("Searching %s, with %s.", plural(len(catalogue), "row"), plural(catalogue.embedded, "new embedding"))
     for result in catalogue.search(texts[0] if texts else None, image, top, matcher, candidates):

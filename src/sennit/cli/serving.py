@@ -2,11 +2,11 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from sennit.cli.app import Device, Overrides, Trust, app
+from sennit.cli.app import Device, Overrides, Precision, Trust, app
 from sennit.serving.limits import Limits
 
 
@@ -29,7 +29,7 @@ def serve(
     max_tokens: Annotated[int, typer.Option(help="The longest chat prompt, and answer.")] = Limits.max_tokens,
     batch_size: Annotated[int, typer.Option(help="The most rows that run at once.")] = Limits.batch_size,
     device: Device = "auto",
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], typer.Option(help="As in training.")] = "auto",
+    precision: Precision = "auto",
     trust_code: Trust = False,
 ) -> None:
     """Answer requests over HTTP, and on one page for people."""

@@ -70,9 +70,8 @@ def difference(expected: Sequence[Result], found: Sequence[Result], quantities: 
 
 
 @torch.no_grad()
-def _predict(task: Task, network: Network, batches: Sequence[Batch], compute: Compute = _FP32) -> list[Result]:
-    with compute.autocast():
-        return [result for batch in batches for result in task.predict(network, batch)]
+def _predict(task: Task, network: Network, batches: Sequence[Batch]) -> list[Result]:
+    return [result for batch in batches for result in task.predict(network, batch)]
 
 
 @dataclass(frozen=True)
@@ -90,9 +89,6 @@ class Comparison:
         numbers = range(len(rows.batches))
         batches = [rows.joined(numbers[at : at + _BATCH_SIZE]) for at in numbers[::_BATCH_SIZE]]
         return cls(task, rows, batches, _predict(task, network, batches))
-
-    def in_precision(self, network: Network, compute: Compute) -> list[Result]:
-        return _predict(self.task, network, self.batches, compute)
 
     def on_tensors(self, folder: Path, quantities: Collection[str]) -> Difference:
         """Runs the graphs on the padded batches, and the folder as `sennit.load` opens it on single rows."""

@@ -1,9 +1,7 @@
 """Says what each comparison of an ONNX export found. Each function returns a sentence for the model card."""
 
-from collections.abc import Sequence
-
 from sennit.errors import Place, SennitError, log, plural, warn
-from sennit.interop.onnx.check import Comparison, Result, UnreadRow, difference
+from sennit.interop.onnx.check import Comparison, UnreadRow
 from sennit.interop.onnx.writing import OnnxFolder
 
 _NOTICEABLE_IN_INT8 = 0.05
@@ -45,11 +43,6 @@ def check_example(comparison: Comparison, written: OnnxFolder, place: Place) -> 
     fix = "give example.py plain numbers, ISO dates and pictures of 8 bits, or predict with sennit.load."
     warn("export-preprocessing", f"does not read every row as the trained model does. {detail}", fix, place)
     return measured
-
-
-def compare_precision(comparison: Comparison, written: OnnxFolder, precision: str, results: Sequence[Result]) -> str:
-    gap = difference(comparison.expected, results, written.quantities)
-    return _said(f"In {precision}, which `precision: auto` chooses here, the trained model's own results move {gap}.")
 
 
 def check_int8(comparison: Comparison, written: OnnxFolder, place: Place) -> str:
