@@ -18,7 +18,7 @@ from sennit.data.sources.base import Source
 from sennit.data.sources.datasets.coco import CocoSource
 from sennit.data.sources.opening import read
 from sennit.data.sources.streams import Stream
-from sennit.data.sources.views import View
+from sennit.data.sources.views import Chosen
 from sennit.errors import BadSample, redacted
 
 _ID_COLUMNS = ("image_id", "cocoid", "imgid")
@@ -59,7 +59,7 @@ def each_image_once(source: Source | Stream, chat: ChatField) -> Source | Stream
     firsts: dict[object, int] = {}
     for row in range(len(source)):
         firsts.setdefault(tuple(chat.files(Sample(row, source, row))) or row, row)
-    return View(source, None, lambda: np.array(list(firsts.values()), np.int64))
+    return Chosen(source, None, lambda: np.array(list(firsts.values()), np.int64))
 
 
 class ImageIdentities(Identities):

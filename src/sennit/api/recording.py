@@ -32,7 +32,7 @@ def record_start(experiment: Experiment, folder: RunFolder, total_steps: int, la
     folder.update(
         status="running",
         total_steps=total_steps,
-        data=fingerprints(experiment.sources_by_split),
+        data=fingerprints(experiment.sources_by_split, experiment.config.run_format),
         code=code_of(experiment.settings),
         model_code=summary.get("model_code", trained_code(folder)),
         launchers=launchers,

@@ -10,7 +10,7 @@ from typing import Any
 from sennit.api import examples, recording
 from sennit.api.concluding import conclude
 from sennit.api.outputs import require_inputs_outside
-from sennit.api.preparing import fill_caches, on_every_rank
+from sennit.api.preparing import fill_caches, help_to_index, on_every_rank
 from sennit.compat.model import FlatNetwork
 from sennit.config.loading import ConfigLike
 from sennit.config.sets import in_set
@@ -100,7 +100,7 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         configured = configure(settings, tree, run_format=claim.run_format, resumes=claim.resumes)
         # The first rank builds alone and the others after it, so that they find its caches and its record of the run.
         first_job = on_every_rank(
-            ranks, lambda: _start(configured, folder, claim, ranks, held) if ranks.is_first else None
+            ranks, lambda: _start(configured, folder, claim, ranks, held) if ranks.is_first else help_to_index(settings)
         )
         if ranks.on_first(lambda: first_job is not None):
             job = on_every_rank(ranks, lambda: first_job or _job(_build(configured, ranks)))

@@ -285,12 +285,12 @@ def count_steps(data: ExperimentData) -> int:
         return sum(plan.count(epoch) or 0 for epoch in range(trainer.epochs))
 
 
-def fingerprints(sources_by_split: Mapping[str, Sources]) -> dict[str, list[str | int]]:
+def fingerprints(sources_by_split: Mapping[str, Sources], run_format: int) -> dict[str, list[str | int]]:
     """Names the rows of each source, so that a run can tell when they have changed."""
     prints: dict[str, list[str | int]] = {}
     for split in SPLITS:
         for source in sources_of_split(sources_by_split, split):
-            mark = "stream" if isinstance(source, Stream) else source.fingerprint or len(source)
+            mark = "stream" if isinstance(source, Stream) else source.fingerprint_in(run_format) or len(source)
             prints.setdefault(split, []).append(mark)
     return prints
 

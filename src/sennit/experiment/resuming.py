@@ -30,7 +30,7 @@ EXECUTION_KEYS = re.compile(
 _COMPARED_OTHERWISE = re.compile(r"trainer\.(epochs|steps)|data\.(train|val)(\..*)?\.path|data\.(test|split_by)(\..*)?")
 _HOW_TO_READ = re.compile(
     r"data\.(?P<split>train|val)(\.\d+)?(\.join\.\d+\.source)*\.(type|encoding|delimiter|header|sheet|decimal"
-    r"|document|image_extensions)"
+    r"|document|image_extensions|keep_text)"
 )
 """What they change shows in the fingerprint of the rows."""
 _FIX = "undo the change to resume, choose another `output`, or pass --overwrite to replace that run."
@@ -52,7 +52,9 @@ def require_own(folder: RunFolder) -> None:
 def is_trained(folder: RunFolder, sources: Mapping[str, Sources], total_steps: int, patience: int | None) -> bool:
     """Tells whether the run has finished, and these sources and steps ask nothing more of it."""
     summary = folder.summary()
-    if summary["status"] != "finished" or fingerprints(sources).get("test") != summary["data"].get("test"):
+    if summary["status"] != "finished":
+        return False
+    if fingerprints(sources, summary["format"]).get("test") != summary["data"].get("test"):
         return False
     if not folder.has_checkpoints():
         return bool(summary["total_steps"] == total_steps)
@@ -81,7 +83,7 @@ def require_same(folder: RunFolder, config: Config, sources: Mapping[str, Source
     """Refuses a run that was trained with other settings, rows or code."""
     summary, settings = folder.summary(), fill_in(config)
     problems = _changed_settings(folder, config, settings, sources)
-    for split, prints in fingerprints(sources).items():
+    for split, prints in fingerprints(sources, config.run_format).items():
         if split != "test" and summary.get("data", {}).get(split, prints) != prints:
             pairs = zip(sources_of_split(sources, split), prints, summary["data"][split], strict=False)
             names = [source.name for source, now, before in pairs if now != before] or ["another number of sources"]
@@ -115,7 +117,7 @@ def _changed_settings(
     move = Move.of(folder.path)
     before = yaml.safe_load((folder.path / CONFIG).read_text(encoding="utf-8"))
     now = _as_known_to(before, yaml.safe_load(settings.as_yaml()), config.stated.as_tree(only_stated=True))
-    prints, problems = fingerprints(sources), []
+    prints, problems = fingerprints(sources, config.run_format), []
     for key, (old, new) in differences(before, now).items():
         plain = without_set(key)
         if EXECUTION_KEYS.fullmatch(plain) or _COMPARED_OTHERWISE.fullmatch(plain) or _has_moved(old, new, move):

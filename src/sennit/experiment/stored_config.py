@@ -142,7 +142,7 @@ def _has_other_rows(tree: Tree, counterparts: Mapping[str, str], summary: Mappin
     try:
         for split, moved in reversed(splits):  # The training split is the largest, and may not be needed.
             data = validated(DataSettings.model_validate, moved)
-            prints = fingerprints({split: _opened(data, split, summary["format"])})[split]
+            prints = fingerprints({split: _opened(data, split, summary["format"])}, summary["format"])[split]
             if all(mark in summary["data"][split] for mark in prints):
                 return False
     except SennitError as error:

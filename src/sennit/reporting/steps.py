@@ -108,10 +108,8 @@ def see_step(experiment: ExperimentData, split: str, step: int, most: int | None
         if steps is None:
             steps = sum(1 for _ in islice(prefetcher.planned(epoch), left + 1))
         if left < steps:
-            chosen = next(prefetcher.planned(epoch, left))[:most]
-            return SeenStep(
-                step, samples, samples.load(chosen if isinstance(chosen, list) else samples.pick(chosen, epoch))
-            )
+            chosen = prefetcher.plan.share(next(prefetcher.planned(epoch, left)), epoch)
+            return SeenStep(step, samples, samples.load(chosen[:most]))
         left -= steps
     raise _no_step(split, step)
 

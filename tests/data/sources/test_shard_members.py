@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sennit.data import ImageField, Loader, read
-from sennit.data.sources.formats import webdataset
+from sennit.data.sources.formats import tar_samples
 from tests.data.sources.test_sources import pixels
 from tests.helpers import picture
 
@@ -31,7 +31,7 @@ def shard(way, members):
 
 @pytest.fixture
 def photos(monkeypatch):
-    monkeypatch.setattr(webdataset, "_OPEN_SAMPLES", 2)
+    monkeypatch.setattr(tar_samples, "_OPEN_SAMPLES", 2)
     return [picture(f"{n}.jpg", seed=n) for n in range(2)]
 
 

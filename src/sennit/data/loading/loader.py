@@ -152,11 +152,11 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch that was drawn, in plain values."""
         version = _STATE_FORMAT if self._samples.repeats_differ else 1
-        return {"format": version, "epoch": self.epoch, "step": self._position.step, **self._identity()}
+        return {"format": version, "epoch": self.epoch, "step": self._position.step, **self._identity(version)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         require_format(state["format"], _STATE_FORMAT, "the loader's state")
-        identity = self._identity()
+        identity = self._identity(state["format"])
         changed = [f"{key} was {state[key]}, and is {value}" for key, value in identity.items() if state[key] != value]
         if changed:
             message = f"this state is of another loader: {'; '.join(changed)}."
@@ -164,10 +164,10 @@ class Loader:
         self._samples.repeats_differ = state["format"] > 1
         self._position, self._resumes = Position(state["epoch"], state["step"]), True
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self, version: int) -> dict[str, Any]:
         batching = self._prefetcher.batching
         return {
-            "data": self._prefetcher.plan.fingerprints(),
+            "data": self._prefetcher.plan.fingerprints(version),
             "seed": self._samples.seed,
             "shuffle": batching.shuffle,
             "group_by_length": batching.group_by_length,

@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from sennit.data.loading import streaming
+from sennit.data.loading.lanes import Lane, LaneStep, require_lanes
 from sennit.data.loading.samples import Samples
 from sennit.data.sample import Sample
 from sennit.data.sampling.plan import Plan, deal
+from sennit.errors import Place, note
 
 Planned = TypeVar("Planned", bound=Sized)
 """What a plan knows of a step over all ranks. Its length is the number of samples."""
@@ -52,8 +54,8 @@ class StepPlan(ABC, Generic[Planned]):
         """Returns a rank's samples of a step. With `by_length` the longest come first, where lengths are known."""
 
     @abstractmethod
-    def fingerprints(self) -> list[str | int] | None:
-        """Names the data that a position refers to, or returns None if nothing can."""
+    def fingerprints(self, version: int) -> list[str | int] | None:
+        """Names the data that a position refers to, as a state of that format does, or returns None if nothing can."""
 
 
 class IndexedPlan(StepPlan[np.ndarray]):
@@ -98,8 +100,8 @@ class IndexedPlan(StepPlan[np.ndarray]):
             positions = positions[np.argsort(-sizes[positions], kind="stable")]
         return positions
 
-    def fingerprints(self) -> list[str | int]:
-        return [source.fingerprint or len(source) for source in self._samples.sources]
+    def fingerprints(self, version: int) -> list[str | int]:
+        return [source.fingerprint_in(version) or len(source) for source in self._samples.sources]
 
 
 class StreamedPlan(StepPlan[list[Sample]]):
@@ -117,12 +119,46 @@ class StreamedPlan(StepPlan[list[Sample]]):
     def share(self, step: list[Sample], epoch: int, rank: int = 0, by_length: bool = False) -> list[Sample]:
         return [step[position] for position in deal(len(step), self._world_size)[rank]]
 
-    def fingerprints(self) -> None:
+    def fingerprints(self, version: int) -> None:
         return None
+
+
+class InterleavedPlan(StepPlan[LaneStep]):
+    """Plans a stream that is read in lanes. A rank reads only the lanes that fill its part of each step.
+
+    Lanes end their passes at different steps, and no rank knows of the others', so there is one epoch without end.
+    """
+
+    def __init__(self, samples: Samples, batching: Batching, world_size: int, lanes: int) -> None:
+        super().__init__(samples, batching, world_size)
+        assert samples.stream
+        self._lanes = lanes
+        require_lanes(samples.stream, lanes, batching.batch_size)
+
+    def steps(self, epoch: int, first: int = 0) -> Iterator[LaneStep]:
+        assert self._batching.batch_size
+        per_step = self._batching.batch_size // self._lanes
+        lanes = [Lane(self._samples, epoch, lane, self._lanes, per_step) for lane in range(self._lanes)]
+        return (LaneStep(lanes, index) for index in count(first))
+
+    def count(self, epoch: int) -> None:
+        return None
+
+    def share(self, step: LaneStep, epoch: int, rank: int = 0, by_length: bool = False) -> list[Sample]:
+        return [step[position] for position in deal(len(step), self._world_size)[rank].tolist()]
+
+    def fingerprints(self, version: int) -> list[str | int]:
+        return [f"a stream in {self._lanes} lanes"]
 
 
 def plan_for(samples: Samples, batching: Batching, world_size: int = 1) -> StepPlan[Any]:
     """Returns the kind of plan that the samples allow. Nothing is measured or read until it is used."""
     if samples.count is None:
+        if (lanes := samples.settings[0].interleave) and batching.shuffle:
+            return InterleavedPlan(samples, batching, world_size, lanes)
+        if batching.shuffle and samples.stream and len(samples.stream.files) >= world_size > 1:
+            message = f"is a stream of {len(samples.stream.files):,} files, and each of {world_size} ranks reads them all."
+            fix = f"give the source `interleave: {world_size}`, or a multiple, to divide the files among the ranks."
+            note("stream-undivided", message, fix, Place(samples.stream.name))
         return StreamedPlan(samples, batching, world_size)
     return IndexedPlan(samples, batching, world_size)

@@ -22,6 +22,7 @@ from sennit.data.loading.samples import Samples
 from sennit.data.loading.transfer import CudaTransfer
 from sennit.data.loading.workers import Processes, Work, in_this_process
 from sennit.data.sample import Sample
+from sennit.processes import cores_of_rank
 
 __all__ = ["Batching", "Position", "Prefetcher", "Step", "worker_count"]
 
@@ -61,8 +62,7 @@ def worker_count(workers: int | str) -> int:
     """Returns the number of workers, which for "auto" is this rank's share of the cores."""
     if isinstance(workers, int):
         return workers
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(_MOST_WORKERS_BY_DEFAULT, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    return min(_MOST_WORKERS_BY_DEFAULT, cores_of_rank())
 
 
 def _ahead(items: Iterable[T], count: int) -> Iterator[T]:

@@ -26,7 +26,7 @@ from sennit.data.sampling.mixing import BalancedOrder, WeightedOrder
 from sennit.data.sampling.order import Order
 from sennit.data.sources.base import Source
 from sennit.data.sources.streams import Stream
-from sennit.data.sources.views import View, require_columns
+from sennit.data.sources.views import Without, require_columns
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, grouped
 from sennit.hashing import code_digest, digest, number
 from sennit.progress import Progress
@@ -154,8 +154,7 @@ class Samples:
             message = "the data set marks the row as having no label, so it is left out."
             place = source.place(unlabelled[0])
             self.findings.append(Finding("row-unlabelled", "info", message, "", *place, len(unlabelled)))
-            kept = np.delete(np.arange(len(source)), unlabelled)
-            self.sources[origin] = View(source, ["without", digest(unlabelled)], lambda: kept)
+            self.sources[origin] = Without(source, ["without", digest(unlabelled)], np.array(unlabelled, np.int64))
 
     def _rows(self, origin: int, readable: bool = False) -> Iterator[Sample]:
         source = self.sources[origin]

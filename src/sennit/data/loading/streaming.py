@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 
 from sennit.data.fields import queries
 from sennit.data.loading.samples import Samples
@@ -20,15 +20,18 @@ SizedSample = tuple[Sample, int]
 
 def sized_samples(samples: Samples, epoch: int, shuffle: bool, with_sizes: bool) -> Iterator[SizedSample]:
     """Yields the samples of one pass over a stream."""
-    sized = _numbered(samples, epoch, with_sizes)
+    assert samples.stream
+    sized = numbered(samples, samples.stream.placed(), count(), epoch, with_sizes)
     if not shuffle:
         return sized
-    return _shuffled(sized, samples.settings[0].shuffle_buffer, number(samples.seed, epoch, "buffer"))
+    return shuffled(sized, samples.settings[0].shuffle_buffer, number(samples.seed, epoch, "buffer"))
 
 
-def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[SizedSample]:
-    assert samples.stream
-    rows, count, notation = samples.stream.placed(), 0, samples.sources[0].notation
+def numbered(
+    samples: Samples, rows: Iterator[Placed], ids: Iterator[int], epoch: int, with_sizes: bool
+) -> Iterator[SizedSample]:
+    """Yields the samples that some rows of a stream make, each with the next of `ids`."""
+    notation = samples.sources[0].notation
     fields = list(samples.variants[0].values())
     expanding = [field for field in fields if field.expands]
     measuring = expanding[:1] or (fields if with_sizes else [])
@@ -46,12 +49,11 @@ def _numbered(samples: Samples, epoch: int, with_sizes: bool) -> Iterator[SizedS
                 source, row = HeldRows([block[index]], notation), 0
                 part_sizes = [sum(sizes[index][0] for sizes in measured)]
             for part, size in enumerate(part_sizes):
-                yield Sample(count, source, row, part, samples.seed, epoch, samples.training), size
-                count += 1
+                yield Sample(next(ids), source, row, part, samples.seed, epoch, samples.training), size
         before = block if expanding else []
 
 
-def _shuffled(sized: Iterator[SizedSample], size: int, seed: int) -> Iterator[SizedSample]:
+def shuffled(sized: Iterator[SizedSample], size: int, seed: int) -> Iterator[SizedSample]:
     rng, buffer = random.Random(seed), list(islice(sized, size))
     for new in sized:
         index = rng.randrange(size)

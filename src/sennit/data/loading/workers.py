@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from sennit.data.sample import Sample
 from sennit.data.sources.base import Source
 from sennit.data.sources.objects import HeldRows
 from sennit.errors import BadSample, SennitError, first_line
+from sennit.processes import process_pool
 
 Work = Callable[[Field | None, Sequence[Sample]], list[Any]]
 """A field's items for some samples, or with None their records. A BadSample stands in for each that fails."""
@@ -98,7 +100,8 @@ class Processes:
     def __init__(self, parts: Sequence[Source | Field], count: int) -> None:
         self._parts = [part for part in parts if not part.threadsafe]
         self._numbers = {id(part): number for number, part in enumerate(self._parts)}
-        self._count, self._pool, self._lock = count, None, threading.Lock()
+        self._count, self._lock = count, threading.Lock()
+        self._pool: Any = None
 
     def __call__(self, field: Field | None, samples: Sequence[Sample]) -> list[Any]:
         number = self._numbers.get(id(field or samples[0].source))
@@ -120,7 +123,6 @@ class Processes:
 
     def _started(self) -> Any:
         import cloudpickle
-        import loky
 
         with self._lock:
             if self._pool is None:
@@ -132,7 +134,7 @@ class Processes:
                     message = f"your data set or field cannot be sent to a worker process: {first_line(error)}."
                     fix = "open files and connections on first use rather than in __init__, or set workers to 0."
                     raise SennitError("worker-pickle", message, fix) from error
-                self._pool = loky.ProcessPoolExecutor(self._count, initializer=_start, initargs=(packed, os.getpid()))
+                self._pool = process_pool(self._count, partial(_start, packed))
             return self._pool
 
     def close(self) -> None:
@@ -142,18 +144,9 @@ class Processes:
             self._pool = None
 
 
-def _start(packed: bytes, parent: int) -> None:
+def _start(packed: bytes) -> None:
     import cloudpickle
-    import psutil
 
-    def end_with_parent() -> None:
-        while psutil.pid_exists(parent):
-            time.sleep(1)
-        os._exit(1)
-
-    for number in (signal.SIGINT, signal.SIGTERM):  # The trainer finishes its step on these, and needs its data.
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     _parts.extend(cloudpickle.loads(packed))
 

@@ -16,8 +16,8 @@ class Blocks(Sequence[int]):
 
     def __init__(self, shard_starts: Sequence[int] | np.ndarray, size: int, length: int) -> None:
         self.length = length
-        self._shard_starts = np.asarray(shard_starts, np.int64)
-        shard_sizes = np.diff(self._shard_starts, append=size)
+        self.shard_starts = np.asarray(shard_starts, np.int64)
+        shard_sizes = np.diff(self.shard_starts, append=size)
         counts = np.maximum(1, -(-shard_sizes // length))
         self._first_blocks = np.concatenate([[0], np.cumsum(counts)])
         shortfalls = counts * length - shard_sizes
@@ -27,7 +27,7 @@ class Blocks(Sequence[int]):
         """How many samples each of those lacks."""
 
     @classmethod
-    def of(cls, starts: Sequence[int], size: int) -> "Blocks":
+    def of(cls, starts: Sequence[int] | np.ndarray, size: int) -> "Blocks":
         """Describes any blocks of `size` samples, given the first sample of each."""
         if isinstance(starts, Blocks):
             return starts
@@ -51,7 +51,12 @@ class Blocks(Sequence[int]):
     def starts(self, blocks: np.ndarray) -> np.ndarray:
         """Returns the first sample of each of some blocks."""
         shards = np.searchsorted(self._first_blocks, blocks, side="right") - 1
-        return self._shard_starts[shards] + (blocks - self._first_blocks[shards]) * self.length
+        return self.shard_starts[shards] + (blocks - self._first_blocks[shards]) * self.length
+
+    def containing(self, samples: np.ndarray) -> np.ndarray:
+        """Returns the block that each of some samples lies in."""
+        shards = np.searchsorted(self.shard_starts, samples, side="right") - 1
+        return self._first_blocks[shards] + (samples - self.shard_starts[shards]) // self.length
 
 
 class ShuffledBlocks:

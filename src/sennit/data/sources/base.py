@@ -70,6 +70,8 @@ class SourceSettings(ComponentSettings):
     """Read from front to back in each epoch, and make no index."""
     shuffle_buffer: Annotated[int, Field(ge=1)] = 10_000
     """How many samples of a stream are held to shuffle among."""
+    interleave: Annotated[int, Field(ge=1)] | None = None
+    """Train on this many of a stream's files at once. Each rank then reads only its own."""
 
 
 class AnyFormat(SourceSettings, extra="allow"):
@@ -122,6 +124,10 @@ class Source:
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    def fingerprint_in(self, version: int) -> str | None:
+        """Returns the fingerprint as a run or a Loader's state of that format stores it."""
+        return self.fingerprint
 
     def place(self, row: int) -> Place:
         return Place(self.name, row + 1)

@@ -13,7 +13,7 @@ from sennit.data import cache
 from sennit.data.cells import readings
 from sennit.data.columns import Record, as_text, comparable, find, match
 from sennit.data.sources.base import Notation, Source
-from sennit.data.sources.views import View, map_records, require_columns
+from sennit.data.sources.views import Chosen, map_records, require_columns
 from sennit.errors import BadSample, ConfigError, Finding, Place, SennitError, closest, listing, quote
 from sennit.hashing import digest
 
@@ -169,7 +169,7 @@ def filtered(source: Source, where: Mapping[str, Any]) -> Source:
     key = source.fingerprint and digest(source.fingerprint, where, source.notation.decimal)
     survey = cache.value(key and digest(key, "survey"), lambda: _survey(source, condition))
     about = ["where", where, *([source.notation.decimal] if survey["has_local_numbers"] else [])]
-    view = View(source, about, lambda: np.flatnonzero(np.fromiter(_kept(source, condition), bool, len(source))))
+    view = Chosen(source, about, lambda: np.flatnonzero(np.fromiter(_kept(source, condition), bool, len(source))))
     noticed = []
     for row, count in survey["uncompared"].values():
         try:

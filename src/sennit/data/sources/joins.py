@@ -9,7 +9,7 @@ from sennit.config.settings import as_list
 from sennit.data import cache
 from sennit.data.columns import Record, as_text, comparable, find, match
 from sennit.data.sources.base import Join, Notation, Source
-from sennit.data.sources.views import View, counting_up, map_records, require_columns
+from sennit.data.sources.views import Chosen, counting_up, map_records, require_columns
 from sennit.errors import BadSample, Finding, Severity, listing, plural, quote
 from sennit.hashing import digest, number
 
@@ -25,7 +25,7 @@ def _keys(source: Source, columns: list[str]) -> np.ndarray:
     return np.fromiter(map_records(source, key, _NO_KEY), np.uint64)
 
 
-class Joined(View):
+class Joined(Chosen):
     """Gives a row for each match. A row without one is bad, and a column in both files keeps the first's value."""
 
     def __init__(self, source: Source, other: Source, join: Join) -> None:
@@ -51,6 +51,10 @@ class Joined(View):
         key = self.fingerprint and digest(self.fingerprint, self.name, other.name, "findings")
         noticed = cache.value(key, lambda: list(map(asdict, (*self._orphans(), *self._repeats(), *self._clashes()))))
         self.findings = [*self.findings, *other.findings, *(Finding(**finding) for finding in noticed)]
+
+    def fingerprint_in(self, version: int) -> str | None:
+        about = ["join", self.other.fingerprint_in(version), self.on, self._to]
+        return self.fingerprint and digest(self.source.fingerprint_in(version), about)
 
     def _orphans(self) -> Iterator[Finding]:
         unmatched = np.flatnonzero(self.rows[:, 1] < 0)

@@ -13,6 +13,7 @@ from sennit.data.sources.detect import detect
 from sennit.data.sources.files import FileSource
 from sennit.data.sources.filters import filtered
 from sennit.data.sources.formats.hub import DatasetsSource
+from sennit.data.sources.formats.webdataset import WebDatasetSource
 from sennit.data.sources.frames import is_frame, records_of
 from sennit.data.sources.joins import Joined
 from sennit.data.sources.objects import ObjectSource
@@ -62,7 +63,22 @@ def _is_paths(data: object) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
 
 
+def index_shards(settings: SourceSettings) -> None:
+    """Indexes a source if it is made of shards. Ranks that call this at the same time share that work."""
+    typed = _with_type(settings)
+    if isinstance(typed, WebDatasetSource.Settings) and not typed.stream:
+        source = registry.lookup("source", typed.type)(typed)
+        if not source.must_stream:
+            len(source)
+
+
 def _open(settings: SourceSettings) -> Source | Stream:
+    settings = _with_type(settings)
+    return _with_views(registry.lookup("source", settings.type)(settings))
+
+
+def _with_type(settings: SourceSettings) -> SourceSettings:
+    """Tells the format from the files, unless it is stated."""
     if isinstance(settings, AnyFormat):
         if not settings.path:
             raise ConfigError("config-required", "a source has neither `path` nor `type`.", "add `path: FILE`.")
@@ -73,7 +89,7 @@ def _open(settings: SourceSettings) -> Source | Stream:
         kind = detect(paths)
         stated = {key: getattr(settings, key) for key in settings.model_fields_set}
         settings = validated(lambda node: component("source", node), stated | {"type": kind}, (f"the {kind} source",))
-    return _with_views(registry.lookup("source", settings.type)(settings))
+    return settings
 
 
 def _with_views(source: Source) -> Source | Stream:
@@ -82,6 +98,9 @@ def _with_views(source: Source) -> Source | Stream:
         return Stream.of_files(source)
     if isinstance(source, DatasetsSource) and not hasattr(source.dataset, "__len__"):
         return Stream.of(source.dataset, settings, source.notation)
+    if settings.interleave:
+        fix = "add `stream: true`, or remove `interleave`: with an index, each rank reads only its own rows anyway."
+        raise ConfigError("config-value", "`interleave` is for a stream.", fix, Place(source.name))
     for join in settings.join:
         other = _open(join.source)
         if isinstance(other, Stream):

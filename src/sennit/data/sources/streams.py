@@ -1,6 +1,6 @@
-"""Rows without an index. Every rank reads all of them in the same order, and keeps its share."""
+"""Rows without an index, which can only be read from front to back."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,15 @@ class Stream:
     ) -> None:
         self.name, self.settings = name, settings or SourceSettings()
         self.notation = notation or Notation(self.settings.decimal)
+        self._condition = filters.Condition(filters.with_class_numbers(self.settings.where, self.notation))
         self._uncompared: set[str] = set()
         self._has_ended = False
         if self.settings.join:
             raise ConfigError("config-value", "a stream cannot be joined.", "drop `stream` or `join`.", Place(name))
         self._read = read
+        self.files: Sequence[str] = ()
+        """Its files, if it has any. Each can be read alone."""
+        self._read_files: Callable[[Sequence[str]], Iterator[Placed]] | None = None
         self._begun: tuple[list[Placed], Iterator[Placed]] | None = None
 
     @classmethod
@@ -47,8 +51,8 @@ class Stream:
 
         announce_once(source.file_findings)
 
-        def read() -> Iterator[Placed]:
-            for file in source.files:
+        def read(files: Sequence[str] = source.files) -> Iterator[Placed]:
+            for file in files:
                 name, folder, has_rows = display(file), source.folder_of(file), False
                 for row in source.rows(file):
                     if isinstance(row, Finding):
@@ -59,7 +63,9 @@ class Stream:
                 if not has_rows and len(source.files) > 1:
                     announce_once(listing.without_rows([file]))
 
-        return cls(read, source.name, source.settings, source.notation)
+        stream = cls(read, source.name, source.settings, source.notation)
+        stream.files, stream._read_files = source.files, read
+        return stream
 
     @classmethod
     def of(
@@ -93,34 +99,41 @@ class Stream:
         yield from held
         yield from rest
 
+    def placed_in(self, files: Sequence[str]) -> Iterator[Placed]:
+        """Yields the rows of some of its files."""
+        assert self._read_files
+        return self._kept(self._read_files(files))
+
     def __iter__(self) -> Iterator[Record]:
         return (as_record(item) for item, _, _ in self.placed())
 
     def _rows(self) -> Iterator[Placed]:
-        condition = filters.Condition(filters.with_class_numbers(self.settings.where, self.notation))
-        column = self.settings.explode
-        reader = HeldRows([], self.notation)
-        values = filters.SeenValues(condition)
+        values = None if self._has_ended else filters.SeenValues(self._condition)
+        yield from self._kept(self._read(), values)
+        if values is not None and not self._has_ended:
+            self._has_ended = True
+            for finding in filters.unmatched(self._condition, values.as_lists(), self.notation, self.name):
+                announce(finding)
+
+    def _kept(self, rows: Iterator[Placed], values: filters.SeenValues | None = None) -> Iterator[Placed]:
+        """Applies `explode` and `where`, and tells `values` of each row."""
+        column, reader = self.settings.explode, HeldRows([], self.notation)
 
         def keep(record: Record, place: Place) -> bool:
-            if not self._has_ended:
+            if values is not None:
                 values.add(record)
             try:
-                return condition.passes(record, reader)
+                return self._condition.passes(record, reader)
             except BadSample as bad:
                 if bad.findings[0].code not in self._uncompared:
                     self._uncompared.add(bad.findings[0].code)
                     announce(filters.uncompared(bad, place))
                 return False
 
-        for item, place, folder in self._read():
+        for item, place, folder in rows:
             try:
                 records = views.exploded(as_record(item), column) if column else [as_record(item)]
             except BadSample as bad:
                 yield bad, place, folder
             else:
                 yield from ((record, place, folder) for record in records if keep(record, place))
-        if not self._has_ended:
-            self._has_ended = True
-            for finding in filters.unmatched(condition, values.as_lists(), self.notation, self.name):
-                announce(finding)

@@ -24,7 +24,7 @@ from sennit.errors import BadSample, Finding, grouped
 _ROWS_IN_A_CHUNK = 16_384
 _BYTES_IN_A_CHUNK = 8 << 20
 _MOST_COLUMNS = 10_000
-_MOST_BAD_ROWS_LISTED = 10_000
+MOST_BAD_ROWS_LISTED = 10_000
 _BAD = b"!"
 _OWNER_ONLY = 0o600
 _URL = re.compile(rb':\\?/\\?/[^\s"]*')  # JSON may escape its slashes.
@@ -49,14 +49,44 @@ class Guess(NamedTuple):
     value: str | int | None
 
 
+class Summary:
+    """Gathers what an index says of all its rows, as they pass."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.columns: dict[str, None] = {}
+        self.bad_rows: list[int] = []
+        self.has_secret = False
+        """Whether a row holds a URL that others must not read."""
+        self._content = xxhash.xxh3_128()
+
+    @property
+    def content(self) -> str:
+        return self._content.hexdigest()
+
+    def add(self, row: Row) -> bytes:
+        """Counts a row in, and returns the bytes that stand for it."""
+        self.count += 1
+        if isinstance(row.record, BadSample):
+            self._content.update(_BAD)
+            if len(self.bad_rows) < MOST_BAD_ROWS_LISTED:
+                self.bad_rows.append(self.count - 1)
+            found = row.record.findings[0]
+            return _BAD + json.dumps([found.code, found.message, found.fix]).encode()
+        data = row.text.encode(errors="surrogatepass") if row.text else _encode(row.record)
+        self._content.update(data)
+        self.has_secret = self.has_secret or _has_url_with_secret(data)
+        if len(self.columns) < _MOST_COLUMNS and not row.record.keys() <= self.columns.keys():
+            self.columns.update(dict.fromkeys(row.record))
+        return data
+
+
 def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> None:
     """Stores rows, each with the number of its file."""
-    columns: dict[str, None] = {}
     findings: list[Finding] = []
     guesses: dict[Guess, None] = {}
-    content, starts, file_starts = xxhash.xxh3_128(), [0], []
+    summary, starts, file_starts = Summary(), [0], []
     chunk: list[tuple[bytes, int, int, int]] = []
-    bad_rows: list[int] = []
     size, last_file, is_private = 0, -1, False
     with pa.OSFile(str(folder / "rows.arrow"), "wb") as sink, pa.ipc.new_file(sink, _SCHEMA) as writer:
 
@@ -72,20 +102,10 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> No
             if isinstance(row, Finding):
                 findings = grouped([*findings, row])
                 continue
-            if isinstance(row.record, BadSample):
-                found = row.record.findings[0]
-                data = _BAD + json.dumps([found.code, found.message, found.fix]).encode()
-                content.update(_BAD)
-                if len(bad_rows) < _MOST_BAD_ROWS_LISTED:
-                    bad_rows.append(starts[-1] + len(chunk))
-            else:
-                data = row.text.encode(errors="surrogatepass") if row.text else _encode(row.record)
-                content.update(data)
-                if not is_private and _has_url_with_secret(data):
-                    (folder / "rows.arrow").chmod(_OWNER_ONLY)
-                    is_private = True
-                if len(columns) < _MOST_COLUMNS and not row.record.keys() <= columns.keys():
-                    columns.update(dict.fromkeys(row.record))
+            data = summary.add(row)
+            if summary.has_secret and not is_private:
+                (folder / "rows.arrow").chmod(_OWNER_ONLY)
+                is_private = True
             if file != last_file:
                 file_starts.append(starts[-1] + len(chunk))
                 last_file = file
@@ -97,7 +117,12 @@ def write(folder: Path, rows: Iterable[tuple[int, Row | Finding | Guess]]) -> No
         if chunk:
             flush()
     np.save(folder / "file_starts.npy", np.array(file_starts, np.int64))
-    about = {"starts": starts, "columns": list(columns), "content": content.hexdigest(), "bad_rows": bad_rows}
+    about = {
+        "starts": starts,
+        "columns": list(summary.columns),
+        "content": summary.content,
+        "bad_rows": summary.bad_rows,
+    }
     noticed = {"findings": [asdict(found) for found in findings], "guesses": list(guesses)}
     (folder / "about.json").write_text(json.dumps(about | noticed))
 

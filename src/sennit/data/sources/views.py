@@ -1,9 +1,10 @@
 """Sources made of other sources: `explode`, and the base of `where`, `join` and shares.
 
-Each is an array of row numbers, made once and mapped. No record is copied.
+Each holds an array of row numbers, which is made once and mapped. No record is copied.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from sennit.data import cache
 from sennit.data.cells import DecimalMark, listed_items
 from sennit.data.columns import Record, advice, find, has_column, match
+from sennit.data.sampling.blocks import Blocks
 from sennit.data.sources.base import Notation, Source
 from sennit.errors import BadSample, Place, SennitError, quote
 from sennit.hashing import digest
@@ -28,39 +30,33 @@ def require_columns(source: Source, columns: list[str], user: str) -> None:
 
 
 class View(Source):
-    """Gives some rows of `source`, by number, in rising order."""
+    """Gives some rows of `source`, by number, in rising order. `about` says which, and enters the fingerprint."""
 
-    def __init__(self, source: Source, about: object, make_rows: Callable[[], np.ndarray]) -> None:
-        self.source, self.settings = source, source.settings
+    def __init__(self, source: Source, about: object) -> None:
+        self.source, self.settings, self._about = source, source.settings, about
         self.threadsafe, self.findings = source.threadsafe, list(source.findings)
         self.announced = source.announced
         self.fingerprint = digest(source.fingerprint, about) if source.fingerprint and about else None
-        self.rows = cache.array(self.fingerprint and digest(self.fingerprint, "rows"), make_rows)
-        if len(self) and len(source.bad_rows):
-            at = np.searchsorted(self._source_rows(), source.bad_rows).clip(max=len(self) - 1)
-            self.bad_rows = at[self._source_rows()[at] == source.bad_rows].tolist()
-        if source.blocks is not None:
-            firsts = np.unique(np.searchsorted(self._source_rows(), source.blocks))
-            self.blocks = firsts[firsts < len(self)].tolist()
 
-    def _source_rows(self) -> np.ndarray:
-        return self.rows if self.rows.ndim == 1 else self.rows[:, 0]
+    def source_row(self, row: int) -> int:
+        """Returns the number that a row has in `source`."""
+        raise NotImplementedError
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    def fingerprint_in(self, version: int) -> str | None:
+        return self.fingerprint and digest(self.source.fingerprint_in(version), self._about)
 
     def __getitem__(self, row: int) -> Record:
-        return self.source[int(self._source_rows()[row])]
+        return self.source[self.source_row(row)]
 
     @property
     def name(self) -> str:
         return self.source.name
 
     def place(self, row: int) -> Place:
-        return self.source.place(int(self._source_rows()[row]))
+        return self.source.place(self.source_row(row))
 
     def folder(self, row: int) -> str:
-        return self.source.folder(int(self._source_rows()[row]))
+        return self.source.folder(self.source_row(row))
 
     def columns(self) -> list[str]:
         return self.source.columns()
@@ -72,6 +68,65 @@ class View(Source):
     def decimal_marks(self, column: str) -> set[DecimalMark]:
         """Returns those of the whole source, so that a cell means the same in each of its parts."""
         return self.source.decimal_marks(column) or super().decimal_marks(column)
+
+
+class Chosen(View):
+    """Gives the rows that an array lists. If it has two columns, the first lists them."""
+
+    def __init__(self, source: Source, about: object, make_rows: Callable[[], np.ndarray]) -> None:
+        super().__init__(source, about)
+        self.rows = cache.array(self.fingerprint and digest(self.fingerprint, "rows"), make_rows)
+        if len(self) and len(source.bad_rows):
+            at = np.searchsorted(self._source_rows(), source.bad_rows).clip(max=len(self) - 1)
+            self.bad_rows = at[self._source_rows()[at] == source.bad_rows].tolist()
+
+    @cached_property
+    def blocks(self) -> Blocks | None:  # type: ignore[override]
+        if self.source.blocks is None or not len(self):
+            return None
+        blocks = Blocks.of(self.source.blocks, len(self.source)).containing(self._source_rows())
+        return Blocks.of(np.flatnonzero(np.diff(blocks, prepend=-1)), len(self))
+
+    def _source_rows(self) -> np.ndarray:
+        return self.rows if self.rows.ndim == 1 else self.rows[:, 0]
+
+    def source_row(self, row: int) -> int:
+        return int(self._source_rows()[row])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+class Without(View):
+    """Gives all rows but those that a rising array lists. Its memory grows with that array, not with the source."""
+
+    def __init__(self, source: Source, about: object, left_out: np.ndarray) -> None:
+        super().__init__(source, about)
+        self._left_out = left_out
+        self._kept_before = left_out - np.arange(len(left_out))
+        self._length = len(source) - len(left_out)
+        self.bad_rows = self._own_rows(np.setdiff1d(np.asarray(source.bad_rows, np.int64), left_out)).tolist()
+
+    @cached_property
+    def blocks(self) -> Blocks | None:  # type: ignore[override]
+        """Are those of the source. One that has lost a row is short, so the next is counted as a shard's first."""
+        if self.source.blocks is None:
+            return None
+        blocks = Blocks.of(self.source.blocks, len(self.source))
+        following = np.unique(blocks.containing(self._left_out)) + 1
+        firsts = np.concatenate([blocks.shard_starts, blocks.starts(following[following < len(blocks)])])
+        firsts = np.unique(self._own_rows(firsts))
+        return Blocks(firsts[firsts < len(self)], len(self), blocks.length)
+
+    def _own_rows(self, source_rows: np.ndarray) -> np.ndarray:
+        return source_rows - np.searchsorted(self._left_out, source_rows)
+
+    def source_row(self, row: int) -> int:
+        row = range(self._length)[row]
+        return row + int(self._kept_before.searchsorted(row, side="right"))
+
+    def __len__(self) -> int:
+        return self._length
 
 
 def map_records(source: Source, read: Callable[[Record], T], otherwise: T) -> Iterator[T]:
@@ -92,7 +147,7 @@ def exploded(record: Record, column: str) -> list[Record]:
     return [{**record, name: item} for item in items]
 
 
-class Exploded(View):
+class Exploded(Chosen):
     def __init__(self, source: Source, column: str) -> None:
         require_columns(source, [column], "`explode`")
         self.column = column

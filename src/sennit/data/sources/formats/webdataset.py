@@ -1,40 +1,30 @@
 """WebDataset shards. The index holds where each member lies, so shards shuffle and resume like any other source."""
 
-import json
-import re
-import tarfile
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
 
+from sennit.config.settings import is_url
+from sennit.data import cache
 from sennit.data.io import storage
-from sennit.data.io import text as text_io
-from sennit.data.io.media import Media
 from sennit.data.sampling.blocks import Blocks
+from sennit.data.sources.base import SourceSettings
 from sennit.data.sources.files import FileSource
-from sennit.data.sources.formats.folders import MEDIA
-from sennit.data.sources.formats.json_walk import too_deep
-from sennit.data.sources.formats.tar_links import Links, is_link, links_of_zipped
-from sennit.data.sources.table import Row
-from sennit.errors import BadSample, Finding, Place, SennitError, first_line, listing, plural, quote
-from sennit.files import display
-
-Member = Media | bytes | BadSample
-"""Where a member of a shard lies, its content, or why it cannot be read."""
-
-_NAMES = {"txt": "text", "text": "text", "caption": "text", "cls": "label", **MEDIA}
-_PARSED = ("txt", "text", "caption", "cls", "json")
-_CLUTTER = re.compile(r"\._.*|\.DS_Store|\.gitkeep")
-_RUN = 32
-"""Neighbours that stay close in the shuffled order, so that reads are mostly in sequence."""
-_OPEN_SAMPLES = 1000
-"""How far apart a sample's members may lie in a gzipped shard, whose bytes must be held."""
+from sennit.data.sources.formats import tar_samples
+from sennit.data.sources.formats.shard_index import RUN
+from sennit.data.sources.formats.shard_table import ShardTable
+from sennit.data.sources.table import Row, Summary, Table
+from sennit.errors import Finding
+from sennit.hashing import digest
 
 
 class WebDatasetSource(FileSource):
     """Gives a column for each extension, and `image`, `video`, `audio`, `text` and `label` for the usual ones."""
+
+    class Settings(SourceSettings):
+        keep_text: bool | None = None
+        """Copy captions and JSON into the index, to spare a read for each. Unless stated, it does so for URLs."""
+
+    settings: Settings
 
     def accepts(self, file: str) -> bool:
         return file.lower().endswith((".tar", ".tar.gz", ".tgz"))
@@ -44,120 +34,29 @@ class WebDatasetSource(FileSource):
         with storage.opened(self.files[0], unzip=False) as binary:
             return storage.is_gzip(binary)
 
+    def parse(self, file: str) -> Iterator[Row | Finding]:
+        return tar_samples.rows(file)
+
+    @cached_property
+    def table(self) -> Table | ShardTable:  # type: ignore[override]
+        if type(self).parse is not WebDatasetSource.parse:  # A plugin's records cannot be made from offsets.
+            return super().table
+        stated = getattr(self.settings, "keep_text", None)  # A plugin may have Settings of its own.
+        return ShardTable(self.files, is_url(self.files[0]) if stated is None else stated, self.name)
+
     @cached_property
     def blocks(self) -> Blocks:  # type: ignore[override]
-        return Blocks(self.table.file_starts, len(self), _RUN)
+        return Blocks(self.table.file_starts, len(self), RUN)
 
-    def parse(self, file: str) -> Iterator[Row | Finding]:
-        kinds: Counter[frozenset[str]] = Counter()
-        firsts: dict[frozenset[str], tuple[int, str]] = {}
-        shard = _Shard(file)
-        for number, (key, members) in enumerate(shard.samples(), 1):
-            kind = frozenset(_NAMES.get(name, name) for name in members)
-            kinds[kind] += 1
-            firsts.setdefault(kind, (number, key))
-            yield Row(_record(key, members), number)
-        usual = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
-        for kind, count in kinds.items():
-            if lacking := sorted(usual - kind):
-                number, key = firsts[kind]
-                message = f"sample {quote(key)} has no {listing(lacking)}, as the others do."
-                fix = "pack it again, with each sample's members next to each other."
-                yield Finding("sample-incomplete", "warning", message, fix, display(file), number, count)
-        if unread := shard.unread():
-            message = f"holds {plural(len(unread), 'member')} that no sample reads: {listing(unread, 5)}."
-            fix = "name a sample's files KEY.EXTENSION, as in 0001.jpg, or leave them out of the shard."
-            yield Finding("members-unread", "warning", message, fix, display(file))
+    def fingerprint_in(self, version: int) -> str:
+        """Format 1 stored one hash over the rows of all shards, which takes another pass over them."""
+        if version > 1 or len(self.files) == 1 or isinstance(self.table, Table):
+            return self.fingerprint
+        return cache.value(digest(self.fingerprint, "format 1"), self._hash_of_all_rows)
 
-
-class _Shard:
-    """Makes one pass over a tar file, and accounts for each of its members."""
-
-    def __init__(self, file: str) -> None:
-        self.file = file
-        self._is_zipped = False
-        self._links: Links | None = None
-        self._unnamed: dict[int, str] = {}
-        """Members that are not called KEY.EXTENSION, by their offset."""
-        self._linked_to: set[int] = set()
-
-    def unread(self) -> list[str]:
-        return [name for offset, name in self._unnamed.items() if offset not in self._linked_to]
-
-    def samples(self) -> Iterator[tuple[str, dict[str, Member]]]:
-        samples: dict[str, dict[str, Member]] = {}
-        seen: set[tuple[str, str]] = set()
-        for key, suffix, value in self._members():
-            samples.setdefault(key, {})[suffix] = _repeated(f"{key}.{suffix}") if (key, suffix) in seen else value
-            seen.add((key, suffix))
-            if self._is_zipped and len(samples) > _OPEN_SAMPLES:
-                oldest = next(iter(samples))
-                yield oldest, samples.pop(oldest)
-        yield from samples.items()
-
-    def _members(self) -> Iterator[tuple[str, str, Member]]:
-        with storage.opened(self.file, unzip=False) as binary, ExitStack() as stack:
-            self._is_zipped = storage.is_gzip(binary)
-            try:
-                archive = stack.enter_context(tarfile.open(fileobj=binary, mode="r|gz" if self._is_zipped else "r:"))
-                for member in archive:
-                    folder, slash, base = member.name.removeprefix("./").rpartition("/")
-                    stem, _, suffix = base.partition(".")
-                    if stem and suffix and (member.isfile() or is_link(member)):
-                        yield folder + slash + stem, suffix.lower(), self._value(archive, member, suffix.lower(), stack)
-                    elif not member.isdir() and not _CLUTTER.fullmatch(base):
-                        self._unnamed[member.offset] = member.name
-                if not self._is_zipped and (binary.seek(archive.offset), binary.read(512))[1] != bytes(512):
-                    raise tarfile.ReadError("it ends without its closing block")
-            except tarfile.TarError as error:
-                message, fix = f"is not a whole tar file: {first_line(error)}.", "copy or download it again."
-                raise SennitError("file-damaged", message, fix, Place(display(self.file))) from error
-
-    def _value(self, archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, stack: ExitStack) -> Member:
-        _refuse_outside(member, self.file)
-        if is_link(member):
-            if self._links is None:
-                self._links = stack.enter_context(links_of_zipped(self.file)) if self._is_zipped else Links(archive)
-            target = self._links.target(member)
-            if target is None:
-                return _broken_link(member)
-            archive, member = self._links.archive, target
-            self._linked_to.add(target.offset)
-        if not (self._is_zipped or suffix in _PARSED or member.issparse()):
-            return Media(self.file, member.offset_data, member.size)
-        if member.size > 16 * text_io.MAX_LINE:
-            raise text_io.too_long(Place(display(self.file)))
-        return archive.extractfile(member).read()  # type: ignore[union-attr]
-
-
-def _refuse_outside(member: tarfile.TarInfo, file: str) -> None:
-    if member.name.startswith("/") or ".." in member.name.split("/"):
-        message = f"the member {quote(member.name)} points outside the archive."
-        raise SennitError("tar-unsafe", message, "pack it again with relative names.", Place(display(file)))
-
-
-def _broken_link(link: tarfile.TarInfo) -> BadSample:
-    message = f"the member {quote(link.name)} is a link to {quote(link.linkname)}, which is no file in the shard."
-    return BadSample("media-missing", message, "pack the files themselves, as `tar --dereference` does.")
-
-
-def _repeated(name: str) -> BadSample:
-    return BadSample("sample-repeated", f"the shard holds {quote(name)} twice.", "give each sample its own name.")
-
-
-def _record(key: str, members: dict[str, Any]) -> dict[str, Any] | BadSample:
-    record: dict[str, Any] = {"__key__": key}
-    for suffix, value in members.items():
-        if isinstance(value, BadSample):
-            return value
-        if suffix in _PARSED:
-            try:
-                value = value.decode("utf-8-sig").strip()
-                if suffix == "json" and (bad := too_deep(value)):
-                    return bad
-                value = json.loads(value) if suffix == "json" else value
-            except ValueError as error:
-                return BadSample("media-damaged", f"{key}.{suffix} cannot be read: {error}.", "pack it again.")
-        record[suffix] = value
-        record.setdefault(_NAMES.get(suffix, suffix), value)
-    return record
+    def _hash_of_all_rows(self) -> str:
+        summary = Summary()
+        for _, row in self._numbered_rows():
+            if isinstance(row, Row):
+                summary.add(row)
+        return summary.content
