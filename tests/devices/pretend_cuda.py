@@ -10,6 +10,7 @@ that flash attention refuses, and memory above the limit. gloo stands in for NCC
 
 import os
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -59,7 +60,7 @@ def pretend_cuda(capability=A100, memory=None, index=None):
 
 
 class _Stream:
-    """Stands for a stream or an event. All work is done at once, so there is nothing to wait for."""
+    """Stands for a stream. All work is done at once, so there is nothing to wait for."""
 
     def __init__(self, gpu, device=None, **_):
         self.device = torch.device("cuda", gpu.index_of(device))
@@ -68,6 +69,14 @@ class _Stream:
         if name.startswith("__"):
             raise AttributeError(name)
         return lambda *args, **kwargs: self
+
+
+class _Event(_Stream):
+    def record(self, stream=None):
+        self.time = time.monotonic()
+
+    def elapsed_time(self, later):
+        return 1000 * (later.time - self.time)
 
 
 def _cuda_functions(gpu):
@@ -110,7 +119,7 @@ def _cuda_functions(gpu):
         "device": Device,
         "synchronize": lambda device=None: gpu.wait("synchronize"),
         "Stream": Stream,
-        "Event": partial(_Stream, gpu),
+        "Event": partial(_Event, gpu),
         "current_stream": Stream,
         "default_stream": Stream,
         "set_stream": lambda stream: gpu.set_device(stream.device),  # As torch/csrc/cuda/Module.cpp does.

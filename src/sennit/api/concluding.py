@@ -1,6 +1,7 @@
 """The end of a run: the best weights get their ensemble and decisions, are scored, and are reported."""
 
 from dataclasses import asdict
+from typing import Any
 
 from sennit.api import examples
 from sennit.config.sets import in_set, of_set
@@ -17,11 +18,14 @@ from sennit.files import display
 from sennit.reporting.html import write_report
 from sennit.training.deadline import Deadline
 from sennit.training.evaluation import Evaluation
+from sennit.training.flops import peak_flops
 from sennit.training.meter import metrics_line
 from sennit.training.run_files import FITTED
+from sennit.training.timeline import time_line
 from sennit.training.trainer import Trainer
 
 _STEPS_OF_A_TRIAL = 10
+_SECONDS_FOR_A_SHARE_OF_PEAK = 5
 
 
 def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline: Deadline) -> None:
@@ -33,6 +37,7 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
         log.info("Stopped early: %s brought no better model.", plural(state.evaluations_since_best, "evaluation"))
     if state.best_step != state.step:
         trainer.engine.load_whole(read_weights(folder.model, only_trained=True))
+    trainer.timeline.switch("evaluation")
     results = _finish_model(experiment, trainer, deadline.earlier(trainer.seconds_to_conclude()))
     results |= {"test": trainer.evaluate("test")} if trainer.has_split("test") else {}
     for split, result in results.items():
@@ -40,6 +45,8 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
             for finding in learning_findings(experiment.parts[name].task, part, split, state.step < _STEPS_OF_A_TRIAL):
                 announce(of_set(finding, name))
 
+    trainer.timeline.switch("other")
+    speed = _speed(experiment, trainer) if meter.elapsed else {}
     answers = next(iter(results.values())).answers if results else []
 
     def write() -> None:
@@ -60,7 +67,7 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
             intervals={split: result.intervals for split, result in results.items()},
             skipped={split: len(ledger.rows) for split, ledger in trainer.ledgers.items()},
             findings=list(map(asdict, report.findings)),
-            **({"speed": meter.shares() | {"packed": experiment.model.runs_packed}} if meter.elapsed else {}),
+            **({"speed": speed} if speed else {}),
         )
         write_report(folder, experiment, results.get("val"))
 
@@ -68,11 +75,25 @@ def conclude(experiment: Experiment, trainer: Trainer, report: Report, deadline:
     if deadline.left() < -1:
         message = f"the run took {-deadline.left():,.0f} s longer than trainer.time_limit."
         warn("time-limit", message, "allow more: loading, one step and the scoring of val and test are never left out.")
+    if speed:
+        peak = (
+            f" The steps ran at {speed['share_of_peak']:.0%} of the device's peak." if "share_of_peak" in speed else ""
+        )
+        log.info("It took %s.%s", time_line(speed["seconds"]), peak)
     for split, result in results.items():
         log.info("Best model (step %d), %s: %s", state.best_step, split, metrics_line(result.metrics))
     if left_out := sum(len(ledger.rows) for ledger in trainer.ledgers.values()):
         log.warning("%s left out, as listed in %s.", plural(left_out, "row"), display(folder.path / "skipped.jsonl"))
     log.info("The model is in %s, and the report in %s.", display(folder.model), display(folder.path / "report.html"))
+
+
+def _speed(experiment: Experiment, trainer: Trainer) -> dict[str, Any]:
+    """Records where this start's time went on the first rank. A short run's share of the peak would be noise."""
+    meter = trainer.meter
+    speed = meter.shares() | {"packed": experiment.model.runs_packed, "seconds": trainer.timeline.seconds()}
+    if meter.elapsed > _SECONDS_FOR_A_SHARE_OF_PEAK and (rate := meter.flops_per_second()):
+        speed |= {"flops_per_s": rate, "share_of_peak": rate / (peak_flops(experiment.compute) or rate)}
+    return speed
 
 
 def _monitor(experiment: Experiment, results: dict[str, Evaluation]) -> dict[str, object]:
@@ -94,6 +115,7 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
     has_val, ensemble = trainer.has_split("val"), None
     refits = bool(settings and settings.refit and is_share(experiment.settings.data.val))
     if settings:
+        trainer.timeline.switch("ensemble")
         val = ensembling.collect(experiment, trainer.engine, "val", settings.max_rows, Deadline()) if has_val else None
         rows = ensembling.collect_training_rows(experiment, trainer.engine, deadline)
         log.info("Fitting the ensemble on %s.", plural(len(rows.ids), "row"))
@@ -101,6 +123,7 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
         ensemble = ranks.on_first(lambda: ensembling.fit_ensemble(experiment, rows, first_deadline))
         model.ensemble = ensemble = ensemble.with_shares(ensembling.network_shares(ensemble, val)) if val else ensemble
         _introduce(ensemble, experiment)
+        trainer.timeline.switch("evaluation")
     results = {"val": (not ensemble and trainer.best) or trainer.evaluate("val")} if has_val else {}
     if has_val and task.decided_on_val:
         for name, result in results["val"].parts.items():
@@ -111,7 +134,8 @@ def _finish_model(experiment: Experiment, trainer: Trainer, deadline: Deadline) 
     if ensemble and val and refits:
         log.info("Fitting it again, with the rows of val.")
         both = ensembling.Collected.joined([rows, val])
-        refitted = ranks.on_first(lambda: ensembling.fit_ensemble(experiment, both, deadline))
+        with trainer.timeline.during("ensemble"):
+            refitted = ranks.on_first(lambda: ensembling.fit_ensemble(experiment, both, deadline))
         shares = {(answer.head, answer.column): answer.network_share for answer in ensemble.answers}
         ensemble = refitted.with_shares([shares.get((answer.head, answer.column), 0) for answer in refitted.answers])
         model.ensemble = ensemble

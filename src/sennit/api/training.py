@@ -28,13 +28,14 @@ from sennit.files import display, write_text
 from sennit.ranks import Ranks
 from sennit.training import distributed, replacing
 from sennit.training.callbacks import build_callback
-from sennit.training.deadline import Deadline
+from sennit.training.deadline import Deadline, command_began
 from sennit.training.devices import Compute
 from sennit.training.engine import Engine
 from sennit.training.launching import launch
 from sennit.training.optimizer import build_optimizer
 from sennit.training.run_folder import FORMAT, RunFolder
 from sennit.training.sets import SetsTrainer
+from sennit.training.timeline import Timeline
 from sennit.training.trainer import Trainer
 
 _SHARE_OF_TIME_FOR_AN_ENSEMBLE = 0.3
@@ -89,6 +90,7 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         return Run(Path(settings.output))
     folder, report, deadline = RunFolder(settings.output), Report(), Deadline(settings.trainer.time_limit)
     compute = Compute.choose(settings.trainer.device)
+    timeline = Timeline(compute.device, command_began.get())
     with (
         distributed.joined(compute.device, settings.trainer.timeout) as ranks,
         compute.attention_kernels(training=False),  # For frozen encoders too, which run in the loader's threads.
@@ -104,7 +106,7 @@ def train(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Run:
         )
         if ranks.on_first(lambda: first_job is not None):
             job = on_every_rank(ranks, lambda: first_job or _job(_build(configured, ranks)))
-            _run(job, folder, report, deadline)
+            _run(job, folder, report, deadline, timeline)
     return Run(folder.path)
 
 
@@ -203,7 +205,7 @@ def _record_start(job: _Job, folder: RunFolder, claim: _Claim, held: ExitStack) 
     recording.record_start(job.experiment, folder, job.total_steps, claim.launchers)
 
 
-def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> None:
+def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline, timeline: Timeline) -> None:
     experiment = job.experiment
     settings, ranks, model = experiment.settings, experiment.ranks, experiment.model
     splits, trainer_settings = list(experiment.samples_by_split), settings.trainer
@@ -211,9 +213,10 @@ def _run(job: _Job, folder: RunFolder, report: Report, deadline: Deadline) -> No
     sees_all = job.total_steps * trainer_settings.batch_size >= sample_count
     # Under a time limit, training rows are encoded as they are met, so that it can end among them.
     fills_train = sees_all and not deadline.is_set
-    fill_caches(experiment, [split for split in splits if fills_train or not split.endswith("train")])
+    with timeline.during("encoding"):
+        fill_caches(experiment, [split for split in splits if fills_train or not split.endswith("train")])
     prefetchers = {split: experiment.prefetcher(split) for split in splits}
-    engine = Engine(model, experiment.compute, ranks)
+    engine = Engine(model, experiment.compute, ranks, timeline)
     engine.prepare(trainer_settings.strategy, trainer_settings.activation_checkpointing, trainer_settings.compile)
     named = trainer_settings.callbacks + trainer_settings.trackers if ranks.is_first else []
     callbacks = list(map(build_callback, named))

@@ -4,18 +4,23 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import xxhash
 
 from sennit.batch import Batch
+from sennit.data.cache.features import Fingerprint
 from sennit.data.fields.base import Field
 from sennit.data.fields.encoded import EncodedField
 from sennit.hashing import code_digest, digest
 from sennit.models import Network
 from sennit.models.encoders import Encoder
 from sennit.training.devices import Compute
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def through_frozen(
@@ -42,15 +47,28 @@ def through_frozen(
     return wrap
 
 
-def _fingerprint(encoder: Encoder, compute: Compute) -> str:
-    """Returns a digest of all that determines the output. Hashing the weights takes 20 ms for each 100 MB."""
-    weights = xxhash.xxh3_128()
-    for tensor in encoder.state_dict().values():
-        weights.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+def _fingerprint(encoder: Encoder, compute: Compute) -> Fingerprint:
+    """Names all that determines the output. Hashing the weights takes 20 ms for each 100 MB.
+
+    A release of transformers may rename or reorder weights and add keys to a config, so those count as code.
+    """
+    weights = {
+        name: xxhash.xxh3_128_hexdigest(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        for name, tensor in encoder.state_dict().items()
+    }
     config = getattr(getattr(encoder, "body", None), "config", None)
-    settings = config.to_dict() if config else {}
-    kept = {key: value for key, value in settings.items() if not key.startswith("_") and "drop" not in key}
+    pooling = encoder.settings.pooling, encoder.settings.grid_pooling, encoder.grid
+    settings = _unusual_settings(config) if config else {}
+    about = sorted(weights.values()), settings, pooling, compute.precision, code_digest(type(encoder))
     libraries = [version(name) for name in ("torch", "transformers", "timm")]
-    pooling = encoder.settings.pooling, encoder.settings.grid_pooling
-    about = [type(module).__name__ for module in encoder.modules()], kept, pooling, encoder.grid
-    return digest(weights.hexdigest(), about, compute.precision, libraries, code_digest(type(encoder)))
+    code = libraries, [type(module).__name__ for module in encoder.modules()], weights
+    return Fingerprint(digest(about), digest(code), 1e-3 if compute.precision == "fp32" else 3e-2)
+
+
+def _unusual_settings(config: "PreTrainedConfig") -> dict[str, object]:
+    usual = {} if config.has_no_defaults_at_init else type(config)().to_dict()
+    return {
+        key: value
+        for key, value in config.to_dict().items()
+        if not key.startswith(("_", "transformers_version")) and "drop" not in key and value != usual.get(key)
+    }

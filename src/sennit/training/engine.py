@@ -13,6 +13,7 @@ from sennit.models import Network
 from sennit.ranks import ALONE, Ranks
 from sennit.tasks import TrainStep
 from sennit.training.devices import Compute
+from sennit.training.timeline import Timeline
 from sennit.training.unused_weights import WeightUse
 
 
@@ -30,8 +31,11 @@ def _unseal(model: Network, args: tuple[Any, ...]) -> tuple[Any, ...]:
 class Engine:
     """Runs a model forward and backward, and reads and writes its weights, however they are spread."""
 
-    def __init__(self, model: Network, compute: Compute, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, model: Network, compute: Compute, ranks: Ranks = ALONE, timeline: Timeline | None = None
+    ) -> None:
         self.model, self.compute, self.ranks = model, compute, ranks
+        self.timeline = timeline or Timeline(torch.device("cpu"))
         self.loss_scale = 1.0
         self.is_sharded = False
         self._wrapped: Any = model
@@ -91,7 +95,8 @@ class Engine:
     def _backward(self, loss: torch.Tensor) -> None:
         if self._weight_use and not self.is_sharded:
             loss = self._weight_use.reaching_all(loss)
-        (loss * (self.ranks.size * self.loss_scale)).backward()  # Both wrappers average over the ranks.
+        with self.timeline.during("backward"):
+            (loss * (self.ranks.size * self.loss_scale)).backward()  # Both wrappers average over the ranks.
 
     def _accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
         # FSDP reduces after every micro-batch: holding whole gradients between them would undo its saving.

@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 
 import torch
 
+from sennit.data.loading.bottleneck import slowest_part
 from sennit.data.loading.ledger import Ledger
 from sennit.data.loading.prefetcher import Position, Prefetcher, Step
 from sennit.errors import Interrupted, SennitError, log, note, warn
@@ -65,7 +66,8 @@ class Trainer:
     deadline: Deadline = field(default_factory=Deadline)
 
     def __post_init__(self) -> None:
-        self.ranks, self.meter = self.engine.ranks, Meter()
+        self.ranks, self.timeline = self.engine.ranks, self.engine.timeline
+        self.meter = Meter(self.timeline)
         self.checkpoints = Checkpoints(self.folder.checkpoints, self.engine, self.optimizer, self.settings.keep)
         stored = self.checkpoints.restore()
         self.state = State(**{key: stored[key] for key in asdict(State())}) if stored else State()
@@ -200,7 +202,11 @@ class Trainer:
             torch.manual_seed(number(self.seed, state.step, self.ranks.rank) >> 1)
             engine.loss_scale = state.loss_scale if is_scaled else 1.0
             self.optimizer.zero_grad()
-            shares = self._backward(step)
+            self.timeline.switch("forward")
+            # A compiled block would be compiled again under the counter.
+            with nullcontext() if self.settings.compile else self.meter.counting_flops(step):
+                shares = self._backward(step)
+            self.timeline.switch("optimizer")
             engine.drop_unused_gradients()
             # The one place in a step where the host waits for the device.
             norm, *values = torch.stack([engine.gradient_norm().float(), *shares.values()]).tolist()
@@ -219,6 +225,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule.factor(state.step + 1, self.total_steps)
         self._apply()
+        self.timeline.switch("other")
         return losses | {"grad_norm": norm}
 
     def _apply(self) -> None:
@@ -274,8 +281,10 @@ class Trainer:
         is_starved = meter.elapsed > _STARVED_AFTER_SECONDS and meter.waited > _STARVED_SHARE * meter.elapsed
         if is_starved and not self._has_warned_of_waiting:
             self._has_warned_of_waiting = True
-            fix = "raise data.workers, set an image field's `cache: true`, or move the files to a faster disk."
-            warn("data-starved", f"the model waits for data {meter.waited / meter.elapsed:.0%} of the time.", fix)
+            prefetchers = (self.prefetchers[key] for key in self._keys("train"))
+            cause, fix = slowest_part(max(prefetchers, key=lambda loader: sum(loader.samples.seconds.values())))
+            message = f"the model waits for data {meter.waited / meter.elapsed:.0%} of the time, and {cause}."
+            warn("data-starved", message, f"{fix}.")
 
     def evaluate(self, split: str) -> Evaluation:
         try:
@@ -288,7 +297,8 @@ class Trainer:
         state = self.state
         if self.has_split("val"):
             started = time.monotonic()
-            result = self.evaluate("val")
+            with self.timeline.during("evaluation"):
+                result = self.evaluate("val")
             self._seconds_per_row = (time.monotonic() - started) / len(result.rows)
             self._record("val", result.metrics)
             if self.settings.monitor in result.measurements.keys() - result.metrics.keys():
@@ -302,12 +312,14 @@ class Trainer:
                 return
             self.best, state.best_metrics = result, result.metrics
         state.best_step = state.step
-        self.save_model(state.step)
+        with self.timeline.during("saving"):
+            self.save_model(state.step)
 
     def _save(self) -> None:
         self.optimizer.zero_grad()
         started = time.monotonic()
-        path = self.checkpoints.save(asdict(self.state))
+        with self.timeline.during("saving"):
+            path = self.checkpoints.save(asdict(self.state))
         self.ranks.on_first(lambda: self.folder.update(step=self.state.step, best_step=self.state.best_step))
         self._saved_at = time.monotonic()
         self._seconds_to_save = self._saved_at - started

@@ -24,6 +24,7 @@ from sennit.errors import Place, warn
 
 _ROOM_STEP = 256 << 20
 _ALIGNMENT = 64
+_INSERT = "INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?)"
 
 
 class Store:
@@ -89,6 +90,13 @@ class Store:
                     )
                     return
 
+    def alias(self, keys: Mapping[str, str]) -> None:
+        """Makes each key a second name for the array that its value names. One that cannot be written is left out."""
+        rows = {row[0]: row for row in self._look_up(list(keys.values()))} if keys and self._writable else {}
+        if rows:
+            with self._held(), suppress(OSError, sqlite3.Error), self._connect() as index:
+                index.executemany(_INSERT, [(key, *rows[known][1:]) for key, known in keys.items() if known in rows])
+
     def _append(self, arrays: Mapping[str, np.ndarray]) -> None:
         index, rows = self._connect(), []
         self._reserve(sum(array.nbytes for array in arrays.values()))
@@ -101,7 +109,7 @@ class Store:
                 file.write(data)
                 file.write(bytes(-len(data) % _ALIGNMENT))
         with index:
-            index.executemany("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?)", rows)
+            index.executemany(_INSERT, rows)
 
     def _held(self) -> AbstractContextManager[bool]:
         if self._process != os.getpid():
@@ -175,6 +183,9 @@ class HeldStore:
 
     def put(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._arrays |= arrays
+
+    def alias(self, keys: Mapping[str, str]) -> None:
+        self._arrays |= {key: self._arrays[known] for key, known in keys.items() if known in self._arrays}
 
 
 @lru_cache(maxsize=4096)

@@ -89,6 +89,12 @@ class HasVersion(Protocol):
 
 
 @runtime_checkable
+class HasContent(Protocol):
+    def content(self, sample: Sample) -> str:
+        """Returns, for a sample that has a version, one that does not depend on where its files lie."""
+
+
+@runtime_checkable
 class NamesFiles(Protocol):
     def file_names(self, sample: Sample) -> list[str]:
         """Returns the files that a row names, as it spells them. A relative name starts at `sample.folder`."""

@@ -1,6 +1,7 @@
 """Asks any field a question: through its protocol if it has it, and otherwise by the default."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from sennit.data.fields import defaults, protocols
 from sennit.data.fields.base import Field, Item
 from sennit.data.fields.protocols import Survey
 from sennit.data.sample import Sample
+from sennit.errors import BadSample
 
 
 def fit(field: Field, overrides: Mapping[str, object], surveys: list[Survey], example: Sample | None) -> None:
@@ -30,6 +32,18 @@ def identity(field: Field, sample: Sample) -> str | None:
 
 def version(field: Field, sample: Sample) -> str | None:
     return field.version(sample) if isinstance(field, protocols.HasVersion) else None
+
+
+def is_built_in(field: Field) -> bool:
+    return type(field).__module__.startswith("sennit.")
+
+
+def content(field: Field, sample: Sample) -> str | None:
+    """A plugin's `load` may depend on more than the content of the files that its base class knows of."""
+    with suppress(BadSample):  # Loading it says why.
+        if isinstance(field, protocols.HasContent) and is_built_in(field):
+            return field.content(sample)
+    return None
 
 
 def group(field: Field, sample: Sample) -> str:

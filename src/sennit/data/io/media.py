@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from os import PathLike, fspath
 from typing import IO, TypeVar
 
@@ -22,6 +23,7 @@ __all__ = ["Media", "embedded_kind"]
 T = TypeVar("T")
 
 _LONGEST_SHOWN, _LONGEST_PATH = 200, 4096
+_HASHED_AT_ONCE = 1 << 20
 _PATH_FIX = (
     "a media path starts at the folder of its annotation file. Correct it, or build it with the field's `path`, "
     'such as "images/{id}.jpg". In a chat field that setting is `images`.'
@@ -93,6 +95,12 @@ class Media:
             return name
         return f"{name if redacted(self.location) == self.location else digest(name)}:{self._found(storage.stamp)}"
 
+    def content(self) -> str:
+        """Returns a name that stays the same when the file is moved or copied. A URL is not fetched for it."""
+        if self.data is not None or is_url(self.location):
+            return self.version()
+        return _content(self, self.version())
+
     def _found(self, action: Callable[[str], T], explain: bool = True) -> T:
         confinement.require_allowed(self.location)
         try:
@@ -129,6 +137,15 @@ class Media:
             if match and match.casefold() == path.casefold():
                 fix = _CASE_FIX
         return BadSample("media-missing", f"{name} {cause}.", fix)
+
+
+@lru_cache(maxsize=64)  # The segments of one long clip follow each other.
+def _content(media: Media, version: str) -> str:
+    state = xxhash.xxh3_128()
+    with media.open() as file:
+        while block := file.read(_HASHED_AT_ONCE):
+            state.update(block)
+    return state.hexdigest()
 
 
 def _open(location: str) -> IO[bytes]:

@@ -5,6 +5,7 @@ On frozen features, looking a row up in its files and caches takes longer than t
 
 from collections.abc import Iterable, Mapping
 
+from sennit.data.fields import queries
 from sennit.data.fields.base import Field, Item
 from sennit.data.fields.encoded import EncodedField
 from sennit.data.fields.tabular.base import TabularField
@@ -16,7 +17,7 @@ _MOST_BYTES, _OVERHEAD_OF_A_FIELD = 256 << 20, 600
 
 def is_repeatable(field: Field) -> bool:
     """Tells whether a field is known to give a row the same item each time. A plugin's may not."""
-    if not type(getattr(field, "inner", field)).__module__.startswith("sennit."):
+    if not queries.is_built_in(getattr(field, "inner", field)):
         return False
     if not isinstance(field, EncodedField):
         return isinstance(field, TabularField | LabelField)

@@ -157,7 +157,9 @@ def plan_for(samples: Samples, batching: Batching, world_size: int = 1) -> StepP
         if (lanes := samples.settings[0].interleave) and batching.shuffle:
             return InterleavedPlan(samples, batching, world_size, lanes)
         if batching.shuffle and samples.stream and len(samples.stream.files) >= world_size > 1:
-            message = f"is a stream of {len(samples.stream.files):,} files, and each of {world_size} ranks reads them all."
+            message = (
+                f"is a stream of {len(samples.stream.files):,} files, and each of {world_size} ranks reads them all."
+            )
             fix = f"give the source `interleave: {world_size}`, or a multiple, to divide the files among the ranks."
             note("stream-undivided", message, fix, Place(samples.stream.name))
         return StreamedPlan(samples, batching, world_size)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import sys
 import weakref
 from collections import deque

@@ -10,7 +10,7 @@ from typing import Any
 
 from sennit.data.cache.store import Store
 from sennit.data.fields.base import Field
-from sennit.data.fields.encoded import EncodedField
+from sennit.data.fields.encoded import Absent, EncodedField
 from sennit.data.loading.samples import Samples
 from sennit.data.sample import Sample
 from sennit.hashing import digest, number
@@ -38,9 +38,7 @@ def fill_features(samples: Samples, workers: int, share: int = 0, shares: int = 
                     done.touch()
 
 
-def _missing(
-    samples: Samples, origin: int, field: EncodedField, share: int, shares: int
-) -> Iterator[dict[str, Sample]]:
+def _missing(samples: Samples, origin: int, field: EncodedField, share: int, shares: int) -> Iterator[list[Absent]]:
     """Yields chunks that come out the same after a restart, so that rounding does too."""
     size, source = _ENCODED_AT_ONCE.get(field.inner.modality, _USUAL), samples.sources[origin]
     with Progress(f"Encoding {field.name} of {source.name}", len(source)) as progress:
@@ -49,22 +47,22 @@ def _missing(
             absent = field.absent(
                 Sample(row, source, row, seed=samples.seed, training=samples.training) for row in rows
             )
-            wanted = (entry for entry in absent.items() if number(entry[0]) % shares == share)
-            while chunk := dict(islice(wanted, size)):
+            wanted = (entry for entry in absent if number(entry.keys[0]) % shares == share)
+            while chunk := list(islice(wanted, size)):
                 yield chunk
-                progress.advance(max(0, max(sample.row for sample in chunk.values()) - progress.done))
-            yield {}  # The next look-up must see these in the store.
+                progress.advance(max(0, max(sample.row for sample, _ in chunk) - progress.done))
+            yield []  # The next look-up must see these in the store.
 
 
-def _fill(field: EncodedField, chunks: Iterator[dict[str, Sample]], workers: int) -> None:
-    ahead: deque[tuple[list[str], Any]] = deque()
+def _fill(field: EncodedField, chunks: Iterator[list[Absent]], workers: int) -> None:
+    ahead: deque[tuple[list[Absent], Any]] = deque()
     with ThreadPoolExecutor(max(workers, 1)) as pool:
         for chunk in chunks:
             if chunk:
-                ahead.append((list(chunk), pool.submit(field.inner.load_many, list(chunk.values()))))
+                ahead.append((chunk, pool.submit(field.inner.load_many, [sample for sample, _ in chunk])))
             while len(ahead) > (workers if chunk else 0):
-                versions, items = ahead.popleft()
-                field.remember(versions, items.result())
+                inputs, items = ahead.popleft()
+                field.remember(inputs, items.result())
 
 
 def fill_pixels(samples: Samples, workers: int) -> None:

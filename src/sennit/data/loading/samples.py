@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import time
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -70,6 +72,8 @@ class Samples:
         self.sources = [source.head(STREAM_HEAD) if isinstance(source, Stream) else source for source in sources]
         self.fields, self.seed, self.training = dict(fields), seed, training
         self._held: HeldItems | None = None
+        self.seconds: dict[str, float] = defaultdict(float)
+        """How long each field has taken to load, over all threads. Reading the rows is under an empty name."""
         self.repeats_differ = True
         """Whether a sample that comes twice in an epoch is augmented afresh, as it is not under format 1."""
         self.balanced_classes: np.ndarray | None = None
@@ -232,7 +236,7 @@ class Samples:
         other = copy.copy(self)
         other.variants = [{name: wrap(field) for name, field in fields.items()} for fields in self.variants]
         other.__dict__.pop("example", None)
-        other._held = None
+        other._held, other.seconds = None, defaultdict(float)
         return other
 
     def hold_if_repeatable(self) -> None:
@@ -312,7 +316,10 @@ class Samples:
                     # A row with several samples has been read before, and its field may not need it again.
                     wanted = [at for at in wanted if samples[at].part == 0]
                 if wanted:
-                    for at, result in zip(wanted, work(field, [samples[at] for at in wanted]), strict=True):
+                    began = time.perf_counter()
+                    results = work(field, [samples[at] for at in wanted])
+                    self.seconds[name] += time.perf_counter() - began
+                    for at, result in zip(wanted, results, strict=True):
                         if isinstance(result, BadSample):
                             bad[at] = result
                         elif field is None:

@@ -4,11 +4,8 @@ Users' code may hold the GIL and draw from the global random generators. Its res
 nothing depends on fork or on shared memory.
 """
 
-import os
 import random
-import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace

@@ -63,7 +63,9 @@ def _require_groups(
 ) -> None:
     if count < least:
         fix = "give data.val a file of its own, or name other groups with data.group_by."
-        raise SennitError("split-impossible", f"has {plural(count, 'group')} of rows, {cause}.", fix, Place(source.name))
+        raise SennitError(
+            "split-impossible", f"has {plural(count, 'group')} of rows, {cause}.", fix, Place(source.name)
+        )
 
 
 def _first_groups(source: Source, wanted: int, group_of: GroupOf) -> np.ndarray:

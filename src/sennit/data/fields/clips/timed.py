@@ -96,6 +96,9 @@ class TimedField(MediaField):
         is_random = sample.training and (self.settings.seconds or getattr(self.settings, "augment", None))
         return None if is_random else f"{self.media(sample).version()}:{self._times(sample)}"
 
+    def content(self, sample: Sample) -> str:
+        return f"{self.media(sample).content()}:{self._times(sample)}"
+
 
 def _seconds(sample: Sample, column: str | None, otherwise: float) -> float:
     if not column or not (text := as_text(sample[column])):

@@ -273,6 +273,9 @@ class ImageField(MediaField):
             return None
         return "|".join(Media.of(value, sample.folder).version() for value in values)
 
+    def content(self, sample: Sample) -> str:
+        return "|".join(Media.of(value, sample.folder).content() for value in self.values(sample))
+
     def input(self, example: Item) -> Input:
         *count, _, height, width = example["pixel_values"].shape
         keys = tuple(map(self.key, example))
