@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 os.environ["SENNIT_TEST_DATA"] = str(Path(os.environ["SENNIT_TEST_DATA"]).resolve())
-os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parent.parent / name) for name in ("", "src"))
 
 from sennit.cli.process import tune
 
@@ -15,15 +15,28 @@ tune()  # As the command does. The peers run in this process too, and gain as mu
 
 import torch  # noqa: E402
 
-from benchmarks import autogluon, loading, memory, onnx_models, pretraining, scale, serving, tables, training  # noqa: E402
-from benchmarks.common import DEVICE, ROUNDS  # noqa: E402
+from benchmarks import (  # noqa: E402
+    frozen,
+    loading,
+    memory,
+    onnx_models,
+    pretraining,
+    results,
+    scale,
+    serving,
+    shards,
+    tables,
+    training,
+)
+from benchmarks.common import COMPUTE, DEVICE, ROUNDS  # noqa: E402
 
-ALL = loading.ALL | memory.ALL | scale.ALL | training.ALL
-BY_NAME_ONLY = tables.ALL | autogluon.ALL | pretraining.ALL | serving.ALL | onnx_models.ALL
-"""Together these take about two hours on two cores."""
+ALL = results.ALL | frozen.ALL | loading.ALL | training.ALL | memory.ALL | scale.ALL | shards.ALL
+ALL |= serving.ALL | onnx_models.ALL
+BY_NAME_ONLY = tables.ALL | pretraining.ALL
+"""These measure scores and not speed."""
 
 print(
-    f"{platform.machine()}, {os.cpu_count()} cores, {DEVICE}, {training.PRECISION}, torch "
+    f"{platform.machine()}, {os.cpu_count()} cores, {DEVICE}, {COMPUTE.precision}, torch "
     f"{torch.__version__}, medians of {ROUNDS}"
 )
 for name in sys.argv[1:] or ALL:

@@ -1,4 +1,4 @@
-"""AutoGluon MultiModal's side of `benchmarks.autogluon`. It runs in an environment of its own, on one JSON argument."""
+"""AutoGluon MultiModal's side of `benchmarks.results`. It runs in an environment of its own, on one JSON argument."""
 
 import json
 import sys

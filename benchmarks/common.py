@@ -10,9 +10,12 @@ from pathlib import Path
 
 import torch
 
+from sennit.training.devices import Compute
+
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 WORKERS = min(8, os.cpu_count() or 1)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+COMPUTE = Compute.choose(DEVICE)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -25,19 +25,24 @@ from sennit.data import ImageField, Loader, TextField, VideoField, read
 BATCH = 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RESIZE = v2.Compose([v2.Resize(224, v2.InterpolationMode.BICUBIC), v2.CenterCrop(224)])
-NORMALISE = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)])
+RANDOM_CROP = v2.RandomResizedCrop(224, (0.5, 1), interpolation=v2.InterpolationMode.BICUBIC)
+SCALE, SHIFT = 1 / (255 * torch.tensor(STD).view(3, 1, 1)), -(torch.tensor(MEAN) / torch.tensor(STD)).view(3, 1, 1)
+
+
+def normalised(pixels):
+    return pixels.float().mul_(SCALE.to(pixels.device)).add_(SHIFT.to(pixels.device))
 
 
 def by_pillow(file, draft=False):
     image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file)
     if draft:
         image.draft("RGB", (336, 336))
-    return NORMALISE(v2.functional.pil_to_tensor(RESIZE(image.convert("RGB"))))
+    return v2.functional.pil_to_tensor(RESIZE(image.convert("RGB")))
 
 
 def by_torchvision(file):
     encoded = torch.frombuffer(bytearray(file), dtype=torch.uint8) if isinstance(file, bytes) else file
-    return NORMALISE(RESIZE(torchvision.io.decode_image(encoded, mode="RGB")))
+    return RESIZE(torchvision.io.decode_image(encoded, mode="RGB"))
 
 
 def collate(rows, decode, tokenizer):
@@ -45,18 +50,35 @@ def collate(rows, decode, tokenizer):
     return {"pixel_values": torch.utils.data.default_collate([decode(row["image"]) for row in rows]), **texts}
 
 
-def peer(rows, decode, loader=DataLoader, batch=BATCH, **options):
-    own = functools.partial(collate, decode=decode, tokenizer=AutoTokenizer.from_pretrained(MINILM))
-    made = loader(
+def peer(rows, decode, batch=BATCH, workers=WORKERS, **options):
+    """Workers send bytes, and each batch is normalised once, on the device."""
+    loader = DataLoader(
         rows,
         batch_size=batch,
-        num_workers=WORKERS,
-        collate_fn=own,
-        persistent_workers=True,
+        num_workers=workers,
+        collate_fn=functools.partial(collate, decode=decode, tokenizer=AutoTokenizer.from_pretrained(MINILM)),
+        persistent_workers=workers > 0,
         pin_memory=DEVICE == "cuda",
         **options,
     )
-    return lambda: made
+    return lambda: (
+        batch | {"pixel_values": normalised(batch["pixel_values"].to(DEVICE, non_blocking=True))} for batch in loader
+    )
+
+
+def cached_peers(rows, side, change):
+    """Pictures that were resized beforehand lie in a mapped array."""
+    files = list({row["image"]: None for row in rows})
+    resize = v2.Compose([v2.Resize(side, v2.InterpolationMode.BICUBIC), v2.CenterCrop(side)])
+    np.save(f"{side}.npy", np.stack([resize(torchvision.io.decode_image(file, mode="RGB")) for file in files]))
+    pixels = torch.from_numpy(np.load(f"{side}.npy", mmap_mode="c"))
+    numbered = [row | {"image": files.index(row["image"])} for row in rows]
+    return {
+        f"DataLoader + mapped array, {workers} workers": peer(
+            numbered, lambda at: change(pixels[at]), workers=workers, shuffle=True
+        )
+        for workers in (0, WORKERS)
+    }
 
 
 def ours(rows, batch=BATCH, **options):
@@ -121,25 +143,29 @@ def coco():
         "DataLoader + torchvision.io": peer(rows, by_torchvision, shuffle=True),
     }
     peers |= packed_peers(rows)
-    own = {
-        "sennit": ours(rows),
-        "sennit, cached, fixed crop": ours(rows, cache=True),
-        "sennit, cached, random crop": ours(rows, cache=True, augment="crop"),
-        "sennit, cached, random crop, presize 256": ours(rows, cache=True, augment="crop", presize=256),
-    }
-    found = medians(
-        {name: rate(each, len(rows)) for name, each in (peers | own).items()}
-        | {"limit: decoding alone": decoding(rows)}
-    )
+    loader = ours(rows)
+    rates = {name: rate(batches, len(rows)) for name, batches in (peers | {"sennit": loader}).items()}
+    found = medians(rates | {"limit: decoding alone": decoding(rows)})
     report("COCO JPEGs and captions", "samples/s", found, max(peers, key=found.get))
-    batch = next(iter(own["sennit"]())).to("cpu")
-    gap = (batch["pixel_values"] - torch.stack([by_pillow(rows[at]["image"]) for at in batch.ids])) * torch.tensor(
-        STD
-    ).view(3, 1, 1)
-    print(
-        f"  {found['sennit'] / found['limit: decoding alone']:.0%} of the limit; "
-        f"{255 * gap.abs().mean():.4f}/255 from PIL's pixels"
-    )
+    batch = next(iter(loader())).to("cpu")
+    expected = normalised(torch.stack([by_pillow(rows[at]["image"]) for at in batch.ids]))
+    print(f"  {((batch['pixel_values'] - expected) / SCALE).abs().mean():.4f}/255 from PIL's pixels")
+
+
+def cached():
+    rows = coco_rows() * 3
+    pixels = torch.zeros(BATCH, 3, 224, 224, dtype=torch.uint8, device=DEVICE)
+    out = pixels.float()
+    limit = rate(lambda: (out.copy_(pixels) for _ in range(100)), 100 * BATCH, on_device=False)
+    works = {
+        "a fixed crop": (cached_peers(rows, 224, lambda picture: picture), {}),
+        "random crops from 256 px": (cached_peers(rows, 256, RANDOM_CROP), {"augment": "crop", "presize": 256}),
+    }
+    for title, (peers, settings) in works.items():
+        contenders = peers | {"sennit": ours(rows, cache=True, **settings)}
+        rates = {name: rate(batches, len(rows)) for name, batches in contenders.items()}
+        found = medians(rates | {"limit: turning bytes into floats": limit})
+        report(f"From a cache, with {title}", "samples/s", found, max(peers, key=found.get))
 
 
 def large():
@@ -168,6 +194,8 @@ def video():
 
 
 def _video(seconds):
+    from torchcodec.decoders import VideoDecoder
+
     photo = np.array(Image.open(coco_rows()[0]["image"]).convert("RGB").resize((1400, 700)))
     with av.open("minute.mp4", "w") as clip:
         stream = clip.add_stream("libx264", rate=25, options={"preset": "veryfast"})
@@ -180,18 +208,18 @@ def _video(seconds):
             )
         clip.mux(stream.encode())
 
-    def whole():
-        with av.open("minute.mp4") as clip:
-            clip.streams.video[0].thread_count = 1
-            frames = [
-                frame.to_ndarray(format="rgb24") for at, frame in enumerate(clip.decode(video=0)) if at % 187 == 93
-            ]
-        return [NORMALISE(RESIZE(torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)))]
+    def theirs(seek_mode):
+        clip = VideoDecoder("minute.mp4", seek_mode=seek_mode, num_ffmpeg_threads=1)
+        frames = clip.get_frames_at([int((at + 0.5) * len(clip) / 8) for at in range(8)]).data
+        return [normalised(RESIZE(frames))]
 
     loader = Loader([{"video": "minute.mp4"}], {"video": VideoField(frames=8)}, workers=0)
-    found = medians({"PyAV, decoding it all": rate(whole, 1, False), "sennit": rate(lambda: loader, 1, False)})
+    peers = {
+        f"torchcodec, {mode}": rate(functools.partial(theirs, mode), 1, False) for mode in ("exact", "approximate")
+    }
+    found = medians(peers | {"sennit": rate(lambda: loader, 1, False)})
     title = f"8 frames from a one-minute clip with a keyframe every {seconds} s"
-    report(title, "clips/s on one core", found, "PyAV, decoding it all")
+    report(title, "clips/s on one core", found, max(peers, key=found.get))
 
 
 MEASURE = """
@@ -210,14 +238,14 @@ import json, sys, torch, torchvision.io
 from torchvision.transforms import v2
 from transformers import AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[2], local_files_only=True)
-scale = [v2.ToDtype(torch.float32, True), v2.Normalize({MEAN}, {STD})]
-steps = v2.Compose([v2.Resize(224, 3), v2.CenterCrop(224), *scale])
+scale = v2.Compose([v2.ToDtype(torch.float32, True), v2.Normalize({MEAN}, {STD})])
+steps = v2.Compose([v2.Resize(224, 3), v2.CenterCrop(224)])
 def collate(rows):
     pixels = torch.stack([steps(torchvision.io.decode_image(row["image"], mode="RGB")) for row in rows])
     return pixels, tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
 rows = list(map(json.loads, open(sys.argv[1])))
 batches = iter(torch.utils.data.DataLoader(rows, 64, True, num_workers={WORKERS}, collate_fn=collate))
-next(batches)
+scale(next(batches)[0])
 """
 
 
@@ -241,4 +269,4 @@ def start():
         )
 
 
-ALL = {"coco": coco, "large": large, "video": video, "start": start}
+ALL = {"coco": coco, "cached": cached, "large": large, "video": video, "start": start}
