@@ -1,6 +1,8 @@
 """Small real files, and ways to look at what a config does."""
 
+import io
 import json
+import tarfile
 import os
 import random
 import signal
@@ -264,3 +266,19 @@ def wait_until(condition, seconds=180):
 def steps_logged(run):
     path = Path(run) / "metrics.jsonl"
     return path.read_text().count('"train"') if path.exists() else 0
+
+
+def write_shards(folder, counts, start=0):
+    """Shards of samples numbered from `start`, each with a caption, a label and metadata. Returns their glob."""
+    Path(folder).mkdir(exist_ok=True)
+    for count in counts:
+        with tarfile.open(Path(folder, f"{start:06}-{count}.tar"), "w") as shard:
+            for number in range(start, start + count):
+                caption = f"the caption of sample {number}, a café"
+                about = json.dumps({"number": number, "user": f"user {number % 23}"})
+                for suffix, text in {"txt": caption, "cls": str(number % 2), "json": about, "bin": "x" * number}.items():
+                    member = tarfile.TarInfo(f"{number:06}.{suffix}")
+                    member.size = len(text.encode())
+                    shard.addfile(member, io.BytesIO(text.encode()))
+        start += count
+    return f"{folder}/*.tar"
