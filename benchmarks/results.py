@@ -17,7 +17,7 @@ from benchmarks.tables import JOBS, initialised, seconds_from_cold
 from sennit.training.timeline import time_line
 
 DINOV2, RESNET = ("facebook/dinov2-small", 224), ("timm/resnet18.a1_in1k", 128)
-"""An image encoder and its size. AutoGluon takes one from timm and trains it, which two cores can do with the second."""
+"""An image encoder and its size. AutoGluon takes one from timm and trains it, so it gets the smaller one."""
 AUTOGLUON_SECONDS = 300
 PACKAGES = ("autogluon.multimodal==1.6.3", "torch===2.13.0", "torchvision===0.28.0")
 FASHION_CATEGORIES = ("gender", "masterCategory", "subCategory", "season", "baseColour", "usage")

@@ -2,12 +2,12 @@
 
 import io
 import json
-import tarfile
 import os
 import random
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from fractions import Fraction
 from pathlib import Path
@@ -269,14 +269,22 @@ def steps_logged(run):
 
 
 def write_shards(folder, counts, start=0):
-    """Shards of samples numbered from `start`, each with a caption, a label and metadata. Returns their glob."""
+    """Shards of samples numbered from `start`, each with a caption, a label and metadata. Returns their glob.
+
+    A run in tests/compatibility was trained on these, so what it writes must not change.
+    """
     Path(folder).mkdir(exist_ok=True)
     for count in counts:
         with tarfile.open(Path(folder, f"{start:06}-{count}.tar"), "w") as shard:
             for number in range(start, start + count):
                 caption = f"the caption of sample {number}, a café"
                 about = json.dumps({"number": number, "user": f"user {number % 23}"})
-                for suffix, text in {"txt": caption, "cls": str(number % 2), "json": about, "bin": "x" * number}.items():
+                for suffix, text in {
+                    "txt": caption,
+                    "cls": str(number % 2),
+                    "json": about,
+                    "bin": "x" * number,
+                }.items():
                     member = tarfile.TarInfo(f"{number:06}.{suffix}")
                     member.size = len(text.encode())
                     shard.addfile(member, io.BytesIO(text.encode()))

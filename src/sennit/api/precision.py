@@ -1,7 +1,7 @@
 """Chooses the precision that a trained model answers in.
 
 In bf16 a probability moves by up to 0.015 with the rows that share its batch, so `predict`, a server and an ONNX export
-would each answer otherwise. A CPU therefore uses fp32, at up to a third of the speed, unless memory is the greater worry.
+would each answer otherwise. A CPU therefore uses fp32, at up to a third of the speed, unless memory matters more.
 """
 
 from sennit.experiment.saved import SavedModel

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -66,7 +66,9 @@ def _fingerprint(encoder: Encoder, compute: Compute) -> Fingerprint:
 
 
 def _unusual_settings(config: "PreTrainedConfig") -> dict[str, object]:
-    usual = {} if config.has_no_defaults_at_init else type(config)().to_dict()
+    usual = {}
+    with suppress(TypeError, ValueError):  # A config that is made of others may have no defaults.
+        usual = type(config)().to_dict()
     return {
         key: value
         for key, value in config.to_dict().items()

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.usefixtures("cold_cache")
 def indexed(monkeypatch):
     """The shards that this process has read to index them."""
     names, original = [], shard_table.index_shard
-    monkeypatch.setattr(shard_table, "index_shard", lambda file, *more: names.append(Path(file).name) or original(file, *more))
+    monkeypatch.setattr(
+        shard_table, "index_shard", lambda file, *more: names.append(Path(file).name) or original(file, *more)
+    )
     return names
 
 
@@ -25,7 +27,7 @@ def test_indexed_rows_equal_streamed_ones(keep_text):
     assert list(source) == list(read(shards, stream=True))
     assert (len(source), source[-1]["json"]["number"]) == (129, 128)
     assert source.place(97) == (str(Path("shards/000097-1.tar")), 1)
-    assert [finding.code for finding in source.findings] == ["file-empty"]
+    assert [finding.code for finding in source.findings] == ["source-empty"]
     assert source.fingerprint == read(shards, keep_text=not keep_text).fingerprint
 
 

@@ -49,7 +49,9 @@ def test_a_share_is_that_of_sorting_all_rows(shard_sizes, group_count, wanted, h
         firsts = np.unique(np.searchsorted(rows, source.blocks))
         expected = firsts[firsts < len(rows)].tolist()
         assert list(part.blocks) == expected
-        orders = [Order(len(part), 0, True, blocks, 3).ids(1, np.arange(len(part))) for blocks in (part.blocks, expected)]
+        orders = [
+            Order(len(part), 0, True, blocks, 3).ids(1, np.arange(len(part))) for blocks in (part.blocks, expected)
+        ]
         assert orders[0].tolist() == orders[1].tolist()
 
 

@@ -33,7 +33,7 @@ def require_lanes(stream: Stream, lanes: int, batch_size: int | None) -> None:
 
 
 class Lane:
-    """Gives `per_step` samples for each step. It opens no file until it is asked, and reaches a later step by replay."""
+    """Gives `per_step` samples for each step. It opens no file until asked, and reaches a later step by replay."""
 
     def __init__(self, samples: Samples, epoch: int, lane: int, lanes: int, per_step: int) -> None:
         self._samples, self._epoch, self._lane, self._lanes = samples, epoch, lane, lanes

@@ -19,7 +19,7 @@ from sennit.data.sources.table import Row, Summary
 from sennit.errors import BadSample
 
 RUN = 32
-"""Neighbours that are deflated together. They also stay close in the shuffled order, so reads are mostly in sequence."""
+"""Neighbours that are deflated together. They also stay close in the shuffled order, to read in sequence."""
 _LONGEST_KEPT = 16
 _BYTES_AS_TEXT = "latin-1"
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
