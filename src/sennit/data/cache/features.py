@@ -33,10 +33,11 @@ def open_features(about: object, fingerprint: Fingerprint, encode: Callable[[Arr
     agreed = _agreed(fingerprint)
     if store.present([agreed]) or not store.present([_OUTPUT]):
         return store
-    if _gives_the_witness(store, encode, fingerprint.tolerance):
-        store.put({agreed: np.ones(1, bool)})
-        return store
-    return Store("features", digest(fingerprint.weights, about, fingerprint.libraries))
+    separate = Store("features", digest(fingerprint.weights, about, fingerprint.libraries))
+    if separate.path.exists() or not _gives_the_witness(store, encode, fingerprint.tolerance):
+        return separate
+    store.put({agreed: np.ones(1, bool)})
+    return store
 
 
 def keep_witness(store: Store, fingerprint: Fingerprint, item: Arrays, output: np.ndarray) -> None:
