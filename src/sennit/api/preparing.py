@@ -42,6 +42,7 @@ def fill_caches(experiment: Experiment, splits: Sequence[str]) -> None:
     if not experiment.model.cacheable():
         return
     ranks, workers = experiment.ranks, worker_count(experiment.settings.data.workers)
+    on_gpu = experiment.compute.device.type != "cpu"
     for split in splits:
         samples = experiment.samples(split).wrapped(experiment.through_frozen)
-        ranks.together(partial(fill_features, samples, workers, ranks.rank, ranks.size))
+        ranks.together(partial(fill_features, samples, workers, ranks.rank, ranks.size, on_gpu))

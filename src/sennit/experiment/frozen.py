@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from sennit.data.fields.encoded import EncodedField
 from sennit.hashing import code_digest, digest
 from sennit.models import Network
 from sennit.models.encoders import Encoder
+from sennit.models.precast import Precast
 from sennit.training.devices import Compute
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ def through_frozen(
     encoders = model.cacheable()
     fingerprints = {name: _fingerprint(encoder, compute) for name, encoder in encoders.items() if on_disk}
     running = lock or threading.Lock()  # Each encoder already uses every core, and keeps state while it runs.
+    is_half_on_cpu = compute.device.type == "cpu" and compute.precision != "fp32"
+    precast = Precast(compute.dtype) if is_half_on_cpu else nullcontext()
 
     def wrap(field: Field) -> Field:
         if field.name not in encoders or not field.threadsafe or not code_digest(type(field)):
@@ -37,7 +40,7 @@ def through_frozen(
         encoder = encoders[field.name]
 
         def encode(batch: Batch) -> list[np.ndarray]:
-            with running, torch.no_grad(), compute.autocast():
+            with running, torch.no_grad(), compute.autocast(), precast:
                 batch = batch.to(compute.device)
                 field.finish(batch)
                 return encoder.to(compute.device).eval().rows(batch)
