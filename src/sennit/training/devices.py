@@ -64,6 +64,12 @@ class Compute:
                 stack.enter_context(PlainAttentionDropout())
             yield
 
+    def seed(self, seed: int) -> None:
+        """Seeds the host and this device. `torch.manual_seed` would queue a call for each kind that is not in use."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).manual_seed(seed)
+
     def release_memory(self) -> None:
         gc.collect()
         if self.device.type != "cpu":

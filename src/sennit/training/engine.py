@@ -39,6 +39,7 @@ class Engine:
         self.loss_scale = 1.0
         self.is_sharded = False
         self._wrapped: Any = model
+        self._parameters: list[torch.nn.Parameter] | None = None
         self._weight_use: WeightUse | None = None
 
     def prepare(self, strategy: str, recompute: bool, compile_blocks: bool) -> None:
@@ -107,8 +108,14 @@ class Engine:
         if self._weight_use:
             self._weight_use.drop_unused()
 
+    def _gradients(self) -> list[torch.Tensor]:
+        """A walk over the modules of a frozen encoder takes as long as a head's backward pass, so it is made once."""
+        if self.is_sharded or self._parameters is None:  # FSDP swaps the parameters in and out.
+            self._parameters = list(self.model.parameters())
+        return [weight.grad for weight in self._parameters if weight.grad is not None]
+
     def gradient_norm(self) -> torch.Tensor:
-        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        gradients = self._gradients()
         if self.is_sharded and not self.ranks.is_first:  # What is not sharded is on every rank, and counts once.
             gradients = [gradient for gradient in gradients if local(gradient) is not gradient]
         norm = torch.nn.utils.get_total_norm(list(map(local, gradients))).to(self.compute.device)
@@ -119,8 +126,7 @@ class Engine:
         return norm / self.loss_scale
 
     def scale_gradients(self, factor: float) -> None:
-        gradients = [local(weight.grad) for weight in self.model.parameters() if weight.grad is not None]
-        if factor != 1 and gradients:
+        if factor != 1 and (gradients := list(map(local, self._gradients()))):
             torch._foreach_mul_(gradients, factor)
 
     @contextmanager

@@ -199,7 +199,7 @@ class Trainer:
         engine, state = self.engine, self.state
         is_scaled = engine.compute.precision == "fp16"
         while True:
-            torch.manual_seed(number(self.seed, state.step, self.ranks.rank) >> 1)
+            engine.compute.seed(number(self.seed, state.step, self.ranks.rank) >> 1)
             engine.loss_scale = state.loss_scale if is_scaled else 1.0
             self.optimizer.zero_grad()
             self.timeline.switch("forward")

@@ -11,6 +11,9 @@ from sennit.models.dropout import attention_with_dropout
 from sennit.models.unpadded.flash import flash_attention
 from sennit.models.unpadded.packing import Layout, Packing, Padding, take_rows
 
+_LONGEST_IN_FP32 = 512
+"""On a CPU, the backward pass of short rows is up to five times as slow in half precision."""
+
 
 def attend(
     query: torch.Tensor,
@@ -56,6 +59,9 @@ def _padded(
     shared = query.shape[1] // key.shape[1]
     if rate and not query.is_cuda:
         return attention_with_dropout(query, key, value, mask, rate, causal, scale=scale, enable_gqa=shared > 1)
+    if query.is_cpu and query.requires_grad and query.dtype.itemsize == 2 and key.shape[2] <= _LONGEST_IN_FP32:
+        with torch.autocast("cpu", enabled=False):
+            return _padded(query.float(), key.float(), value.float(), mask, scale, causal, rate).to(query.dtype)
     if shared > 1 and query.is_cuda:
         # Given shared heads, CUDA would leave its memory-efficient kernel for one that holds every score.
         key, value, shared = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1), 1
