@@ -142,3 +142,9 @@ def test_embeddings_are_predicts(dual):
         for wrong in ({"input": ["a", ""]}, {"input": [[1, 2]]}, {"input": "a", "dimensions": 3}):
             with pytest.raises(openai.BadRequestError):
                 create(model="any", **wrong)
+
+
+def test_an_answer_that_was_begun_is_refused(tuned):
+    begun = [*QUESTION, {"role": "assistant", "content": "a cat"}]
+    with served(tuned) as server, pytest.raises(openai.BadRequestError, match="last message"):
+        client_of(server).chat.completions.create(model="mine", messages=begun)

@@ -146,3 +146,26 @@ def test_a_contrastive_model_searches_its_catalogue_and_takes_labels(dual, memes
         assert client.post("/search", json={}).status_code == 400
         row = {"img": uri(picture)}
         assert_alike(predicted(client, row, labels=["red", "blue"]), predictor.zero_shot([row], ["red", "blue"]))
+
+
+def test_a_text_may_be_uploaded_as_a_file_and_is_given_once(classifier, memes):
+    (row,), picture = rows_of(memes, 1), ("img", (memes / "img/97.jpg").read_bytes())
+    with served(classifier) as client:
+        uploaded = client.post("/predict", files=[picture, ("text", row["text"].encode("utf-8-sig"))])
+        assert_alike(uploaded.json()["results"], predicted(client, {"img": row["img"], "text": row["text"]}))
+        assert "not UTF-8" in client.post("/predict", files=[picture, ("text", picture[1])]).text
+        assert "more than once" in client.post("/predict", files=[picture], data={"text": ["a", "b"]}).text
+
+
+def test_an_option_acts_wherever_it_is_put_or_is_refused(classifier, dual, memes):
+    (row,), files = rows_of(memes, 1), {"img": (memes / "img/97.jpg").read_bytes()}
+    with served(classifier) as client:
+        in_query = client.post("/predict?top_k=1", json={"rows": [row]})
+        in_form = client.post("/predict", files=files, data={"text": "a", "top_k": "1"})
+        assert [len(response.json()["results"][0]["top"]) for response in (in_query, in_form)] == [1, 1]
+        for query, options in (("?top_k=1", {"top_k": 2}), ("?topk=1", {}), ("", {"labels": ["a"]})):
+            assert client.post(f"/predict{query}", json={"rows": [row], **options}).status_code == 400
+        assert 'send the columns "img", "text"' in predicted(client, {"img": row["img"], "title": "a"})[0]["error"]
+    with served(dual, catalogue=str(memes / "val.jsonl")) as client:
+        assert len(client.post("/search?top=1", files={"image": files["img"]}).json()["results"]) == 1
+        assert client.post("/search", files={"image": b"no picture" * 9}).status_code == 400

@@ -85,7 +85,7 @@ class _Pass:
         workers, ranks = 0 if is_short else worker_count("auto"), predictor.ranks
         if getattr(source, "fingerprint", None):  # A file's features are worth keeping. A single request's are not.
             samples = samples.wrapped(predictor._through_frozen)
-            fill_features(samples, workers, ranks.rank, ranks.size)
+            fill_features(samples, workers, ranks.rank, ranks.size, predictor._compute.device.type != "cpu")
         batching, device = Batching(question.batch_size * ranks.size), predictor._compute.device
         self._prefetcher = Prefetcher(samples, batching, workers, None, device, ranks.rank, ranks.size)
 

@@ -61,6 +61,13 @@ def complete(
     """`options` are the task's settings for generation. An answer that may call tools is given out once it is whole."""
     from transformers import StoppingCriteriaList
 
+    if row["messages"][-1].get("role") == "assistant":
+        message = "the last message is the assistant's, and an answer that has been begun cannot be continued."
+        raise SennitError("request-invalid", message, "end with a message of the user or of a tool.")
+    reader = AnswerReader(responder.field)
+    if "tools" in row and not reader.reads_calls:
+        fix = "leave out `tools`, or serve a model that was tuned with the template `chatml-tools`."
+        raise SennitError("model-unfit", "this model's chat template has no form for a tool call.", fix)
     batch = responder.batch(HeldRows([(row, Place("messages"), folder)]))
     length, limit = responder.length(batch), responder.max_tokens
     if limit and length >= limit:
@@ -81,7 +88,7 @@ def complete(
         result = responder.answer(batch, cutter.add if on_text or stops else None, **options)
     cutter.give()
     text = cutter.text if cutter.has_stopped else result["response"]
-    calls = AnswerReader(responder.field).calls(text) if "tools" in row else ()
+    calls = reader.calls(text) if "tools" in row else ()
     if on_text and "tools" in row and text and not calls:
         on_text(text)
     return Completion("" if calls else text, calls, result["stopped"] or cutter.has_stopped, length, steps)

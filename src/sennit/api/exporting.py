@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from sennit.api.onnx_export import export_onnx
 from sennit.api.prediction import load
+from sennit.api.pretrained import pretrained_name
 from sennit.errors import ConfigError, Place, SennitError, log, quote
 from sennit.experiment.onnx_model import refuse_onnx_folder
 from sennit.experiment.saved import model_folder
@@ -44,6 +45,9 @@ def export(
     The folder is loaded and run on rows of the run's data. If it is another model, nothing is written.
     """
     _require_fitting_options(format, merge, int8)
+    if not Path(run).exists() and (name := pretrained_name(run)):
+        message = "is a pretrained model of the hub, and `export` takes a model that sennit trained."
+        raise ConfigError("export-unsupported", message, "train it first, as model.name of a config.", Place(name))
     target, place, source = Path(output).resolve(), Place(display(output)), model_folder(run)
     refuse_onnx_folder(source)
     _require_vacant(target)

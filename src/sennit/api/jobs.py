@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _MARK = "sennit_predictions"
-_LONGEST_HEADER = 1 << 16
+_LONGEST_HEADER, _ROWS_OF_A_LONG_JOB = 1 << 16, 1000
 _DIFFERENCES = {"rows": "other rows or files", "model": "another model", "options": "other options"}
 
 
@@ -93,6 +93,8 @@ def write(
         done = ranks.on_first(begin)
         if done:
             log.info("Resuming after %s.", plural(done, "row"))
+        elif isinstance(source, Source) and len(source) > _ROWS_OF_A_LONG_JOB:
+            log.info("If this job is stopped, the same command resumes it.")
         for result in answers(predictor, source, question, done // step_size):
             if ranks.is_first:
                 journal.append(result)

@@ -132,7 +132,7 @@ def search(
     catalogue = Catalogue(predictor, _with_settings([folder], for_source), batch_size)
     log.info("Searching %s, with %s.", plural(len(catalogue), "row"), plural(catalogue.embedded, "new embedding"))
     for result in catalogue.search(texts[0] if texts else None, image, top, matcher, candidates):
-        print_json(result)
+        print_json(result, as_written=True)
 
 
 def _explaining(

@@ -1,6 +1,7 @@
 """The routes `/predict` and `/search`."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
 
@@ -11,14 +12,17 @@ from starlette.concurrency import run_in_threadpool
 from sennit.api.prediction import Predictor, Result
 from sennit.data.io.media import Media
 from sennit.data.sources.objects import HeldRows
-from sennit.errors import Place, SennitError, quote
+from sennit.errors import Place, SennitError, listing, quote
 from sennit.serving.columns import Column, columns_of
-from sennit.serving.requests import checked, is_form, read_form, read_json
+from sennit.serving.limits import bad_request
+from sennit.serving.requests import checked, is_form, joined, read_form, read_json
 from sennit.serving.responses import json_response
 from sennit.serving.service import Service
 
 NumberedRow = tuple[dict[str, Any], int]
 """A row with its place in its request, from 1."""
+
+_TYPED = ("text", "number", "category", "date")
 
 
 class Options(BaseModel):
@@ -51,19 +55,24 @@ class _RequestRows(HeldRows):
 
 def routes(service: Service) -> APIRouter:
     router, limits = APIRouter(), service.limits
+    columns = [column for predictor in service.predictors.values() for column in columns_of(predictor)]
+    typed = {column.name for column in columns if column.kind in _TYPED}
+    options_in_forms = Options.model_fields.keys() - {column.name for column in columns}
 
     @router.post("/predict", summary="A result for each row, in order", openapi_extra=_predict_schema(service))
     async def predict(request: Request) -> Response:
-        """A row that cannot be used gets an `error`. A form is one row, with its options in the query."""
+        """A row that cannot be used gets an `error`. A form is one row. Options may also go into the query."""
+        query = _as_options(request.query_params)
         if is_form(request):
-            query: dict[str, object] = dict(request.query_params)
-            query |= {"labels": request.query_params["labels"].split(",")} if "labels" in query else {}
-            body = await run_in_threadpool(
-                checked, query | {"rows": [await read_form(request, limits)]}, Prediction, limits
-            )
+            row = await read_form(request, limits, typed | options_in_forms)
+            query = joined(query, _as_options({key: row.pop(key) for key in options_in_forms & row.keys()}))
+            body = await run_in_threadpool(checked, joined(query, {"rows": [row]}), Prediction, limits)
         else:
-            body = await read_json(request, Prediction, limits)
-        work = partial(_predicted, service.whole.for_task(body.task), body, service.folder or "")
+            body = await read_json(request, Prediction, limits, query)
+        predictor = service.whole.for_task(body.task)
+        if body.labels and not predictor.can_embed:
+            raise bad_request("this model has its own labels, and takes no others.", "leave out `labels`.")
+        work = partial(_predicted, predictor, body, service.folder or "")
         options = body.model_dump_json(exclude={"rows"})
 
         async def result(row: object, number: int) -> Result:
@@ -73,6 +82,8 @@ def routes(service: Service) -> APIRouter:
             found = await service.batcher.submit((options, frozenset(row)), work, (row, number))
             if not isinstance(found, SennitError):
                 return found
+            if found.findings[0].code == "column-missing":
+                found = _lacks_columns(predictor, row, number) or found
             return ({"id": row["id"]} if "id" in row else {}) | {"error": str(found).replace("\n", " ")}
 
         results = await asyncio.gather(*(result(row, number) for number, row in enumerate(body.rows, 1)))
@@ -83,14 +94,28 @@ def routes(service: Service) -> APIRouter:
         @router.post("/search", summary="The catalogue's nearest rows", openapi_extra=body_schema(Search))
         async def search(request: Request) -> Response:
             if is_form(request):
-                body = await run_in_threadpool(checked, await read_form(request, limits), Search, limits)
+                form = await read_form(request, limits, ("text", "top"))
+                body = await run_in_threadpool(checked, joined(request.query_params, form), Search, limits)
             else:
-                body = await read_json(request, Search, limits)
+                body = await read_json(request, Search, limits, request.query_params)
             image = Media.of(body.image, service.folder or "") if body.image else None
             found = await service.batcher.alone(lambda: catalogue.search(text=body.text, image=image, top=body.top))
             return json_response({"results": found})
 
     return router
+
+
+def _as_options(texts: Mapping[str, str]) -> dict[str, object]:
+    return {key: text.split(",") if key == "labels" else text for key, text in texts.items()}
+
+
+def _lacks_columns(predictor: Predictor, row: dict[str, Any], number: int) -> SennitError | None:
+    """A client cannot change the model's settings, so it is told which columns to send."""
+    names = [column.name for column in columns_of(predictor)]
+    if not (missing := [name for name in names if name not in row]):
+        return None
+    fix = f"send the columns {listing(names, 20)}. The row has {listing(row, 20) or 'none'}."
+    return SennitError("column-missing", f"the row has no {quote(missing[0])}.", fix, Place("rows", number))
 
 
 def _predicted(predictor: Predictor, options: Options, folder: str, rows: list[NumberedRow]) -> list[Result]:

@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -30,7 +30,8 @@ def is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-async def read_json(request: Request, shape: type[Body], limits: Limits) -> Body:
+async def read_json(request: Request, shape: type[Body], limits: Limits, query: Mapping[str, object] = {}) -> Body:
+    """`query` holds options that came in the address, which join those of the body."""
     content = await request.body()
 
     def parse() -> Body:
@@ -39,24 +40,43 @@ async def read_json(request: Request, shape: type[Body], limits: Limits) -> Body
         except (ValueError, RecursionError) as error:
             fix = "send JSON in UTF-8, or a multipart form."
             raise bad_request(f"the body is not JSON: {first_line(error)}.", fix) from None
-        return checked(value, shape, limits)
+        return checked(joined(query, value) if isinstance(value, dict) else value, shape, limits)
 
     return await run_in_threadpool(parse) if len(content) > _LARGE_BODY else parse()
 
 
-async def read_form(request: Request, limits: Limits) -> dict[str, Any]:
-    """An upload becomes a data: URI, and a name that comes several times a list."""
+def joined(query: Mapping[str, object], body: Mapping[str, object]) -> dict[str, object]:
+    for key in query.keys() & body.keys():
+        raise bad_request(f"{quote(key)} is both in the address and in the body.", "give it once.")
+    return {**query, **body}
+
+
+async def read_form(request: Request, limits: Limits, typed: Collection[str]) -> dict[str, Any]:
+    """An upload becomes a data: URI, and a name that comes several times a list.
+
+    `typed` names the parts that hold one text or number each. An upload there is read as UTF-8.
+    """
     values: dict[str, list[str]] = {}
     parts = {"max_files": _MOST_FORM_PARTS, "max_fields": _MOST_FORM_PARTS, "max_part_size": limits.max_body_bytes}
     try:
         async with request.form(**parts) as form:
             for name, value in form.multi_items():
                 if isinstance(value, UploadFile):
-                    value = f"data:;base64,{base64.b64encode(await value.read()).decode()}"
+                    data = await value.read()
+                    value = _as_text(name, data) if name in typed else f"data:;base64,{base64.b64encode(data).decode()}"
+                if name in typed and name in values:
+                    raise bad_request(f"the form has {quote(name)} more than once.", "send one row, or use JSON.")
                 values.setdefault(name, []).append(value)
     except HTTPException as error:
         raise bad_request(f"the form cannot be read: {error.detail}", "send it as multipart/form-data.") from None
     return {name: listed if len(listed) > 1 else listed[0] for name, listed in values.items()}
+
+
+def _as_text(name: str, data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise bad_request(f"{quote(name)} takes text, and its file is not UTF-8.", "send the text itself.") from None
 
 
 def checked(value: object, shape: type[Body], limits: Limits) -> Body:

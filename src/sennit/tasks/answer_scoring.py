@@ -50,6 +50,13 @@ class AnswerReader:
         message = f"tool calls cannot be scored, since the chat template writes one as {quote(written, 200)}."
         raise ConfigError("metric-unfit", message, f"set data.fields.{self._chat.name}.template=chatml-tools.")
 
+    @property
+    def reads_calls(self) -> bool:
+        try:
+            return bool(self._syntax)
+        except (ConfigError, BadSample):
+            return False
+
     def text(self, response: str) -> str:
         """Returns an answer without its reasoning."""
         return response.rpartition(self._end_of_reasoning)[2].strip()

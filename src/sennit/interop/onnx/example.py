@@ -20,6 +20,8 @@ def tokenizer(file: str) -> Tokenizer:
 
 def picture(file: str, field: dict) -> np.ndarray:
     image = Image.open(file) if file or not field["allow_empty"] else Image.new("RGB", (64, 64), "grey")
+    if image.mode.startswith(("I", "F")):
+        raise ValueError(f"{file} has more than 8 bits a pixel. Scale it to 8 bits, or use sennit.load.")
     image.draft(None, None if image.mode == "CMYK" else field["draft"])  # A large JPEG is decoded smaller.
     upright = ImageOps.exif_transpose(image).convert("RGBA")
     return np.asarray(Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB"))
@@ -32,8 +34,11 @@ def arrays(row: dict, name: str, field: dict, file: str) -> list:
         paths = row[name] if isinstance(row.get(name), list) else [path.format(**row) for path in field["paths"]]
         pixels = [session(file).run(None, {"picture": picture(path, field)})[0] for path in paths]
         return [pixels] if len(pixels) > 1 else pixels
-    cells = ["" if row[column] is None else str(row[column]).strip() for column in field["columns"]]
+    given = [row[column][0] if isinstance(row[column], list) else row[column] for column in field["columns"]]
+    cells = ["" if value is None or value != value else str(value).strip() for value in given]
     if field["type"] == "text":
+        if not (all(cells) or field.get("allow_empty", True)):
+            raise ValueError(f"a column of {field['columns']} is empty, and the model was trained without such rows.")
         (tokens,) = tokenizer(file).encode_batch([(cells[0], " ".join(cells[1:])) if cells[1:] else cells[0]])
         return [tokens.ids, tokens.attention_mask, tokens.type_ids]
     if field["type"] == "category":

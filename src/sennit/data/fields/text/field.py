@@ -118,7 +118,8 @@ class TextField(TokenField):
         backend, pad_id = self.tokenizer.backend(self.max_length, self.truncation_side), self.tokenizer.pad_id
         length = self.max_length if self.settings.padding == "max_length" else None
         backend.enable_padding(pad_id=pad_id, pad_token=backend.id_to_token(pad_id), length=length)
-        return OnnxSteps({"type": "text", "columns": self.columns()}, length is None, backend)
+        steps = {"type": "text", "columns": self.columns(), "allow_empty": self.settings.allow_empty}
+        return OnnxSteps(steps, length is None, backend)
 
     def onnx_row(self, sample: Sample) -> dict[str, object]:
         cells = {column: sample[column] for column in self.columns()}
