@@ -9,6 +9,7 @@ from sennit.data.fields import queries
 from sennit.data.fields.base import Field, Item
 from sennit.data.fields.encoded import EncodedField
 from sennit.data.fields.tabular.base import TabularField
+from sennit.data.fields.targets.answers import AnswersField
 from sennit.data.fields.targets.label import LabelField
 from sennit.data.sample import Sample
 
@@ -20,7 +21,7 @@ def is_repeatable(field: Field) -> bool:
     if not queries.is_built_in(getattr(field, "inner", field)):
         return False
     if not isinstance(field, EncodedField):
-        return isinstance(field, TabularField | LabelField)
+        return isinstance(field, TabularField | LabelField | AnswersField)
     is_changed = any(getattr(field.inner.settings, key, None) for key in ("augment", "transform", "processor"))
     return field.inner.modality in ("image", "text") and not is_changed
 

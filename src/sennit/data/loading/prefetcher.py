@@ -122,14 +122,19 @@ class Prefetcher:
         loaders = ThreadPoolExecutor(self.workers, "sennit-loader", enter_thread)
         sender = ThreadPoolExecutor(1, "sennit-sender", enter_thread)
 
-        def load(groups: list[list[Sample]]) -> list[Future[Collated]]:
-            return [loaders.submit(copy_context().run, self._load, group) for group in groups]
+        def load(group: list[Sample]) -> Future[Collated]:
+            if not self.samples.holds(group):
+                return loaders.submit(copy_context().run, self._load, group)
+            # Rows in memory need only Python, and a thread would make each operation of the model wait for the GIL.
+            done: Future[Collated] = Future()
+            done.set_result(self._load(group))
+            return done
 
         def send(jobs: list[Future[Collated]]) -> list[Future[Collated]]:
             return [sender.submit(lambda job: self._sent(job.result()), job) for job in jobs]
 
         sent_ahead = min(self.prefetch, _STEPS_AHEAD_ON_A_GPU) if self._transfer else 0
-        started = _ahead(((step, load(groups)) for step, groups in shares), self.prefetch - sent_ahead)
+        started = _ahead(((step, list(map(load, groups))) for step, groups in shares), self.prefetch - sent_ahead)
         if self._transfer:
             started = _ahead(((step, send(jobs)) for step, jobs in started), sent_ahead)
         try:

@@ -245,6 +245,9 @@ class Samples:
         if not self.stream and all(source.threadsafe for source in self.sources) and all(map(is_repeatable, fields)):
             self._held = HeldItems(self.variants[0].values())
 
+    def holds(self, samples: Sequence[Sample]) -> bool:
+        return self._held is not None and all(sample.id in self._held.items for sample in samples)
+
     def only(self, name: str) -> "Samples":
         other = self.wrapped(lambda field: field)
         other.variants = [{name: fields[name]} for fields in other.variants]
