@@ -21,6 +21,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.common import DEVICE, MINILM, WORKERS, data, in_a_new_process, medians, rate, report
 from sennit.data import ImageField, Loader, TextField, VideoField, read
+from sennit.data.fields.image.pixels import PixelSettings, fit
 
 BATCH = 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -93,12 +94,13 @@ def ours(rows, batch=BATCH, **options):
     return lambda: made
 
 
-def decoding(rows, **options):
+def decoding(rows, then=len, **options):
+    def decode(row):
+        then(simplejpeg.decode_jpeg(Path(row["image"]).read_bytes(), **options))
+
     def run():
         with ThreadPoolExecutor(WORKERS) as pool:
-            return list(
-                pool.map(lambda row: simplejpeg.decode_jpeg(Path(row["image"]).read_bytes(), **options) is None, rows)
-            )
+            return list(pool.map(decode, rows))
 
     return rate(run, len(rows), on_device=False)
 
@@ -145,7 +147,8 @@ def coco():
     peers |= packed_peers(rows)
     loader = ours(rows)
     rates = {name: rate(batches, len(rows)) for name, batches in (peers | {"sennit": loader}).items()}
-    found = medians(rates | {"limit: decoding alone": decoding(rows)})
+    resizing = decoding(rows, functools.partial(fit, settings=PixelSettings()))
+    found = medians(rates | {"limit: decoding and resizing": resizing, "limit: decoding alone": decoding(rows)})
     report("COCO JPEGs and captions", "samples/s", found, max(peers, key=found.get))
     batch = next(iter(loader())).to("cpu")
     expected = normalised(torch.stack([by_pillow(rows[at]["image"]) for at in batch.ids]))
