@@ -1,6 +1,6 @@
-"""Writes config.md from the settings classes, and the list of codes from troubleshooting.md.
+"""Writes config.md from the settings classes, api.md from the source, and the list of codes from troubleshooting.md.
 
-Run it after changing a setting or adding a code: tests compare them.
+Run it after changing a setting, a code, or a public signature or docstring: tests compare them.
 """
 
 import inspect
@@ -77,5 +77,8 @@ def codes():
 
 
 if __name__ == "__main__":
+    import api_reference  # It is found only when this file runs as a script.
+
     CODES_FILE.write_text(codes(), encoding="utf-8")
     Path(__file__).with_name("config.md").write_text(reference(), encoding="utf-8")
+    Path(__file__).with_name("api.md").write_text(api_reference.reference(), encoding="utf-8")

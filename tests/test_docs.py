@@ -9,9 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
-import sennit
-import sennit.data
-from sennit import demo, protocols
+from sennit import demo
 from sennit.api.describing import json_schema
 from sennit.config.accepting import CODES_FILE
 from sennit.experiment.schema import read_config
@@ -81,6 +79,8 @@ def test_every_code_is_listed_and_every_listed_code_exists():
     assert {code for code in listed if f'"{code}"' not in source} == set()
 
 
-def test_the_api_page_lists_what_is_exported():
-    first_cells = "".join(line.split("|")[1] for line in text("api.md").splitlines() if line.startswith("| `"))
-    assert set(re.findall(r"`(\w+)", first_cells)) == {*sennit.__all__, *sennit.data.__all__, *protocols.__all__}
+def test_the_api_page_is_current():
+    script = runpy.run_path(str(ROOT / "docs/api_reference.py"))
+    page = script["reference"]()
+    assert page == text("api.md"), "run docs/generate.py"
+    assert script["NO_DOCSTRING"] not in page, "give each public name a docstring"
