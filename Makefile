@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST ?= .venv-oldest
 
-.PHONY: venv demo test test-real test-gpu test-oldest lint bench
+.PHONY: venv demo test test-real test-gpu test-oldest lint docs bench
 
 venv: .venv/installed
 
@@ -41,6 +41,10 @@ lint: venv
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in site/. A broken link fails it.
+docs: venv
+	$(BIN)/mkdocs build --strict
 
 bench: venv
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"

@@ -15,6 +15,7 @@ from sennit import registry
 from sennit.config.accepting import CODES_FILE
 from sennit.data.fields.base import FieldSettings
 from sennit.data.sources.base import SourceSettings
+from sennit.ensemble.settings import EnsembleSettings
 from sennit.experiment.mixing import MixSettings
 from sennit.experiment.schema import DataSettings, ExperimentSettings, SetSettings
 from sennit.metrics import Metric
@@ -47,7 +48,7 @@ def reference():
     lines += ["`trainer`. `{type: x}` can be written `x`. Other keys of `optimizer`, such as `betas`, go to torch.", ""]
     lines += table("## Top level", ExperimentSettings)
     sections = {"data": DataSettings, "optimizer": OptimizerSettings, "schedule": ScheduleSettings}
-    for name, settings in (sections | {"trainer": TrainerSettings}).items():
+    for name, settings in (sections | {"trainer": TrainerSettings, "ensemble": EnsembleSettings}).items():
         lines += table(f"## {name}", settings)
     lines += ["## sets", "", "By name, each with its own `task` and `data`: see [Several tasks](several-tasks.md).", ""]
     lines += table("### A set", SetSettings) + table("### mix", MixSettings)

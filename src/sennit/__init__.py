@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sennit.api.catalogue import Catalogue
     from sennit.api.chatting import Chat, chat
+    from sennit.api.comparing import compare
     from sennit.api.explaining import Explain
     from sennit.api.exporting import export
     from sennit.api.extraction import extract
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from sennit.padding import align_padding
     from sennit.ranks import Ranks
     from sennit.registry import register
-    from sennit.reporting.comparison import compare
     from sennit.scaffold import init
     from sennit.serving import serve
     from sennit.sweeping import Sweep, sweep
@@ -129,7 +129,7 @@ _HOMES = {
     "api.exporting": ("export",),
     "api.importing": ("import_mmf",),
     "auditing": ("audit",),
-    "reporting.comparison": ("compare",),
+    "api.comparing": ("compare",),
     "scaffold": ("init",),
     "serving": ("serve",),
     "sweeping": ("Sweep", "sweep"),

@@ -52,6 +52,7 @@ class Batch(dict[str, Any]):
         return tensor if moved is self[key] else self[key].cpu()
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        """Returns the batch on a device."""
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         for key, value in self.items():
             if isinstance(value, torch.Tensor) and value.is_cpu:
@@ -61,9 +62,11 @@ class Batch(dict[str, Any]):
         return moved
 
     def pin_memory(self) -> "Batch":
+        """Returns the batch in pinned memory."""
         return self.map(torch.Tensor.pin_memory)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        """Returns a batch with `change` applied to each tensor."""
         changed = Batch({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()}, self.samples)
         changed.shapes = self.shapes
         return changed

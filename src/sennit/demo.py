@@ -40,7 +40,11 @@ model:
     image: {{width: 64}}
     text: {{width: 64, layers: 1}}
 optimizer: {{lr: 5e-4}}
-trainer: {{epochs: 6, batch_size: 32, log_every: 25}}
+trainer:
+  epochs: 6
+  batch_size: 32
+  log_every: 25
+  stop_at: {{auroc: 0.999}}
 """
 
 

@@ -107,6 +107,7 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     },
     "callback": {
         "tensorboard": "training.trackers:TensorBoard",
+        "mlflow": "training.trackers:Mlflow",
         "wandb": "training.trackers:WeightsAndBiases",
     },
 }
@@ -125,7 +126,7 @@ def register(name: str) -> Callable[[T], T]:
             raise ConfigError(
                 "plugin-kind",
                 f"{component.__name__} cannot be registered, because it is not a sennit component.",
-                "derive it from sennit.Source, Field, Encoder, Model, Task, Loss, Metric or Callback.",
+                "derive it from sennit.Source, Field, Encoder, Backbone, Task, Loss, Metric or Callback.",
             )
         if name in _BUILT_IN[kind]:
             message = f'{component.__name__} is used as the {kind} "{name}", in place of the built-in one.'

@@ -37,7 +37,9 @@ def run(memes, tmp_path_factory):
 
 
 def test_the_demo_needs_both_modalities(cli):
-    assert cli("demo", "d")[0] == 0
+    status, _, said = cli("demo", "d")
+    assert (status, "What to try next" in said) == (0, True)
+    assert sennit.Run(Path("d/run")).summary["stopped_early"]
     assert sennit.Run(Path("d/run")).metrics["val"]["auroc"] >= 0.95
     assert Path("d/predictions.csv").read_text().startswith("id,proba,label\n")
     for field in ("image", "text"):
@@ -135,7 +137,7 @@ def test_the_report_is_one_offline_file_and_text_stays_text(memes, cli):
     ]
     sennit.train(classify_config(memes, data__train=write_rows("t.jsonl", rows), data__val="t.jsonl", trainer__steps=2))
     page = Path("run/report.html").read_text()
-    assert "<script" not in page
+    assert page.count("<script") == 1  # The page's own.
     assert "http" not in page.replace("http-equiv", "")
     assert all(
         part in page

@@ -306,6 +306,22 @@ def test_trackers_go_on_with_the_same_run(memes, monkeypatch, tmp_path):
     assert all(b"train/loss" in file.read_bytes() for file in files)
 
 
+@pytest.mark.slow
+def test_mlflow_goes_on_with_its_run_after_a_resume(memes, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow
+
+    uri = f"sqlite:///{Path('mlflow.db').absolute().as_posix()}"
+    config = classify_config(memes, trainer__trackers=[{"type": "mlflow", "uri": uri, "experiment": "mine"}])
+    interrupted(config, 3)
+    run, client = sennit.train(config, "trainer.steps=7"), mlflow.MlflowClient(uri)
+    (logged,) = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+    assert (logged.info.status, logged.data.params["optimizer.lr"]) == ("FINISHED", "0.003")
+    losses = sorted(client.get_metric_history(logged.info.run_id, "train/loss"), key=lambda point: point.step)
+    assert [point.value for point in losses] == pytest.approx(curve(run))
+    refused("tracker-failed", sennit.train, config, "output=other", "trainer.trackers={type: mlflow, uri: nothing://x}")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_gpu_follows_the_cpu(memes, models, precision):

@@ -1,4 +1,4 @@
-"""What a contrastive model gives besides its predictions: the vectors of one field, and labels without training."""
+"""What a contrastive model gives besides its predictions: the vectors of one field, and a choice among labels."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any

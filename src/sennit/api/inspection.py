@@ -25,6 +25,7 @@ from sennit.experiment import reference
 from sennit.experiment.assembly import Experiment, build_experiment, build_task
 from sennit.experiment.config import Config, configure
 from sennit.experiment.data import ExperimentData, count_steps, load_data, require_split
+from sennit.experiment.groups import mark_groups
 from sennit.experiment.schema import is_share
 from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.trained import open_run
@@ -109,7 +110,7 @@ def evaluate(
             recalls = reranked_recalls(experiment, split, result.rows, matcher, candidates)
             result = replace(result, measurements=result.measurements | recalls)
         outcome = {"split": split, "rows": len(result.rows), "skipped": len(result.skipped), "metrics": result.metrics}
-        outcome["intervals"] = result.intervals
+        outcome |= {"intervals": result.intervals, "groups": result.group_count}
         if result.answers:
             outcome |= {"generated": len(result.answers), "examples": examples_of(result.answers, "answer")}
         if result.sets:
@@ -157,25 +158,35 @@ def _evaluated(experiment: Experiment, split: str) -> evaluation.Evaluation:
     if trained := experiment.config.trained:
         reference.attach(experiment, engine, RunFolder(trained.folder.parent))
         reference.score_ahead(experiment, split, micro_batch_size)
-    return evaluation.evaluate(
+    result = evaluation.evaluate(
         engine, experiment.task, experiment.prefetcher(split), experiment.ledger(split), micro_batch_size
     )
+    mark_groups(experiment, split, result)
+    return result
 
 
-def report(run: str | Path, *overrides: str, output: Path | None = None, trust_code: bool = False) -> Path:
-    """Writes a run's report.html again, as for a run that is not finished."""
+def report(
+    run: str | Path, *overrides: str, output: Path | None = None, trust_code: bool = False, reliance: bool = False
+) -> Path:
+    """Writes a run's report.html again, as for a run that is not finished. `reliance` measures that anew."""
     folder = RunFolder(run).require()
     config = _read_with_model(run, overrides, trust_code)
     if output:
         guard = Output(output, is_report_of=folder.path)
         guard.apart_from_config(config.stated, config.tree)
         guard.apart_from_run(folder.path)
-    experiment = _build(config, ["val", "train"] if "val" in config.splits else ["train"])
-    if "val" not in experiment.splits:
+    has_test_scores = "test" in config.splits and "test" in folder.summary().get("metrics", {})
+    split = "val" if "val" in config.splits else "test" if has_test_scores else None
+    experiment = _build(config, [split, "train"] if split else ["train"])
+    if split is None:
         return write_report(folder, experiment, None, output)
-    result = _evaluated(experiment, "val")
-    examples = examples_of(result.answers, "after", folder.summary().get("examples", ()))
-    return write_report(folder, experiment, result, output, examples)
+    result = _evaluated(experiment, split)
+    anew: dict[str, Any] = {"has_learned_val": split == "val" and _was_refitted(config)}
+    if examples := examples_of(result.answers, "after", folder.summary().get("examples", ())):
+        anew["examples"] = examples
+    if reliance:
+        anew["reliance"] = _reliance(experiment, split, result)
+    return write_report(folder, experiment, (split, result), output, anew)
 
 
 def prepare(config: ConfigLike, *overrides: str, pairs: Path | None = None) -> None:

@@ -1,5 +1,6 @@
 """Training, from a config to a finished run folder."""
 
+import html
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -43,7 +44,7 @@ _SHARE_OF_TIME_FOR_AN_ENSEMBLE = 0.3
 
 @dataclass(frozen=True)
 class Run:
-    """Reads a run folder. `sennit.load(run)` gives its model."""
+    """Reads a run folder. `sennit.load(run)` gives its model, and a notebook shows its report."""
 
     path: Path
 
@@ -52,6 +53,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """Returns the run's status, best step, scores and findings."""
         return RunFolder(self.path).require().summary()
 
     @property
@@ -63,6 +65,17 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """Returns the rows of metrics.jsonl."""
         return RunFolder(self.path).history()
+
+    def _repr_html_(self) -> str | None:
+        """Shows the report in a notebook, in a frame that keeps its style and script from the notebook's own."""
+        report = Path(self.path, "report.html")
+        if not report.is_file():
+            return None
+        page = html.escape(report.read_text(encoding="utf-8"))
+        style = "width: 100%; height: 720px; border: 0"
+        return (
+            f'<iframe title="report" sandbox="allow-scripts allow-downloads" style="{style}" srcdoc="{page}"></iframe>'
+        )
 
 
 @dataclass(frozen=True)
@@ -159,8 +172,11 @@ def _start(config: Config, folder: RunFolder, claim: _Claim, ranks: Ranks, held:
         resuming.require_same(folder, config, sources)
         total_steps = config.stated.trainer.steps or count_steps(load_data(config, ["train"], sources))
         resuming.require_no_fewer_steps(folder, total_steps)
-        if resuming.is_trained(folder, sources, total_steps, config.stated.trainer.patience):
-            log.info("%s is already trained. To go on, raise trainer.epochs or trainer.steps.", display(folder.path))
+        if resuming.is_trained(folder, sources, total_steps, config.stated.trainer):
+            how = (
+                "change trainer.stop_at" if folder.summary().get("reached") else "raise trainer.epochs or trainer.steps"
+            )
+            log.info("%s is already trained. To go on, %s.", display(folder.path), how)
             return None
         resuming.require_checkpoint(folder)
     checked = _check(config, ranks, sources) if config.stated.trainer.check else None

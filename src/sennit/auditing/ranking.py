@@ -27,8 +27,9 @@ from sennit.experiment.config import configure
 from sennit.experiment.data import load_data
 from sennit.experiment.schema import SPLITS, SetsSettings, is_share
 from sennit.experiment.stored_config import read_config_or_run
-from sennit.files import display, write_text
-from sennit.reporting.html import environment, sample_cards
+from sennit.files import display
+from sennit.reporting.cards import sample_cards
+from sennit.reporting.pages import write_page
 from sennit.tasks import Task
 
 _SHOWN = 100
@@ -161,16 +162,13 @@ def _write(output: Path, rows: list[dict[str, Any]], suspects: list[_Suspect]) -
 
     doubted = [suspect for suspect in suspects if suspect.row["score"] > 0]
     pairs = {frozenset((id(one), id(one.twin))): (one, one.twin) for one in suspects if one.twin}
-    text = (
-        environment()
-        .get_template("audit.html")
-        .render(
-            total=len(suspects),
-            doubted=len(doubted),
-            suspects=list(map(card, doubted[:_SHOWN])),
-            pair_count=len(pairs),
-            pairs=[list(map(card, pair)) for pair in list(pairs.values())[:_SHOWN]],
-        )
+    write_page(
+        page,
+        "audit.html",
+        total=len(suspects),
+        doubted=len(doubted),
+        suspects=list(map(card, doubted[:_SHOWN])),
+        pair_count=len(pairs),
+        pairs=[list(map(card, pair)) for pair in list(pairs.values())[:_SHOWN]],
     )
-    write_text(page, text.encode(errors="replace").decode())
     log.info("The page with pictures is %s.", display(page))

@@ -68,7 +68,10 @@ def is_first_rank() -> bool:
 def print_json(value: object, as_written: bool = False) -> None:
     """`as_written` leaves letters outside ASCII unescaped, for people to read."""
     if is_first_rank():
-        print(json.dumps(redacted_tree(value), ensure_ascii=not as_written, default=lambda other: redacted(str(other))), flush=True)
+        print(
+            json.dumps(redacted_tree(value), ensure_ascii=not as_written, default=lambda other: redacted(str(other))),
+            flush=True,
+        )
 
 
 def say(*parts: object) -> None:

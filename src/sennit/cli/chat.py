@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sennit.cli.app import Device, Overrides, TaskName, Trust, app
+from sennit.cli.app import Device, Overrides, Precision, TaskName, Trust, app
 from sennit.errors import ConfigError, SennitError, announce, log, without_controls
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def chat(
     ] = None,
     task: TaskName = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     trust_code: Trust = False,
 ) -> None:
     """Talk to a tuned model. Each line is a message, typed or piped, and a backslash at its end continues it.
@@ -38,7 +39,9 @@ def chat(
     """
     from sennit.api import chatting
 
-    conversation = chatting.chat(run, *overrides or (), system=system, task=task, device=device, trust_code=trust_code)
+    conversation = chatting.chat(
+        run, *overrides or (), system=system, task=task, device=device, precision=precision, trust_code=trust_code
+    )
     session = _Session(conversation)
     for image in images or ():
         session.attach(image)

@@ -10,13 +10,38 @@ from sennit.cli.process import memory_limit
 from sennit.errors import log, printable, quote
 from sennit.files import display
 
+_AFTER_THE_DEMO = """
+It has learned whether a caption names the right colour. What to try next:
+
+  Read the report          open {report} in a browser
+  Take the picture away    sennit train {config} data.fields.image=false output={other}
+  Compare the two runs     sennit compare {run} {other} -o comparison.html
+  Use your own files       sennit init DATA
+
+The tutorials in docs/tutorials each take one job from files to a result."""
+
 
 @app.command(epilog="Example: sennit demo")
-def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("sennit-demo")) -> None:
+def demo(
+    folder: Annotated[Path | None, typer.Argument(help="Where to put it.", show_default="sennit-demo")] = None,
+    data: Annotated[
+        Literal["memes", "shop", "chats"] | None,
+        typer.Option(help="Only write this data set of the tutorials. `shop` and `chats` get a folder of their name."),
+    ] = None,
+) -> None:
     """Generate a small data set, then check, train, evaluate and predict. Offline."""
     from sennit.cli import predicting, runs
     from sennit.demo import write_demo
+    from sennit.practice import write_practice_data
 
+    folder = folder or Path("sennit-demo" if data in (None, "memes") else str(data))
+    if data:
+        if data == "memes":
+            write_demo(folder)
+        else:
+            write_practice_data(data, folder)
+        log.info("Wrote the generated data to %s.", display(folder))
+        return
     config, run = display(write_demo(folder)), folder / "run"
     log.info("Generated pictures and captions are in %s.\n\n$ sennit train %s", display(folder), config)
     runs.train(config)
@@ -29,7 +54,8 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path
         display(folder / "predictions.csv"),
     )
     predicting.predict(str(run), [str(folder / "test_seen.jsonl")], folder / "predictions.csv")
-    log.info("\nOpen %s, or try your own files with `sennit init DATA`.", display(run / "report.html"))
+    paths = {"report": run / "report.html", "run": run, "other": folder / "text-only"}
+    log.info("%s", _AFTER_THE_DEMO.format(config=config, **{key: display(path) for key, path in paths.items()}))
 
 
 @app.command(epilog="Example: sennit init products/ --label category")
@@ -167,7 +193,7 @@ def list_components() -> None:
 
 @app.command(epilog="Example: sennit cache clear")
 def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list") -> None:
-    """List or clear the caches. Clearing is always safe, and removes only what sennit made."""
+    """List or clear the caches. Clearing removes only what sennit made, which is then computed again."""
     from sennit.data import cache as store
     from sennit.reporting.terminal import table
 

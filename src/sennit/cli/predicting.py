@@ -53,7 +53,7 @@ def predict(
     grid: Annotated[int | None, typer.Option(help="Areas along each side of an image, 7 unless stated.")] = None,
     pictures: Annotated[Path | None, typer.Option(help="The folder for the pictures of --explain.")] = None,
     all_columns: Annotated[
-        bool, typer.Option("--all-columns", help="Write every column, also where a challenge takes fewer.")
+        bool, typer.Option("--all-columns", help="Write the usual columns, also for a challenge's results.")
     ] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Discard what an unfinished job left for -o.")] = False,
     batch_size: BatchSize = 32,

@@ -77,15 +77,23 @@ def evaluate(
         rows.append((f"drop with {name} shuffled", effect["drop"], f"{effect['low']:.3f} to {effect['high']:.3f}"))
     log_examples(result.get("examples", ()))
     generated = f"; {plural(result['generated'], 'answer')} generated" if "generated" in result else ""
-    say(f"{result['split']}: {plural(result['rows'], 'row')}, and {result['skipped']:,} left out{generated}")
+    groups = f" in {plural(result['groups'], 'group')}" if result["groups"] < result["rows"] else ""
+    say(f"{result['split']}: {plural(result['rows'], 'row')}{groups}, and {result['skipped']:,} left out{generated}")
     for name, part in result.get("sets", {}).items():
         say(f"  {name}: {plural(part['rows'], 'row')}, and {part['skipped']:,} left out")
     return say(table(["metric", "value", "95% interval"], rows))
 
 
 @app.command(epilog="Example: sennit report runs/fashion")
-def report(run: RunPath, overrides: Overrides = None, output: Output = None, trust_code: Trust = False) -> None:
+def report(
+    run: RunPath,
+    overrides: Overrides = None,
+    output: Output = None,
+    trust_code: Trust = False,
+    reliance: Annotated[bool, typer.Option("--reliance", help="Measure how much it relies on each field.")] = False,
+) -> None:
     """Write a run's report.html, also while it is still training."""
     from sennit.api import inspection
 
-    log.info("Wrote %s.", display(inspection.report(run, *overrides or (), output=output, trust_code=trust_code)))
+    written = inspection.report(run, *overrides or (), output=output, trust_code=trust_code, reliance=reliance)
+    log.info("Wrote %s.", display(written))

@@ -43,23 +43,15 @@ def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, or a sweep's folder.")],
     sort: Annotated[str | None, typer.Option(help="The metric to rank by. The task's main one unless stated.")] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", "--csv", help="Write a row for each setting to this CSV file.")
+        Path | None, typer.Option("-o", "--output", "--csv", help="An .html page with the curves, or a .csv table.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the settings that differ between runs, beside their metrics. Seeds and folds are averaged."""
-    from sennit.api.outputs import Output
-    from sennit.api.results import write_results
-    from sennit.reporting import comparison
+    from sennit.api import comparing
     from sennit.reporting.terminal import table
 
-    found = comparison.compare(*runs, sort=sort)
-    if output:
-        guard = Output(output)
-        for run in found["runs"]:
-            guard.apart_from_run(run)
-        write_results(output, map(comparison.flat_group, found["groups"]))
-        log.info("Wrote %s.", display(output))
+    found = comparing.compare(*runs, sort=sort, output=output)
     if as_json:
         return print_json(found)
     if len(found["runs"]) <= _MOST_RUNS_SIDE_BY_SIDE:

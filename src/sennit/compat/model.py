@@ -85,6 +85,7 @@ class Model(Backbone):
         return cls(settings, with_head)
 
     def forward(self, batch: Batch) -> Any:
+        """Returns the head's output."""
         raise NotImplementedError
 
     def states(self, batch: Batch) -> States:

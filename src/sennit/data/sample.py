@@ -36,11 +36,13 @@ class Sample:
 
     @property
     def record(self) -> Record:
+        """The whole row."""
         if self.loaded is None:
             self.loaded = self.source[self.row]
         return self.loaded
 
     def __getitem__(self, column: str) -> Any:
+        """Returns one cell."""
         record = self.record
         return record[column] if column in record else find(record, column)
 
@@ -49,6 +51,7 @@ class Sample:
 
     @property
     def place(self) -> Place:
+        """The row's file and line."""
         return self.source.place(self.row)
 
     @property

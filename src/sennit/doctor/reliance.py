@@ -13,8 +13,12 @@ from sennit.data.sample import Sample
 from sennit.data.sampling.order import permuted
 from sennit.errors import BadSample, ConfigError
 from sennit.experiment.assembly import Experiment
+from sennit.metrics import intervals
 from sennit.training.engine import Engine
 from sennit.training.evaluation import Evaluation, evaluate
+
+Reliance = dict[str, dict[str, float]]
+"""By field, the `drop` in the score, with the `low` and `high` end of its interval."""
 
 
 class _Shuffled(Field):
@@ -38,12 +42,19 @@ class _Shuffled(Field):
         self._wrapped.finish(batch)
 
 
-def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluation) -> dict[str, dict[str, float]]:
+def can_measure_reliance(experiment: Experiment, split: str, whole: Evaluation) -> bool:
+    has_index = experiment.samples(split).count is not None
+    return has_index and whole.rows[0].score is not None and experiment.task.scores_rows_alone
+
+
+def reliance(
+    experiment: Experiment, engine: Engine, split: str, whole: Evaluation, micro_batch_size: int | None = None
+) -> Reliance:
     """Returns by field the drop in the rows' mean score, with a 95% interval from the paired differences."""
-    if whole.rows[0].score is None or experiment.samples(split).count is None or not experiment.task.scores_rows_alone:
+    if not can_measure_reliance(experiment, split, whole):
         message = "--reliance needs a task that scores rows alone, such as `classify` or `vqa`, and data with an index."
         raise ConfigError("config-value", message, "leave it out.")
-    scores, drops = {row.id: row.score or 0 for row in whole.rows}, {}
+    before, drops = {row.id: row for row in whole.rows}, {}
     plain = experiment.samples(split).wrapped(experiment.through_frozen)
     for name in experiment.model.inputs:
 
@@ -52,8 +63,10 @@ def reliance(experiment: Experiment, engine: Engine, split: str, whole: Evaluati
             return _Shuffled(field, plain) if field.name == name else field
 
         quiet = Ledger("100%", len(plain), is_quiet=True)
-        rows = evaluate(engine, experiment.task, experiment.prefetcher(split, wrap), quiet, None).rows
-        changes = np.array([scores[row.id] - (row.score or 0) for row in rows if row.id in scores])
-        drop, margin = float(changes.mean()), 1.96 * float(changes.std()) / max(len(changes) - 1, 1) ** 0.5
-        drops[name] = {"drop": drop, "low": drop - margin, "high": drop + margin}
+        after = evaluate(engine, experiment.task, experiment.prefetcher(split, wrap), quiet, micro_batch_size).rows
+        pairs = [(before[row.id], row) for row in after if row.id in before]
+        changes = np.array([(old.score or 0) - (new.score or 0) for old, new in pairs])
+        groups = np.array([old.id if old.cluster is None else old.cluster for old, _ in pairs])
+        low, high = intervals.of_mean(changes, groups) or (-1.0, 1.0)
+        drops[name] = {"drop": float(changes.mean()), "low": low, "high": high}
     return drops

@@ -24,6 +24,8 @@ class BadRow:
 
 @dataclass
 class Report:
+    """Holds what a check found, and how much it looked at."""
+
     findings: list[Finding] = field(default_factory=list)
     coverage: dict[str, Any] = field(default_factory=dict)
     """What was read in full, what was sampled, and which experiments ran."""
@@ -36,6 +38,7 @@ class Report:
         return not self.of("error")
 
     def of(self, severity: str) -> list[Finding]:
+        """Returns the findings of one severity."""
         return [finding for finding in self.findings if finding.severity == severity]
 
     def add(self, findings: Iterable[Finding]) -> None:
@@ -57,6 +60,7 @@ class Report:
             self.add(error.findings)
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the findings, bad rows and coverage as JSON values."""
         return {
             "findings": list(map(asdict, self.findings)),
             "bad_rows": list(map(asdict, self.bad_rows)),
@@ -64,6 +68,7 @@ class Report:
         }
 
     def verdict(self) -> str:
+        """Returns a sentence that counts the errors and warnings."""
         counts = [plural(len(self.of(kind)), kind) for kind in ("error", "warning") if self.of(kind)]
         return f"Found {' and '.join(counts)}." if counts else "Found no problems."
 

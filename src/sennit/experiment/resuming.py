@@ -17,12 +17,13 @@ from sennit.experiment.schema import ExperimentSettings
 from sennit.files import display
 from sennit.training.run_files import CONFIG, RUN_FILES, SUMMARY
 from sennit.training.run_folder import RunFolder
+from sennit.training.settings import TrainerSettings
 
 EXECUTION_KEYS = re.compile(
     r"""output | accept | plugins | model\.use_kernels
     | data\.(root|workers|layout|max_bad_rows|fields\.[^.]+\.cache)
     | trainer\.(micro_batch_size|device|precision|log_every|eval_every|save_every|keep|patience|nproc|strategy|timeout
-                |time_limit|activation_checkpointing|compile|callbacks|trackers|check)(\..*)?
+                |stop_at|time_limit|activation_checkpointing|compile|callbacks|trackers|check)(\..*)?
     | task\.(max_new_tokens|temperature|top_p|top_k|repetition_penalty|num_beams)""",
     re.VERBOSE,
 )
@@ -49,7 +50,7 @@ def require_own(folder: RunFolder) -> None:
         raise SennitError("output-occupied", message, "choose another `output`.", Place(display(folder.path)))
 
 
-def is_trained(folder: RunFolder, sources: Mapping[str, Sources], total_steps: int, patience: int | None) -> bool:
+def is_trained(folder: RunFolder, sources: Mapping[str, Sources], total_steps: int, trainer: TrainerSettings) -> bool:
     """Tells whether the run has finished, and these sources and steps ask nothing more of it."""
     summary = folder.summary()
     if summary["status"] != "finished":
@@ -58,14 +59,10 @@ def is_trained(folder: RunFolder, sources: Mapping[str, Sources], total_steps: i
         return False
     if not folder.has_checkpoints():
         return bool(summary["total_steps"] == total_steps)
-    has_stopped = (
-        summary.get("stopped_early") and summary["total_steps"] == total_steps and patience == _patience(folder)
-    )
+    stored = yaml.safe_load((folder.path / CONFIG).read_text(encoding="utf-8"))["trainer"]
+    stops_alike = (stored.get("patience"), stored.get("stop_at")) == (trainer.patience, trainer.stop_at)
+    has_stopped = summary.get("stopped_early") and summary["total_steps"] == total_steps and stops_alike
     return (summary["step"] >= total_steps or bool(has_stopped)) and (folder.path / "report.html").exists()
-
-
-def _patience(folder: RunFolder) -> object:
-    return yaml.safe_load((folder.path / CONFIG).read_text(encoding="utf-8"))["trainer"].get("patience")
 
 
 def require_checkpoint(folder: RunFolder) -> None:

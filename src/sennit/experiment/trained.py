@@ -20,7 +20,7 @@ _FIXED = re.compile(r"model(\..*)?|task\.type|data\.fields\.[^.]+\.type")
 _ONLY_FOR_TRAINING = re.compile(
     r"""output | (optimizer|schedule)\..* | ensemble(\..*)? | mix\..* | sets\.[^.]+\.ratio
     | trainer\.(epochs|steps|max_grad_norm|log_every|eval_every|save_every|keep|monitor|patience|nproc|strategy
-                |time_limit|activation_checkpointing|compile|callbacks|trackers|check)(\..*)?""",
+                |stop_at|time_limit|activation_checkpointing|compile|callbacks|trackers|check)(\..*)?""",
     re.VERBOSE,
 )
 

@@ -31,7 +31,7 @@ def unused_settings(config: Config, processes: int | None) -> Iterator[Finding]:
         for key in ("strategy", "timeout"):
             yield from _unused(config, key, "there is only one process", "remove it, or raise trainer.nproc.")
     if "val" not in config.splits:
-        for key in ("monitor", "patience"):
+        for key in ("monitor", "patience", "stop_at"):
             yield from _unused(config, key, "there is no validation split", "remove it, or set data.val=10%.")
     if config.stated.ensemble and config.stated.ensemble.refit and not is_share(config.stated.data.val):
         message = "ensemble.refit has no effect: data.val is no share of train, and so is never learned from."

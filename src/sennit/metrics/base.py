@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -128,14 +129,32 @@ class Measurement:
             raise _unfit(name, f"it raised TypeError: {first_line(error)}", rows[0]) from error
 
     def interval(self) -> list[float] | None:
-        """Returns the 95% interval, within the metric's bounds."""
+        """Returns the 95% interval, within the metric's bounds. It allows for groups of rows."""
         if self.value is None or not math.isfinite(self.value):
             return None
         interval = self.metric.interval_of(self.value, self.rows)
+        if interval is not None and all(row.cluster is not None for row in self.rows):
+            interval = self._over_groups(self.value, interval)
         if interval is None:
             return None
         least, greatest = self.metric.bounds
         return [float(max(least, interval[0])), float(min(greatest, interval[1]))]
+
+    def _over_groups(self, value: float, plain: intervals.Interval) -> intervals.Interval | None:
+        metric, groups = self.metric, np.array([row.cluster for row in self.rows])
+        if len(np.unique(groups)) < 2:
+            return None
+
+        def statistic(kept: np.ndarray) -> float | None:
+            with suppress(NotImplementedError, ValueError):  # Libraries raise the second for too few classes.
+                return metric.value([self.rows[at] for at in kept.tolist()])
+            return None
+
+        trials = metric.count(self.rows) if metric.interval == "wilson" else 0
+        factor = intervals.widening(groups, statistic, plain, trials)
+        if trials:
+            return intervals.wilson(value, trials / factor**2)
+        return plain if factor == 1 else (value - factor * (value - plain[0]), value + factor * (plain[1] - value))
 
 
 def build_metric(settings: Metric.Settings) -> Metric:

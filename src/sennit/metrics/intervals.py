@@ -12,9 +12,10 @@ Interval = tuple[float, float]
 _Z = 1.96
 _RESAMPLES = 1000
 _MOST_ROWS_DRAWN, _FEWEST_RESAMPLES = 2_000_000, 100
+_JACKKNIFE_BLOCKS, _SLIGHT_WIDENING = 30, 1.05
 
 
-def wilson(share: float, count: int) -> Interval | None:
+def wilson(share: float, count: float) -> Interval | None:
     """Returns Wilson's interval for a share of `count` trials."""
     if not count or not 0 <= share <= 1:
         return None
@@ -54,3 +55,36 @@ def bootstrap(statistic: Callable[[Sequence[T]], float | None], rows: Sequence[T
         return None
     low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)
+
+
+def widening(
+    groups: np.ndarray, statistic: Callable[[np.ndarray], float | None], plain: Interval, trials: float = 0
+) -> float:
+    """Returns how many times wider an interval gets because the rows of a group tend to be right or wrong together.
+
+    `plain` is the interval for independent rows, or `trials` such as tokens. `statistic` takes some rows' numbers.
+    Its standard error comes from leaving out each of up to 30 blocks of groups, with Student's t for so few. The result
+    is at most what wholly alike rows would give, which is also the answer where the blocks show no spread.
+    """
+    from scipy.special import stdtrit
+
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    most = math.sqrt(np.square(sizes).sum() / len(groups) * max(1, trials / len(groups)))
+    blocks, plain_error = min(len(sizes), _JACKKNIFE_BLOCKS), (plain[1] - plain[0]) / (2 * _Z)
+    if most < _SLIGHT_WIDENING or blocks < 2 or not plain_error:
+        return most
+    values = np.array([statistic(np.flatnonzero(group_of % blocks != block)) for block in range(blocks)], float)
+    error = math.sqrt((blocks - 1) * values.var())
+    if not error > 0:
+        return most
+    return min(most, max(1, error / plain_error) * float(stdtrit(blocks - 1, 0.975)) / _Z)
+
+
+def of_mean(values: np.ndarray, groups: np.ndarray, is_share: bool = False) -> Interval | None:
+    """Returns the interval of a mean over rows, allowing for their groups. One group alone gives none."""
+    if len(np.unique(groups)) < 2:
+        return None
+    mean, margin = float(values.mean()), _Z * float(values.std(ddof=1)) / math.sqrt(len(values))
+    plain = (is_share and wilson(mean, len(values))) or (mean - margin, mean + margin)
+    factor = widening(groups, lambda kept: float(values[kept].mean()), plain)
+    return wilson(mean, len(values) / factor**2) if is_share else (mean - factor * margin, mean + factor * margin)

@@ -32,6 +32,8 @@ class EvaluationRow:
 
     id: int = -1
     """The sample's number in its split, which evaluation sets."""
+    cluster: int | None = None
+    """The same for the rows of one picture, document or `data.group_by`. It is set before intervals are made."""
     output: _Spoolable = _Spoolable()
     """What the model gave, before any decision. From `classify` it is the probability of each class."""
     target: _Spoolable = _Spoolable()

@@ -47,6 +47,7 @@ class Blueprint:
 
     @property
     def needs_vectors(self) -> bool:
+        """Tells whether some head reads a vector for each row."""
         return any(spec.reads_vectors for spec in self.heads.values())
 
     def masked_tokens(self, field: str, batch: Batch, is_real: torch.Tensor) -> torch.Tensor | None:
@@ -108,9 +109,11 @@ class Backbone(nn.Module):
 
     @classmethod
     def build(cls, settings: ModelSettings, blueprint: Blueprint) -> Self:
+        """Makes the backbone."""
         return cls(settings, blueprint)
 
     def forward(self, batch: Batch) -> States:
+        """Returns the states of a batch."""
         raise NotImplementedError
 
     def states(self, batch: Batch) -> States:
@@ -141,6 +144,7 @@ class Backbone(nn.Module):
 
     @classmethod
     def encoder_settings(cls, settings: ModelSettings, name: str) -> EncoderSettings:
+        """Returns the settings of a field's encoder."""
         return settings.encoders.get(name) or EncoderSettings()
 
     @classmethod

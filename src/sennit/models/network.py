@@ -45,7 +45,10 @@ class Network(nn.Module):
                 raise ConfigError("model-unfit", message, f"set model.type to {unfit.fitting_type}.") from None
 
     def forward(self, tensors: Mapping[str, torch.Tensor], as_logits: bool = False) -> Any:
-        """With `as_logits`, a head over the vocabulary gives logits even where its task asked for scores."""
+        """Returns each head's output by name.
+
+        With `as_logits`, a head over the vocabulary gives logits even where its task asked for scores.
+        """
         batch = tensors if isinstance(tensors, Batch) else Batch(tensors)
         specs = {head: self.backbone.blueprint.heads[head] for head in self.head_names.values()}
         # A traced model has outputs of fixed shapes, so it gives them at every position.

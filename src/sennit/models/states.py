@@ -23,6 +23,7 @@ class Tokens(NamedTuple):
     """[batch, tokens]: which image of a pair, or which frame."""
 
     def mean(self) -> torch.Tensor:
+        """Averages each row's real tokens."""
         weights = to_device(self.mask, self.values.device)[..., None]
         return self.values.float().masked_fill(~weights, 0).sum(1) / weights.sum(1)
 

@@ -1,6 +1,5 @@
 """Runs side by side: the settings that differ, and the metrics. Seeds and folds of one setting form a group."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from typing import Any
 import yaml
 
 from sennit.config.tree import dotted, leaves
-from sennit.data.sources.frames import as_data_frame
 from sennit.data.sources.shares import FOLD
 from sennit.errors import ConfigError, closest, listing, quote, redacted_tree
 from sennit.files import display, is_run_folder
@@ -85,21 +83,15 @@ def _is_higher_better(summary: Mapping[str, Any], name: str) -> bool:
     return not name.endswith(("loss", "perplexity"))  # A run of format 1 has no other that is better when lower.
 
 
-def compare(*runs: str | os.PathLike[str], sort: str | None = None, as_frame: bool = False) -> Any:
-    """Compares run folders, sweeps, or folders of runs. `sort` is a metric, and the task's main one unless stated.
-
-    `settings` and `metrics` each map a name to a value for every run, with None where a run has none. `groups` has a
-    row for each setting, the best first, which is what `as_frame` returns.
-    """
-    paths, failed = _expanded([Path(run) for run in runs])
+def compare_runs(runs: Sequence[Path], sort: str | None) -> dict[str, Any]:
+    """Returns what `sennit.compare` describes."""
+    paths, failed = _expanded(runs)
     found = list(map(_Run.read, paths))
     metrics = [
         {"status": run.summary["status"], "best step": run.summary.get("best_step")} | run.metrics for run in found
     ]
     metric = _sorting_metric(found, sort)
     groups = redacted_tree(_groups(found, metric))
-    if as_frame:
-        return as_data_frame(map(flat_group, groups))
     return {
         "runs": [display(run.path.absolute()) for run in found],
         "settings": redacted_tree(_differing([run.settings | run.rows for run in found])),

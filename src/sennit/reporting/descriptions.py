@@ -20,6 +20,12 @@ def token_runs(description: object) -> list[TokenRun] | None:
     return runs if isinstance(runs, list) and runs and all(map(_is_run, runs)) else None
 
 
+def written_texts(description: object) -> list[str]:
+    """Returns the user's own texts, if the description has them under `written`."""
+    texts = description.get("written") if isinstance(description, Mapping) else None
+    return list(map(str, texts)) if isinstance(texts, list) else []
+
+
 def _is_run(run: object) -> bool:
     return isinstance(run, Mapping) and isinstance(run.get("text"), str) and run.get("role") in _ROLES
 

@@ -1,158 +1,106 @@
-"""report.html: one file that needs no network and runs no script."""
+"""report.html: one file that needs no network."""
 
-import base64
-import io
-import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
-import numpy as np
-from PIL import Image
-
-from sennit.data.loading.samples import Samples
 from sennit.errors import redacted, redacted_tree
 from sennit.experiment.assembly import Experiment
-from sennit.files import write_text
-from sennit.metrics.base import Rows
-from sennit.reporting.descriptions import TokenRun, headline, one_line, token_runs
-from sennit.reporting.steps import SeenStep, see_sets, see_step
+from sennit.reporting import mistakes
+from sennit.reporting.cards import sample_cards, step_cards
+from sennit.reporting.charts import Chart, Series, chart, history_points
+from sennit.reporting.diagnostics import diagnostics
+from sennit.reporting.pages import write_page
+from sennit.reporting.slices import slices
+from sennit.reporting.steps import see_sets, see_step
+from sennit.reporting.verdict import baselines_of, verdict
 from sennit.training.evaluation import Evaluation
 from sennit.training.run_folder import RunFolder
 
-_MISTAKES, _SAMPLES, _CLASSES, _SKIPPED, _PICTURES, _POINTS = 12, 6, 14, 200, 4, 400
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 420, 190, 60, 22
-
-
-class _Caption(NamedTuple):
-    """What a card says of one field."""
-
-    name: str
-    is_target: bool
-    text: str
-    runs: list[TokenRun] | None
-
-
-def environment() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_SAMPLES, _SKIPPED = 6, 200
+_TITLES = {"lr": "learning rate", "grad_norm": "gradient norm"}
 
 
 def write_report(
     folder: RunFolder,
     experiment: Experiment,
-    val: Evaluation | None,
+    scored: tuple[str, Evaluation] | None,
     path: Path | None = None,
-    examples: Sequence[dict[str, Any]] = (),
+    anew: Mapping[str, Any] = {},
 ) -> Path:
-    """Writes the report, and returns its path. `val` is the best model's.
+    """Writes the report, and returns its path.
 
-    `examples` are prompts with their generated answers, in place of those that the summary has.
+    `scored` is the split whose rows it looks into, with the best model's answers. `anew` overrules the summary.
     """
-    summary, history = folder.summary(), folder.history()
-    page = (
-        environment()
-        .get_template("report.html")
-        .render(
-            name=folder.path.absolute().name,
-            summary=redacted_tree(summary),
-            task=" + ".join(part.settings.task.type for part in experiment.parts.values()),
-            model=experiment.settings.model.type,
-            curves=_curves(history, _monitored(experiment)),
-            parts=_parts(experiment, val),
-            examples=_with_pictures(experiment, examples or summary.get("examples", ())),
-            skipped=redacted_tree(folder.skipped()),
-            most_skipped=_SKIPPED,
-            config=redacted((folder.path / "config.yaml").read_text(encoding="utf-8")),
-        )
+    summary, history = folder.summary() | dict(anew), folder.history()
+    split, result = scored or ("", None)
+    if result:
+        summary = _with_scores(summary, experiment, split, result)
+    summary, path = redacted_tree(summary), path or folder.path / "report.html"
+    write_page(
+        path,
+        "report.html",
+        name=folder.path.absolute().name,
+        summary=summary,
+        verdict=verdict(summary, history),
+        task=" + ".join(part.settings.task.type for part in experiment.parts.values()),
+        model=experiment.settings.model.type,
+        curves=_curves(history, _monitored(experiment)),
+        split=split,
+        parts=[_looked_into(experiment, name, split, part) for name, part in (result.parts if result else {}).items()],
+        first_step=_first_step(experiment),
+        examples=_with_pictures(experiment, summary.get("examples", ())),
+        skipped=redacted_tree(folder.skipped()),
+        most_skipped=_SKIPPED,
+        config=redacted((folder.path / "config.yaml").read_text(encoding="utf-8")),
     )
-    path = path or folder.path / "report.html"
-    write_text(path, page.encode(errors="replace").decode())
     return path
 
 
+def _with_scores(summary: dict[str, Any], experiment: Experiment, split: str, result: Evaluation) -> dict[str, Any]:
+    """Adds the scores that a summary lacks, as it does until its run ends, and in a run of an earlier release."""
+    if split in summary.get("groups", {}) and summary["status"] == "finished":
+        return summary
+    scores = {"metrics": result.metrics, "intervals": result.intervals, "rows": len(result.rows)}
+    scores |= {"groups": result.group_count, "baselines": baselines_of(experiment, result)}
+    stored = summary if summary["status"] == "finished" else {}
+    main = {"main": experiment.task.main_metric or experiment.task.monitor, "higher_is_better": []}
+    return {"monitor": main} | summary | {key: stored.get(key, {}) | {split: value} for key, value in scores.items()}
+
+
 def _monitored(experiment: Experiment) -> list[str]:
-    names = [experiment.settings.trainer.monitor or experiment.task.monitor]
+    names = [experiment.settings.trainer.monitor or experiment.task.monitor, experiment.task.main_metric]
     for name, part in experiment.sets.items():
         names += [f"{name}/loss", f"{name}/{part.task.monitor}"]
     return names
 
 
-def _parts(experiment: Experiment, val: Evaluation | None) -> list[dict[str, Any]]:
-    """Returns what is shown of each set's rows, with the words that name the set in a heading."""
-    if experiment.sets:
-        first_step = see_sets(experiment, "train", 1, _SAMPLES).sets
-    else:
-        first_step = {"": see_step(experiment, "train", 1, _SAMPLES)}
-    parts = []
-    for name, part in experiment.parts.items():
-        rows = val.parts[name].rows if val and name in val.parts else []
-        shown = {"confusion": _confusion(rows), "mistakes": _mistakes(part, rows), "samples": _cards(first_step[name])}
-        parts.append(shown | {"of": f" of {name}" if name else ""})
-    return parts
-
-
-def _curves(history: list[dict[str, Any]], monitored: list[str]) -> list[dict[str, Any]]:
+def _curves(history: list[dict[str, Any]], monitored: list[str]) -> list[Chart]:
     charts = []
     for metric in dict.fromkeys(["loss", *monitored, "lr", "grad_norm"]):
-        lines = {}
-        for split in ("train", "val"):
-            rows = [row for row in history if row["split"] == split and row.get(metric) is not None]
-            if rows:
-                lines[split] = [(row["step"], row[metric]) for row in rows[:: max(1, len(rows) // _POINTS)]]
-        if not lines:
-            continue
-        values = [value for points in lines.values() for _, value in points]
-        low, high, last = min(values), max(values), max(row["step"] for row in history)
-        low, high = (low, high) if high > low else (low - abs(low or 1) / 10, high + abs(high or 1) / 10)
-
-        def placed(
-            step: float, value: float, low: float = low, high: float = high, last: int = last
-        ) -> tuple[float, float]:
-            x = _LEFT + step / last * (_WIDTH - _LEFT - 10)
-            return round(x, 1), round(8 + (high - value) / (high - low) * (_HEIGHT - _BOTTOM - 8), 1)
-
-        ticks = [(placed(0, value)[1], f"{value:.3g}") for value in (low, (low + high) / 2, high)]
-        drawn = {split: [placed(*point) for point in points] for split, points in lines.items()}
-        charts.append({"title": metric, "lines": drawn, "ticks": ticks, "last": last})
+        lines = [Series(split, history_points(history, split, metric), at) for at, split in enumerate(("train", "val"))]
+        if lines := [line for line in lines if line.points]:
+            charts.append(chart(_TITLES.get(metric, metric), ("step", ""), lines))
     return charts
 
 
-def _confusion(rows: Rows) -> dict[str, Any] | None:
-    of_classes = (row for row in rows if not isinstance(row.prediction, float))
-    decisions = [
-        (row.expected, row.predicted) for row in of_classes if row.expected is not None and row.predicted is not None
-    ]
-    if not decisions:
-        return None
-    frequent = [name for name, _ in Counter(expected for expected, _ in decisions).most_common(_CLASSES)]
-    pairs: Counter[tuple[str | None, ...]] = Counter()
-    for decision in decisions:
-        pairs[tuple(name if name in frequent else None for name in decision)] += 1
-    names = [*sorted(frequent), *([None] if any(None in pair for pair in pairs) else [])]
-    counts = [[pairs[expected, predicted] for predicted in names] for expected in names]
-    return {"names": ["(others)" if name is None else name for name in names], "counts": counts}
+def _looked_into(experiment: Experiment, name: str, split: str, result: Evaluation) -> dict[str, Any]:
+    """Returns what is shown of one set's scored rows. A stream's rows cannot be read again."""
+    part, rows = experiment.parts[name], result.rows
+    samples, wrong = part.samples(split), mistakes.worst_first(rows)
+    shown: dict[str, Any] = {"of": f" of {name}" if name else "", "targets": list(diagnostics(part.task, rows))}
+    if result.answers:
+        shown["answers"] = mistakes.answer_table(result.answers)
+    if not samples.stream:
+        shown |= {"slices": slices(samples, rows), "retrievals": mistakes.retrievals(part.task, samples, rows)}
+        shown |= {"worst": mistakes.mistake_cards(samples, wrong), "mistakes": mistakes.mistake_table(samples, wrong)}
+    return shown
 
 
-def _mistakes(experiment: Experiment, rows: Rows) -> list[dict[str, Any]]:
-    wrong = [row for row in rows if row.score is not None and row.score < 0.5]
-    if not wrong or experiment.samples("val").count is None:
-        return []
-    wrong.sort(key=lambda row: (-(row.rank or row.confidence or 0), row.score))
-    worst = {row.id: row for row in wrong[:_MISTAKES]}
-    samples = experiment.samples("val")
-
-    def cards(ids: list[int]) -> list[dict[str, Any]]:
-        return sample_cards(samples, ids, with_targets=False)
-
-    found = [card | {"verdict": worst[card["id"]]} for card in cards(list(worst))]
-    for card in found:
-        retrieved = card["verdict"].retrieved
-        if retrieved is not None:
-            card["instead"] = [picture for other in cards([retrieved]) for picture in other["pictures"]]
-    return found
+def _first_step(experiment: Experiment) -> dict[str, list[dict[str, Any]]]:
+    if experiment.sets:
+        return {name: step_cards(seen) for name, seen in see_sets(experiment, "train", 1, _SAMPLES).sets.items()}
+    return {"": step_cards(see_step(experiment, "train", 1, _SAMPLES))}
 
 
 def _with_pictures(experiment: Experiment, examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -167,35 +115,3 @@ def _with_pictures(experiment: Experiment, examples: Sequence[dict[str, Any]]) -
         file = Path(example["file"]).name
         shown.append(example | {"file": file, "pictures": pictures.get(example["sample"], [])})
     return shown
-
-
-def sample_cards(samples: Samples, ids: list[int], with_targets: bool = True) -> list[dict[str, Any]]:
-    return _cards(SeenStep(0, samples, samples.load(samples.pick(ids))), with_targets)
-
-
-def _cards(step: SeenStep, with_targets: bool = True) -> list[dict[str, Any]]:
-    """Shows an input field by its pictures if it has any, and otherwise by its description."""
-    cards, first_readers = [], dict[str, str]()
-    for name, field in step.samples.fields.items():  # Several encoders may read one column, which is shown once.
-        first_readers.setdefault(str((type(field), field.columns(), getattr(field.settings, "path", None))), name)
-    for sample, by_field in zip(step.as_json()["samples"], step.pictures(), strict=True):
-        captions, by_field = [], {name: by_field[name] for name in first_readers.values()}
-        for name in by_field:
-            description = sample["fields"][name]
-            is_target, runs = step.samples.fields[name].is_target, token_runs(description)
-            is_captioned = with_targets if is_target else runs or not by_field[name]
-            if is_captioned:
-                text = headline(description) if is_target else one_line(description)
-                captions.append(_Caption(name, is_target, text, runs))
-        pictures = [picture for field_pictures in by_field.values() for picture in field_pictures]
-        chosen = pictures[:: math.ceil(len(pictures) / _PICTURES) or 1]
-        file = Path(sample["file"] or "").name
-        cards.append(sample | {"file": file, "captions": captions, "pictures": list(map(_embedded, chosen))})
-    return cards
-
-
-def _embedded(pixels: np.ndarray) -> str:
-    picture, data = Image.fromarray(pixels), io.BytesIO()
-    picture.thumbnail((224, 224))
-    picture.save(data, "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 import torch
 
+from sennit.api.comparing import compare
 from sennit.api.training import Run, train
 from sennit.config.loading import ConfigLike
 from sennit.errors import (
@@ -36,7 +37,7 @@ from sennit.experiment.stored_config import read_config_or_run
 from sennit.experiment.weight_files import FROZEN
 from sennit.files import is_run_folder, move, scratch_for
 from sennit.hashing import digest
-from sennit.reporting.comparison import compare, main_metric
+from sennit.reporting.comparison import main_metric
 from sennit.sweeping.space import MOST_RUNS, Combination, Space
 from sennit.training import distributed
 from sennit.training.sweep_folder import SweepFolder
@@ -66,6 +67,7 @@ class Sweep:
         return {name: run["error"] for name, run in SweepFolder(self.path).runs().items() if run["error"]}
 
     def compare(self, sort: str | None = None, as_frame: bool = False) -> Any:
+        """Returns `sennit.compare` of its runs."""
         return compare(self.path, sort=sort, as_frame=as_frame)
 
 

@@ -34,7 +34,8 @@ Outputs = Mapping[str, Any]
 class Forward(Protocol):
     """Runs the model on a batch, on its device and in its precision."""
 
-    def __call__(self, batch: Batch) -> Any: ...
+    def __call__(self, batch: Batch) -> Any:
+        """Returns each head's output by name."""
 
     def without_adapters(self) -> AbstractContextManager[None]:
         """Within this, LoRA adapters are off, so the pretrained model answers."""
@@ -87,6 +88,7 @@ class TrainStep:
     """Holds back the exchange of gradients while more micro-batches follow. Iterating the step applies it."""
 
     def __iter__(self) -> Iterator[tuple[Batch, float]]:
+        """Yields each micro-batch with its weight."""
         for at, (batch, weight) in enumerate(zip(self.batches, self.weights, strict=True)):
             with self.accumulating(at < len(self.batches) - 1):
                 yield batch, weight
@@ -239,6 +241,11 @@ class Task:
     def majority_baselines(self, rows: Rows, metrics: Mapping[str, float]) -> list[Baseline]:
         """Returns a baseline for each target that has a majority to compare with, from a whole split."""
         return []
+
+    def chance_scores(self, rows: Rows) -> dict[str, float]:
+        """Returns, by metric, what guessing would score on these rows. The report sets the model beside it."""
+        loss = self.untrained_loss()
+        return {} if loss is None else {"loss": loss}
 
     def review_columns(self, sources: Sequence[Source]) -> list[Finding]:
         """Returns a finding for each setting that names a column which the sources of a scored split lack."""

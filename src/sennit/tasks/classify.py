@@ -150,6 +150,11 @@ class Classify(Task):
         chosen = self.decisions.get("thresholds", {}).get(field.name)
         return np.array([EVEN_ODDS] if chosen is None else list(chosen.values())).squeeze()
 
+    def thresholds(self, name: str) -> list[float]:
+        """Returns the probability from which each class of a field is said. Among many, the likeliest is said."""
+        field = self.labels[name]
+        return np.broadcast_to(self._threshold(field), len(field.names)).tolist() if has_threshold(field) else []
+
     @property
     def decided_on_val(self) -> list[str]:
         return ["calibrate"] * bool(self.settings.calibrate) + ["threshold"] * (

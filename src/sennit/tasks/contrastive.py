@@ -179,6 +179,24 @@ class Contrastive(Task):
                 measured[name] = Measurement.of(name, recall, queries)
         return measured | super().measurements(rows, losses)
 
+    def chance_scores(self, rows: Rows) -> dict[str, float]:
+        pictures: dict[int, set[int]] = {}
+        for picture, text in (row.extra.keys for row in rows):
+            pictures.setdefault(text, set()).add(picture)
+        right = sum(len(pictures[row.extra.keys[1]]) for row in rows) / len(rows)
+        return {self.monitor: right / len({row.extra.keys[0] for row in rows})}
+
+    def neighbours(self, rows: Rows, queries: Rows, count: int) -> list[list[tuple[int, bool]]]:
+        """Returns for each query the ids of the rows whose pictures its text finds first, and whether each is right."""
+        firsts, _ = retrieval.distinct([row.extra.keys[0] for row in rows])
+        candidates, found = [rows[at] for at in firsts], []
+        pictures = np.stack([row.output[0] for row in candidates])
+        for query in queries:
+            right = {row.extra.keys[0] for row in rows if row.extra.keys[1] == query.extra.keys[1]}
+            nearest = np.argsort(-(pictures @ query.output[1]), kind="stable")[:count]
+            found.append([(candidates[at].id, candidates[at].extra.keys[0] in right) for at in nearest])
+        return found
+
     def _split_loss(self, pairs: Pairs, context: _Context) -> float:
         """Returns the mean loss over blocks of 1,024 rows."""
         scale, bias = torch.tensor(context.scale), torch.tensor(context.bias)

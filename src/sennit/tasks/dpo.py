@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from sennit.batch import IGNORE, Batch
 from sennit.data.fields.base import Field
 from sennit.data.fields.preferences.field import PairField
+from sennit.metrics.base import Rows
 from sennit.metrics.rewards import ChosenReward, RejectedReward, RewardAccuracy, RewardMargin
 from sennit.metrics.rows import EvaluationRow
 from sennit.tasks.base import Forward, Outputs, Task, TrainStep
@@ -90,6 +91,9 @@ class Dpo(Sft):
 
     def untrained_loss(self) -> float:
         return math.log(2)
+
+    def chance_scores(self, rows: Rows) -> dict[str, float]:
+        return {"reward_accuracy": 0.5}
 
     def evaluation_step(self, model: Forward, batch: Batch) -> tuple[list[EvaluationRow], dict[str, torch.Tensor]]:
         return super().evaluation_step(_WithReference(model, self.reference, [batch]), batch)

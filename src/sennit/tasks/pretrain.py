@@ -161,6 +161,12 @@ class Pretrain(Task):
                 row.parts = {"regions": part if target == MATCHES else EvaluationRow(tokens=0, hits=0)}
         return rows
 
+    def chance_scores(self, rows: Rows) -> dict[str, float]:
+        if "matching" in self.weights:
+            matches = sum(row.target == MATCHES for row in rows) / len(rows)
+            return {"matching_accuracy": max(matches, 1 - matches)}
+        return {"mlm_accuracy": 1 / self.text.tokenizer.vocab_size}
+
     def _region_rows(self, output: RegionOutputs, batch: Batch) -> list[EvaluationRow]:
         predicted, targets = output["predicted"].float(), self._region_targets(output, batch)
         counts = output["is_masked"].sum(1).tolist()

@@ -12,7 +12,10 @@ from sennit.errors import ConfigError
 
 
 class Callback:
-    """Called on the first rank only. Random numbers that it draws change nothing, since each step is seeded anew."""
+    """Observes a run.
+
+    Called on the first rank only. Random numbers that it draws change nothing, since each step is seeded anew.
+    """
 
     kind: ClassVar[str] = "callback"
     Settings: ClassVar[Any] = ComponentSettings
@@ -21,7 +24,10 @@ class Callback:
         self.settings = settings
 
     def on_start(self, folder: Path, config: dict[str, Any], model: nn.Module, step: int) -> None:
-        """`step` is the number of steps already done, which is above 0 after a resume."""
+        """Is called before the first step.
+
+        `step` is the number of steps already done, which is above 0 after a resume.
+        """
 
     def on_step(self, step: int) -> None:
         """After each update."""
@@ -30,10 +36,10 @@ class Callback:
         """With each row of metrics.jsonl."""
 
     def on_checkpoint(self, step: int, path: Path) -> None:
-        pass
+        """Is called after a checkpoint is written."""
 
     def on_end(self, status: str) -> None:
-        """`status` is finished, interrupted or failed."""
+        """Is called at the end. `status` is finished, interrupted or failed."""
 
 
 def build_callback(settings: ComponentSettings) -> Callback:

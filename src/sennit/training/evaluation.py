@@ -54,6 +54,14 @@ class Evaluation:
         """Gives `sets`, or this evaluation under the empty name."""
         return self.sets or {"": self}
 
+    @property
+    def group_count(self) -> int:
+        """How many groups its rows form. A row whose group is not known counts as one."""
+        return sum(
+            len({(row.cluster, row.id if row.cluster is None else 0) for row in part.rows})
+            for part in self.parts.values()
+        )
+
     @cached_property
     def metrics(self) -> dict[str, float]:
         """The value of each metric that the split defines."""

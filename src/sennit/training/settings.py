@@ -42,9 +42,11 @@ class TrainerSettings(Settings):
     keep: Positive = 2
     """How many checkpoints."""
     monitor: str | None = None
-    """The validation metric that picks the best model. The task's main one unless stated."""
+    """The validation metric that picks the best model. The task's own choice unless stated."""
     patience: Positive | None = None
     """Stop after this many evaluations without a better model."""
+    stop_at: dict[str, float] | None = None
+    """Stop once each of these metrics is at least this good on val, as in {accuracy: 0.99}."""
     time_limit: Duration | None = None
     """Seconds, or a time such as "10m". Training stops early enough to end by then, with its best model."""
     nproc: Positive = 1
@@ -59,7 +61,7 @@ class TrainerSettings(Settings):
     callbacks: Callbacks = []
     """Registered Callbacks, by name or as {type: ...}."""
     trackers: Callbacks = []
-    """`tensorboard`, `wandb`."""
+    """`tensorboard`, `wandb`, `mlflow`."""
     check: bool = True
     """Run the doctor first."""
 

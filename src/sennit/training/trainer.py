@@ -20,7 +20,7 @@ from sennit.tasks import Task
 from sennit.training import nonfinite
 from sennit.training.callbacks import Callback
 from sennit.training.checkpoints import Checkpoints
-from sennit.training.choosing import is_better
+from sennit.training.choosing import is_better, reaches
 from sennit.training.deadline import Deadline
 from sennit.training.engine import Engine
 from sennit.training.evaluation import Evaluation, evaluate, require_fitting_metrics, seconds_per_row, with_fillers
@@ -44,6 +44,8 @@ class State:
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
     evaluations_since_best: int = 0
+    reached: dict[str, float] = field(default_factory=dict)
+    """The `trainer.stop_at` that val has met, if it has."""
     loss_scale: float = _FIRST_LOSS_SCALE
     steps_at_scale: int = 0
     unlogged: list[dict[str, float]] = field(default_factory=list)
@@ -70,7 +72,7 @@ class Trainer:
         self.meter = Meter(self.timeline)
         self.checkpoints = Checkpoints(self.folder.checkpoints, self.engine, self.optimizer, self.settings.keep)
         stored = self.checkpoints.restore()
-        self.state = State(**{key: stored[key] for key in asdict(State())}) if stored else State()
+        self.state = State(**{key: stored[key] for key in asdict(State()) if key in stored}) if stored else State()
         self.state.position = Position(*self.state.position)
         skipped = self.ranks.on_first(self.folder.skipped)
         for key in self._keys("train"):
@@ -143,7 +145,11 @@ class Trainer:
     def is_done(self) -> bool:
         patience = self.settings.patience
         has_stalled = bool(patience and self.state.evaluations_since_best >= patience)
-        return self.state.step >= self.total_steps or has_stalled or self.is_out_of_time
+        return self.state.step >= self.total_steps or has_stalled or self.has_reached_goal or self.is_out_of_time
+
+    @property
+    def has_reached_goal(self) -> bool:
+        return self.state.reached == self.settings.stop_at != {}
 
     def _seconds_to_score(self, split: str) -> float:
         return self._seconds_per_row * sum(len(self.prefetchers[key].samples) for key in self._keys(split))
@@ -304,6 +310,8 @@ class Trainer:
             if self.settings.monitor in result.measurements.keys() - result.metrics.keys():
                 message = f'trainer.monitor is "{self.settings.monitor}", which has no value on val. The loss decides.'
                 warn("metric-undefined", message, "have the metric return a number, or give val rows that define it.")
+            if (goal := self.settings.stop_at) and reaches(result, goal):
+                state.reached = dict(goal)
             monitors = self.settings.monitor, self.task.monitor
             is_best = not state.best_metrics or is_better(result, state.best_metrics, *monitors)
             log.info("step %d  val: %s%s", state.step, metrics_line(result.metrics), "  (best)" * is_best)

@@ -84,7 +84,7 @@ def test_a_well_known_vision_language_model_is_swept_with_images(model_type):
 
 @pytest.mark.slow
 def test_the_docs_give_the_totals():
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/architectures.md").read_text()
     if f"transformers {transformers.__version__}" not in page:
         pytest.skip("the totals are those of another version of transformers")
     outcomes = {key: swept(*key) for key in architectures()}

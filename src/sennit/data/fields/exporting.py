@@ -34,14 +34,17 @@ class Processors:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """What AutoTokenizer loads."""
         return self._load("AutoTokenizer")
 
     @cached_property
     def image_processor(self) -> Any:
+        """What AutoImageProcessor loads."""
         return self._load("AutoImageProcessor")
 
     @cached_property
     def processor(self) -> Any:
+        """What AutoProcessor loads."""
         return self._load("AutoProcessor")
 
     def _load(self, auto_class: str) -> Any:
@@ -64,6 +67,8 @@ class Exports(Protocol):
 
 
 class Examples(NamedTuple):
+    """Holds generated rows, and a field that reads them."""
+
     rows: list[dict[str, object]]
     """Three rows, which hold the field's content under its own name."""
     field: Field

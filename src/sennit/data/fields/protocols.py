@@ -46,7 +46,7 @@ class Fits(Protocol):
 @runtime_checkable
 class FitsUnderOverrides(Protocol):
     def fit_as(self, overrides: Mapping[str, object], surveys: list[Survey], example: Sample | None) -> None:
-        """Takes the place of `defaults.fit_as`, for a field that keeps something worked out from its settings."""
+        """Calls `fit` under the first source's own settings."""
 
 
 @runtime_checkable
@@ -179,7 +179,7 @@ class MakesPairs(Protocol):
 
 @runtime_checkable
 class Truncates(Protocol):
-    """A field may also have `truncation_note`, a sentence on what a cut costs."""
+    """Says what a field cuts off. A field may also have `truncation_note`, a sentence on what a cut costs."""
 
     @property
     def max_length(self) -> int:
@@ -227,6 +227,7 @@ class Tally:
     """Where the first affected row is."""
 
     def add(self, amount: float, sample: Sample) -> None:
+        """Adds one row's amount."""
         if amount > 0:
             self.first = self.first if self.affected else sample.place
             self.affected += 1
@@ -235,6 +236,7 @@ class Tally:
 
     @property
     def mean(self) -> float:
+        """The mean amount of a row."""
         return self.total / max(self.rows, 1)
 
     @property
@@ -245,7 +247,10 @@ class Tally:
 
 @runtime_checkable
 class ChecksRows(Protocol):
-    """`tallies` belongs to one field and one split, and gives an empty Tally for any new key."""
+    """Makes findings from the rows that a check loads.
+
+    `tallies` belongs to one field and one split, and gives an empty Tally for any new key.
+    """
 
     def tally(self, sample: Sample, item: Item, tallies: Mapping[str, Tally]) -> None:
         """Adds what it measures of a loaded row."""

@@ -67,6 +67,7 @@ class Media:
         return display(self.location) + (f" at byte {self.offset}" if self.size is not None else "")
 
     def read(self) -> bytes:
+        """Returns the bytes. Raises BadSample if the file is missing."""
         if self.data is not None:
             return self.data
         return self._found(lambda location: storage.read_bytes(location, self.offset, self.size))

@@ -114,6 +114,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, from 0."""
         return self._position.epoch
 
     @property
@@ -122,12 +123,14 @@ class Loader:
         return list(self._ledger.rows.values())
 
     def __len__(self) -> int:
+        """Counts this epoch's batches. A stream has no length."""
         step_count = self._prefetcher.plan.count(self.epoch)
         if step_count is None:
             raise TypeError("a stream has no length")
         return step_count
 
     def __iter__(self) -> Iterator[Batch]:
+        """Yields the batches of one epoch, or the rest of a restored one."""
         if not self._resumes:
             self._position = Position(self.epoch)
         self._resumes = False
@@ -146,6 +149,7 @@ class Loader:
         self._position = Position(start.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of another epoch."""
         if epoch != self.epoch:
             self._position, self._resumes = Position(epoch), False
 
@@ -155,6 +159,7 @@ class Loader:
         return {"format": version, "epoch": self.epoch, "step": self._position.step, **self._identity(version)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a position that `state_dict` gave."""
         require_format(state["format"], _STATE_FORMAT, "the loader's state")
         identity = self._identity(state["format"])
         changed = [f"{key} was {state[key]}, and is {value}" for key, value in identity.items() if state[key] != value]

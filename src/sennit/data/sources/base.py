@@ -112,6 +112,7 @@ class Source:
         self.settings = settings or self.Settings()
 
     def __len__(self) -> int:
+        """Counts the rows."""
         raise NotImplementedError
 
     def __getitem__(self, row: int) -> Record:
@@ -123,6 +124,7 @@ class Source:
 
     @property
     def name(self) -> str:
+        """What messages call it."""
         return type(self).__name__
 
     def fingerprint_in(self, version: int) -> str | None:
@@ -130,6 +132,7 @@ class Source:
         return self.fingerprint
 
     def place(self, row: int) -> Place:
+        """Returns a row's file and line."""
         return Place(self.name, row + 1)
 
     def folder(self, row: int) -> str:
@@ -137,6 +140,7 @@ class Source:
         return str(Path.cwd())
 
     def columns(self) -> list[str]:
+        """Lists the columns' names."""
         names: dict[str, None] = {}
         for _, record in islice(self.readable(), _ROWS_FOR_COLUMNS):
             names.update(dict.fromkeys(record))

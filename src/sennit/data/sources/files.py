@@ -77,6 +77,7 @@ class FileSource(Source):
         return self._folders[path].paths if path in self._folders else [path]
 
     def find_files(self) -> list[str]:
+        """Lists the files to read, in order."""
         return [file for path in self.paths for file in self.offered(path) if file == path or self.accepts(file)]
 
     def is_aside(self, file: str) -> bool:

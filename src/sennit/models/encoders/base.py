@@ -87,9 +87,11 @@ class Encoder(nn.Module):
             raise SennitError("model-contract", message, "set self.width there.")
 
     def build(self, field: str, pretrained: Pretrained) -> None:
+        """Makes the layers, and sets `width`."""
         raise NotImplementedError
 
     def encode(self, batch: Batch) -> torch.Tensor | Tokens:
+        """Returns [batch, width], or Tokens."""
         raise NotImplementedError
 
     def placed(self, tokens: Tokens) -> Tokens:
@@ -97,6 +99,7 @@ class Encoder(nn.Module):
         return tokens
 
     def freeze(self) -> None:
+        """Stops the weights from training."""
         self.requires_grad_(False)
 
     def settings_read(self) -> set[str]:

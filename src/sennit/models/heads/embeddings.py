@@ -34,7 +34,7 @@ def embedded(vectors: Mapping[str, torch.Tensor], log_scale: torch.Tensor, bias:
 
 @dataclass(frozen=True)
 class Embeddings(HeadSpec):
-    """Gives an Embedded."""
+    """Describes a head that gives a unit vector for each field. Gives an Embedded."""
 
     learns_bias: bool = False
     """A loss over single pairs needs the bias. It cancels in a softmax."""

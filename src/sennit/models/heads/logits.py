@@ -13,7 +13,7 @@ from sennit.models.states import States, StateSizes
 
 @dataclass(frozen=True)
 class Logits(HeadSpec):
-    """Gives [batch, size]."""
+    """Describes a head that gives a fixed number of outputs. Gives [batch, size]."""
 
     size: int
     labels: tuple[str, ...] = ()

@@ -16,7 +16,10 @@ from sennit.models.unpadded.packing import Padding
 
 @dataclass(frozen=True)
 class TokenLogits(HeadSpec):
-    """Gives [labelled tokens, vocabulary] in row order, or [batch, length, vocabulary] for a batch without labels."""
+    """Describes a head that gives scores over the vocabulary.
+
+    Gives [labelled tokens, vocabulary] in row order, or [batch, length, vocabulary] for a batch without labels.
+    """
 
     field: str
     labels_key: str = "labels"

@@ -22,7 +22,10 @@ _DUAL = ("text_config", "vision_config")
 
 
 class Pretrained:
-    """With `saved`, parts are built from the configs in a model folder, and nothing is downloaded."""
+    """Loads pretrained models so that they are saved with the run.
+
+    With `saved`, parts are built from the configs in a model folder, and nothing is downloaded.
+    """
 
     def __init__(self, saved: Path | None = None, dropout: float | None = None, trains_new: bool = True) -> None:
         self.trains_new = trains_new
@@ -109,7 +112,10 @@ class Pretrained:
         quantize: bool = False,
         use_kernels: bool = False,
     ) -> Any:
-        """`part` names it within the model. It is in fp32 unless `dtype` is given, whatever the checkpoint holds."""
+        """Loads a transformers model.
+
+        `part` names it within the model. It is in fp32 unless `dtype` is given, whatever the checkpoint holds.
+        """
         import transformers
         from transformers.initialization import no_init_weights
 

@@ -38,7 +38,10 @@ _MOST_OMISSIONS_NAMED = 20
 
 
 class ChatField(TokenField):
-    """`labels` are unshifted, as transformers takes them. A row of plain `text` is trained whole."""
+    """Reads a conversation.
+
+    `labels` are unshifted, as transformers takes them. A row of plain `text` is trained whole.
+    """
 
     Settings = rows.ChatSettings
     settings: rows.ChatSettings

@@ -22,7 +22,10 @@ _REASONING = Unused("an answer's reasoning is not trained.", "set the field's `r
 
 
 class Seq2SeqField(ChatField):
-    """`labels` hold the last answer alone, as transformers takes them. `max_length` bounds it and the prompt apart."""
+    """Reads a conversation for an encoder-decoder.
+
+    `labels` hold the last answer alone, as transformers takes them. `max_length` bounds it and the prompt apart.
+    """
 
     expands = False
     truncation_note = "A prompt loses its end, and an answer that is cut loses its stop token."

@@ -27,7 +27,10 @@ _USUAL_MEAN, _USUAL_SPREAD = -5.0, 4.5
 
 
 class AudioField(TimedField):
-    """[time, mels] at 100 rows a second, scaled to about -2..2, with `input_features_mask`."""
+    """Reads sound, as a spectrogram.
+
+    [time, mels] at 100 rows a second, scaled to about -2..2, with `input_features_mask`.
+    """
 
     class Settings(WindowSettings):
         sample_rate: Annotated[int, pydantic.Field(ge=1000)] = 16_000

@@ -21,7 +21,7 @@ from sennit.data.sample import Sample
 
 
 class VideoField(TimedField):
-    """[frames, 3, height, width]. A clip with too few frames repeats them."""
+    """Reads frames of a clip. [frames, 3, height, width]. A clip with too few frames repeats them."""
 
     class Settings(WindowSettings, pixels.PixelSettings):
         frames: Annotated[int, pydantic.Field(ge=1)] = 8

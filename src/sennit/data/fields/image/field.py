@@ -35,6 +35,8 @@ _SHAPES_LOOKED_AT = 32
 
 
 class ImageField(MediaField):
+    """Reads a picture, or several."""
+
     class Settings(MediaSettings, pixels.PixelSettings):
         presize: pixels.Side | None = None
         """Shrink to this short side before anything else, which makes random crops and their cache cheaper."""

@@ -30,7 +30,10 @@ _ROWS_TO_DECIDE = 100
 
 
 class PairField(ChatField):
-    """`labels` mark the answers as TRL does, with what the template writes after the last stop token."""
+    """Reads a prompt with a chosen and a rejected answer.
+
+    `labels` mark the answers as TRL does, with what the template writes after the last stop token.
+    """
 
     Settings = PairSettings
     settings: PairSettings

@@ -34,7 +34,9 @@ _IMAGES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 class RegionsField(MediaField):
-    """Boxes are x1, y1, x2, y2 as shares of the image, and zero where the file has none.
+    """Reads a detector's features and boxes.
+
+    Boxes are x1, y1, x2, y2 as shares of the image, and zero where the file has none.
 
     With several columns, `region_image` says which image each region is from.
     """

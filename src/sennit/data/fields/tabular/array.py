@@ -39,7 +39,7 @@ def require_finite(array: np.ndarray, what: str) -> None:
 
 
 class ArrayField(MediaField):
-    """Its batch key is its own name. Ragged arrays come with `<name>_mask`."""
+    """Reads an array of numbers. Its batch key is its own name. Ragged arrays come with `<name>_mask`."""
 
     class Settings(MediaSettings):
         dtype: Literal["float32", "int64", "bool"] = "float32"

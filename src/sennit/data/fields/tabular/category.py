@@ -29,7 +29,10 @@ def category_of(cell: object) -> str:
 
 
 class CategoryField(TabularField):
-    """Gives `<name>`, a number from 1 for each column, or 0 for a value outside the vocabulary. A blank is a value."""
+    """Reads columns of categories.
+
+    Gives `<name>`, a number from 1 for each column, or 0 for a value outside the vocabulary. A blank is a value.
+    """
 
     class Settings(FieldSettings):
         max_categories: Annotated[int, pydantic.Field(ge=1)] = 1000

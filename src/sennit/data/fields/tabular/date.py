@@ -53,7 +53,10 @@ def fitting_formats(cells: Iterable[object]) -> list[str | None]:
 
 
 class DateField(NumberField):
-    """Gives the standardised day of each column, and then a sine and a cosine for each cycle of each column."""
+    """Reads columns of dates.
+
+    Gives the standardised day of each column, and then a sine and a cosine for each cycle of each column.
+    """
 
     class Settings(NumberField.Settings):
         format: str | None = None

@@ -133,7 +133,10 @@ class ScaledField(TabularField):
 
 
 class NumberField(ScaledField):
-    """Gives `<name>`, the standardised numbers with 0 for a blank, and `<name>_blank`, which marks the blanks."""
+    """Reads columns of numbers.
+
+    Gives `<name>`, the standardised numbers with 0 for a blank, and `<name>_blank`, which marks the blanks.
+    """
 
     modality = "number"
 

@@ -27,7 +27,10 @@ _UNKNOWN, _VOTES_IN_MMF = "<unk>", 10
 
 
 class AnswersField(Field):
-    """One answer scores 1. Among ten, an answer scores what predicting it would earn."""
+    """Reads the answers to a question.
+
+    One answer scores 1. Among ten, an answer scores what predicting it would earn.
+    """
 
     class Settings(FieldSettings):
         names: Names | None = None

@@ -48,7 +48,10 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 class LabelField(Field):
-    """Several columns are read as a yes or no for each class. A label that the model lacks becomes -100."""
+    """Reads a class, or several.
+
+    Several columns are read as a yes or no for each class. A label that the model lacks becomes -100.
+    """
 
     class Settings(FieldSettings):
         names: Names | None = None

@@ -15,7 +15,10 @@ from sennit.errors import BadSample, listing
 
 
 class TargetField(ScaledField):
-    """Gives `<name>_values`, the standardised number of each column, and `<name>_known`, which is 0 for a blank."""
+    """Reads the quantities to predict.
+
+    Gives `<name>_values`, the standardised number of each column, and `<name>_known`, which is 0 for a blank.
+    """
 
     class Settings(ScaledField.Settings):
         weight: Annotated[float, pydantic.Field(ge=0)] = 1.0

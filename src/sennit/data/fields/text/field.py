@@ -21,7 +21,9 @@ _ODD_SPACE = re.compile(r"\s{2,}|[^\S ]")
 
 
 class TextField(TokenField):
-    """Of two or more columns, the first is one side of a pair and the rest the other.
+    """Reads a text or a pair of texts, as tokens.
+
+    Of two or more columns, the first is one side of a pair and the rest the other.
 
     A cell that holds a list of captions gives a random one in training, and the first otherwise.
     """
@@ -85,6 +87,11 @@ class TextField(TokenField):
             [0 if isinstance(item, BadSample) else self.max_length if has_choices(sample) else len(item["input_ids"])]
             for sample, item in zip(samples, self.load_many(samples), strict=True)
         ]
+
+    def describe(self, sample: Sample, item: Item) -> dict[str, object]:
+        """A text with masked words is shown by its tokens alone, since it may be another row's."""
+        written = {} if "labels" in item else {"written": list(as_list(self.texts(sample)))}
+        return super().describe(sample, item) | written
 
     def group(self, sample: Sample) -> str:
         """Rows without a text have nothing in common."""

@@ -31,7 +31,10 @@ Caption = str | tuple[str, str]
 
 
 class MaskedTextField(MaskingField, TextField):
-    """A caption that is swapped in is never one that the picture has in any row of its source."""
+    """Reads a caption, with masked words.
+
+    A caption that is swapped in is never one that the picture has in any row of its source.
+    """
 
     class Settings(MaskSettings, TextField.Settings):
         mismatch_rate: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.5

@@ -37,7 +37,10 @@ class Pair(NamedTuple):
 
 
 class SentencePairsField(MaskingField):
-    """A document of n sentences gives n - 1 samples. A row that `prepare --pairs` wrote is one sample, as it stands."""
+    """Reads documents, as masked sentence pairs.
+
+    A document of n sentences gives n - 1 samples. A row that `prepare --pairs` wrote is one sample, as it stands.
+    """
 
     class Settings(MaskSettings):
         next_sentence: bool = True

@@ -1,4 +1,4 @@
-"""The index of one WebDataset shard: where each member lies, in about 30 bytes a sample.
+"""The index of one WebDataset shard: where each member lies, in about 25 bytes a sample.
 
 Samples are lines of JSON, deflated in runs. A line holds the key and, for each member, its offset and size. Text is
 read from the shard again when it is asked for, unless it is as short as a label or is to be kept.
