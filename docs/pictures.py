@@ -16,7 +16,10 @@ from tests.browser import browsing
 from tests.tutorials import follow
 
 PICTURES = Path(__file__).absolute().with_name("pictures")
-WINDOW = {"viewport": {"width": 900, "height": 700}}
+WINDOW = {"viewport": {"width": 960, "height": 700}}
+SIDE_BY_SIDE = """
+body { display: grid; grid-template-columns: 400px 1fr; column-gap: 20px } dl { grid-column: span 2; margin-bottom: 0 }
+"""
 SHOTS = {
     "table": [("runs/listings/report.html", "report", ("#verdict", ".diagnostics", "#reliance"))],
     "memes": [("fusion.html", "comparison", ("#ranking", ".charts"))],
@@ -40,6 +43,7 @@ def take(file, name, selectors):
         page.add_style_tag(
             content="body { padding-bottom: 16px } h2 { margin-top: 16px } table { margin-bottom: 12px }"
         )
+        page.add_style_tag(content=SIDE_BY_SIDE if name == "report" else ".query:nth-of-type(n+4) { display: none }")
         page.locator("body").screenshot(path=PICTURES / f"{name}.png")
     Image.open(PICTURES / f"{name}.png").convert("RGB").quantize(256, dither=Image.Dither.NONE).save(
         PICTURES / f"{name}.png"
@@ -51,6 +55,7 @@ if __name__ == "__main__":
     for tutorial in sys.argv[2:] or SHOTS:
         (work / tutorial).mkdir(parents=True)
         os.chdir(work / tutorial)
+        os.environ["SENNIT_CACHE"] = str(work / "cache")
         for line, output in follow(tutorial, run_sennit):
             print(f"$ {line}\n{output}", flush=True)
         for shot in SHOTS[tutorial]:

@@ -65,7 +65,7 @@ SHOWN = {
     "contrastive": ("guessing gets text_to_image_r1 0.0", "What queries find"),
     "pretrain": ("guessing gets",),
     "mlm": ("guessing gets loss",),
-    "sft": ("Generated answers", "Answers before and after"),
+    "sft": ("exact_match is 0.000", "Generated answers", "Answers before and after"),
     "dpo": ("guessing gets reward_accuracy 0.500",),
     "sets": ("Confusion on val of a", "Predicted against true"),
 }
@@ -91,8 +91,8 @@ def test_the_report_of_a_task_is_sound_and_shows_what_its_users_look_for(task, m
     assert [
         part for part in ("Score on val", "Overfitting", "all of its 2 steps", *SHOWN[task]) if part not in text
     ] == []
-    assert MARKUP in text or task in ("mlm", "pretrain")  # Masked words are shown as tokens.
-    assert "[CLS]" not in text or task in ("mlm", "pretrain")
+    assert MARKUP in text
+    assert "[CLS]" not in text or task in ("mlm", "pretrain")  # Their samples also show the masked tokens.
 
 
 def test_mistakes_are_filtered_and_saved_and_a_formula_stays_text(memes, models):

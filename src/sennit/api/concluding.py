@@ -118,6 +118,7 @@ def _monitor(experiment: Experiment, results: dict[str, Evaluation]) -> dict[str
     shares = [name for name, found in measured.items() if found.metric.bounds == (0, 1)]
     return {
         "main": experiment.task.main_metric or experiment.task.monitor,
+        "added": list(experiment.task.added_metrics),
         "higher_is_better": higher,
         "shares": shares,
     }

@@ -48,8 +48,9 @@ def step_cards(step: SeenStep, with_targets: bool = True) -> list[Card]:
                 text = headline(description) if is_target else one_line(description)
                 cut = description.get("cut", 0) if runs else 0
                 if written := written_texts(description):
-                    runs = [TokenRun(text="\n".join(written), role="plain")]
-                captions.append(_Caption(name, is_target, text, runs, cut))
+                    captions.append(_Caption(name, is_target, text, [TokenRun(text=written, role="plain")], cut))
+                if not written or (with_targets and any(run["role"] != "plain" for run in runs or ())):
+                    captions.append(_Caption(name, is_target, text, runs, 0 if written else cut))
         pictures = [picture for field_pictures in by_field.values() for picture in field_pictures]
         chosen = pictures[:: math.ceil(len(pictures) / _PICTURES) or 1]
         file = Path(sample["file"] or "").name

@@ -18,7 +18,8 @@ from sennit.reporting import significance
 from sennit.training.run_folder import RunFolder
 from sennit.training.sweep_folder import SweepFolder
 
-_NO_PART_OF_A_GROUP = ("seed", "trainer.check")
+_NOT_COMPARED = (("output",), ("trainer", "check"))
+"""A sweep checks only the first run of each setting."""
 _DEFINE_THE_LOSS = re.compile(r"(sets\.[^.]+\.)?task\.(type|loss|label_smoothing)|sets\.[^.]+\.weight")
 
 
@@ -32,7 +33,7 @@ class _Run:
     def read(cls, path: Path) -> "_Run":
         summary = RunFolder(path).require().summary()
         tree = yaml.safe_load((path / "config.yaml").read_text(encoding="utf-8"))
-        return cls(path, {dotted(key): value for key, value in leaves(tree) if key != ("output",)}, summary)
+        return cls(path, {dotted(key): value for key, value in leaves(tree) if key not in _NOT_COMPARED}, summary)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -46,7 +47,7 @@ class _Run:
 
     @property
     def group_settings(self) -> dict[str, Any]:
-        kept = {key: value for key, value in self.settings.items() if key not in _NO_PART_OF_A_GROUP}
+        kept = {key: value for key, value in self.settings.items() if key != "seed"}
         fold = FOLD.fullmatch(str(kept.get("data.val")))
         return kept | ({"data.val": f"{fold[2]} folds"} if fold else self.rows)
 

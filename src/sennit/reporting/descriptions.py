@@ -20,10 +20,10 @@ def token_runs(description: object) -> list[TokenRun] | None:
     return runs if isinstance(runs, list) and runs and all(map(_is_run, runs)) else None
 
 
-def written_texts(description: object) -> list[str]:
-    """Returns the user's own texts, if the description has them under `written`."""
+def written_texts(description: object) -> str:
+    """Returns the user's own texts, one on a line, if the description has them under `written`."""
     texts = description.get("written") if isinstance(description, Mapping) else None
-    return list(map(str, texts)) if isinstance(texts, list) else []
+    return "\n".join(map(str, texts)) if isinstance(texts, list) else ""
 
 
 def _is_run(run: object) -> bool:

@@ -62,6 +62,8 @@ def _score(summary: Summary, split: str) -> Sentence:
     text += f" on {plural(rows, 'row')}" * bool(rows) + (f" in {plural(groups, 'group')}." if is_grouped else ".")
     if (interval := summary["intervals"][split].get(name)) and interval[0] < interval[1]:
         text += f" On more data like this it would likely be {number_text(interval[0])} to {number_text(interval[1])}."
+    for added in summary.get("monitor", {}).get("added", ()):
+        text += f" {added} is {number_text(scores[added])}." if added != name and added in scores else ""
     if is_small := bool(groups and groups < _FEW_GROUPS):
         text += f" So few {'groups' if is_grouped else 'rows'} say little. Hold out more before you rely on it."
     return Sentence(f"Score on {split}", text, is_small)

@@ -4,7 +4,7 @@ import filecmp
 import gc
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
@@ -100,7 +100,7 @@ def sweep(
         raise ConfigError("config-value", "--folds cuts one training split, and this config has `sets`.", fix)
     if folds and settings.data.val and not is_share(settings.data.val):
         note("val-unread", "with --folds each run is scored on a fold of train, so the file of data.val is not read.")
-    runner = _Runner(config, space.fixed, _folder_for(Path(settings.output)), total, overwrite)
+    runner = _Runner(config, space, _folder_for(Path(settings.output)), total, overwrite)
     if trials:
         if not folds and not any(part.data.val for part in settings.parts.values()):
             raise ConfigError("config-required", "a search needs data.val to go by.", "set it, or give --folds 5.")
@@ -122,16 +122,12 @@ def _first_valid(config: ConfigLike, space: Space) -> ExperimentSettings:
     lows = {key: low for key, (low, _) in space.ranges.items()}
     for combination in space.grid():
         try:
-            return read_config_or_run(config, [*space.fixed, *_as_overrides(combination | lows)])[0]
+            return read_config_or_run(config, space.overrides(combination | lows))[0]
         except ConfigError as error:
             errors.append(error)
             if len(errors) == 50:
                 break
     raise errors[0]
-
-
-def _as_overrides(combination: Combination) -> list[str]:
-    return [f"{key}={value}" for key, value in combination.items()]
 
 
 def _folder_for(output: Path) -> SweepFolder:
@@ -164,10 +160,8 @@ def _search(runner: "_Runner", space: Space, repeats: list[Combination], trials:
 
 
 class _Runner:
-    def __init__(
-        self, config: ConfigLike, fixed: Sequence[str], folder: SweepFolder, total: int, overwrite: bool
-    ) -> None:
-        self.config, self.fixed, self.folder, self.total, self.overwrite = config, fixed, folder, total, overwrite
+    def __init__(self, config: ConfigLike, space: Space, folder: SweepFolder, total: int, overwrite: bool) -> None:
+        self.config, self.space, self.folder, self.total, self.overwrite = config, space, folder, total, overwrite
         self.started = 0
         self.errors: list[SennitError] = []
         self._memory = psutil.Process().memory_info().rss
@@ -179,7 +173,7 @@ class _Runner:
         """Trains or resumes one run. Returns its main metric on val, negated if lower is better, or None."""
         name, self.started = _name_of(combination), self.started + 1
         kind = digest({key: value for key, value in combination.items() if not _CHECKED_ALIKE.fullmatch(key)})
-        overrides = [*self.fixed, *_as_overrides(combination), *["trainer.check=false"] * (kind in self._checked)]
+        overrides = [*self.space.overrides(combination), *["trainer.check=false"] * (kind in self._checked)]
         path = str((self.folder.path / name).absolute()).replace("${", r"\${")
         log.info("Run %d of %d: %s", self.started, self.total, name)
         try:

@@ -26,6 +26,8 @@ class Space:
     choices: Mapping[str, list[str]]
     ranges: Mapping[str, tuple[str, str]]
     seeds: list[str]
+    arguments: Sequence[str]
+    """As they were given."""
 
     @classmethod
     def of(cls, arguments: Sequence[str], is_search: bool) -> "Space":
@@ -52,7 +54,18 @@ class Space:
             stated = {argument.partition("=")[0] for argument in fixed}
             usual = [f"{key}={text}" for key, text in _USUAL_RANGES.items() if key not in stated]
             ranges = dict(cls.of(usual, True).ranges) if usual else {}
-        return cls(fixed, choices, ranges, seeds)
+        return cls(fixed, choices, ranges, seeds, arguments)
+
+    def overrides(self, combination: Combination) -> list[str]:
+        """Returns a run's overrides in the order that they were given, since a new `type` drops those before it."""
+        left, overrides = dict(combination), []
+        for argument in self.arguments:
+            key = argument.removeprefix("+").partition("=")[0]
+            if argument in self.fixed:
+                overrides.append(argument)
+            elif key in left:
+                overrides.append(f"{key}={left.pop(key)}")
+        return overrides + [f"{key}={value}" for key, value in left.items()]
 
     @property
     def grid_size(self) -> int:

@@ -89,9 +89,7 @@ class TextField(TokenField):
         ]
 
     def describe(self, sample: Sample, item: Item) -> dict[str, object]:
-        """A text with masked words is shown by its tokens alone, since it may be another row's."""
-        written = {} if "labels" in item else {"written": list(as_list(self.texts(sample)))}
-        return super().describe(sample, item) | written
+        return super().describe(sample, item) | {"written": list(as_list(self.texts(sample)))}
 
     def group(self, sample: Sample) -> str:
         """Rows without a text have nothing in common."""

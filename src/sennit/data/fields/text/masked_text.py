@@ -55,11 +55,16 @@ class MaskedTextField(MaskingField, TextField):
     def link(self, fields: Mapping[str, Field]) -> None:
         self._picture = next((field for field in fields.values() if field.modality in PICTURES), None)
 
-    def load(self, sample: Sample) -> Item:
+    def _caption(self, sample: Sample) -> tuple[Caption, bool]:
+        """Returns the caption that the model gets, and whether it is another picture's."""
         caption, rng = self.texts(sample), sample.rng(f"{self.name} pair")
         differs = rng.random() < self.settings.mismatch_rate
         if differs:
             caption = self._negative(sample, rng)
+        return caption, differs
+
+    def load(self, sample: Sample) -> Item:
+        caption, differs = self._caption(sample)
         piece = Piece.of(self.cutting.encode(*as_list(self.shortened(caption))))
         item = self.masked(piece, sample.rng(f"{self.name} mask"))
         if differs:  # It is masked like any other, or the masks would give the answer away. Its words are not trained.
@@ -124,7 +129,8 @@ class MaskedTextField(MaskingField, TextField):
         return None
 
     def describe(self, sample: Sample, item: Item) -> dict[str, object]:
-        return super().describe(sample, item) | {"matches": int(item["matching_label"]) == MATCHES}
+        caption, differs = self._caption(sample)
+        return super().describe(sample, item) | {"written": list(as_list(caption)), "matches": not differs}
 
     def save(self, folder: Path) -> dict[str, Any]:
         return super().save(folder) | {"has_learned_matching": self.settings.mismatch_rate > 0}

@@ -161,8 +161,10 @@ class SentencePairsField(MaskingField):
         return documents.Sentences(key, content)[0] if key else content()[0]
 
     def describe(self, sample: Sample, item: Item) -> dict[str, object]:
-        is_next = {"is_next": int(item["next_sentence_label"]) == NEXT} if self.settings.next_sentence else {}
-        return super().describe(sample, item) | is_next
+        if not self.settings.next_sentence:
+            return super().describe(sample, item)
+        is_next = int(item["next_sentence_label"]) == NEXT
+        return super().describe(sample, item) | {"is_next": is_next, "written": list(self.pair(sample)[:2])}
 
     def tokens_cut(self, sample: Sample, item: Item) -> int:
         if not self.settings.next_sentence or len(item["input_ids"]) < self.max_length:
