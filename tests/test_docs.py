@@ -31,6 +31,7 @@ def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
     stand_ins = {"google-bert/bert-base-uncased": models.bert, "HuggingFaceTB/SmolLM2-135M-Instruct": models.llama}
     monkeypatch.setattr("sennit.scaffold.presets.SMALL_ENCODERS", {"image": models.vit, "text": models.bert})
     monkeypatch.setattr(demo, "_SPLITS", {"train": 48, "dev_seen": 16, "test_seen": 4})
+    monkeypatch.setattr("sennit.practice._LISTINGS", 120)
     demo.write_demo(Path("sennit-demo").absolute())
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", content, re.DOTALL):
         if kind == "yaml":
@@ -45,6 +46,8 @@ def test_examples_run_and_links_lead_somewhere(page, models, cli, monkeypatch):
             exec(block, {})
         for line in block.replace("\\\n", "").splitlines() if kind == "sh" else ():
             program, *arguments = shlex.split(line, comments=True) or [""]
+            if arguments[:1] == ["serve"]:  # It would never end. The tutorials' test starts servers.
+                continue
             if program == "sennit" and not PLACEHOLDER.search(line):
                 status, _, err = cli(*arguments)
                 assert status == 0, err
