@@ -177,7 +177,8 @@ def test_extract_resumes_and_its_model_takes_raw_images(memes, models, cli, monk
     assert [cli(*command)[0] for _ in range(3)] == [130, 0, 0]
     assert len(calls) == 20 + 8
     with h5py.File("f.h5") as file:
-        assert (len(file), file["7_features"].shape, file["7_boxes"].shape) == (48, (4, 24), (4, 4))
+        shapes = [file[f"7_{kind}"].shape for kind in ("features", "boxes")]
+        assert (len(file), shapes, len(file["7_classes"])) == (3 * 24, [(4, 24), (4, 4)], 4)
     fields = {"regions": {"file": "f.h5", "column": "img"}, "text": {}, "label": {}}
     config = classify_config(memes, data={"train": write_rows("t.jsonl", rows), "val": "t.jsonl", "fields": fields})
     run = sennit.train(config | {"model": {"type": "vilbert", "encoders": {"text": models.bert}}})

@@ -9,7 +9,7 @@ import sennit
 from tests.browser import browsing
 from tests.helpers import classify_config, language_config, merged, read_rows, write_rows
 
-MARKUP = "</td></script><img src=x onerror=alert(1)><u>Café"
+MARKUP = "</td></script><img src=x onerror=alert(1)><x-mark>Café"
 
 
 def hostile_memes(memes):
@@ -72,7 +72,7 @@ SHOWN = {
 
 
 def assert_sound(page):
-    assert page.locator("u, img[src=x]").count() == 0
+    assert page.locator("x-mark, img[src=x]").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 31)"

@@ -40,7 +40,7 @@ def record(experiment: Experiment, run: RunFolder) -> None:
         return
     trained = Engine(model, experiment.compute).whole_weights(trained=True)
     with atomically(run.path / REFERENCE) as scratch:
-        weight_files.write_weights(trained, scratch, 0)
+        weight_files.write_weights(trained, scratch)
         run.update(reference={"file": file_digest(scratch), "model": _model_digest(model)})
 
 

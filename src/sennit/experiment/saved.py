@@ -80,7 +80,7 @@ def save_model(
         with atomically(folder, folder=True) as scratch:
             write_weights(trained, scratch / WEIGHTS, step)
             if fixed:
-                write_weights(fixed, scratch / FROZEN, 0)
+                write_weights(fixed, scratch / FROZEN)
             engine.model.blueprint.pretrained.save(scratch)
             write_json(scratch / ABOUT, _describe(scratch, engine, task, plugins) | {"has_fitted": is_fitted_later})
 

@@ -32,7 +32,7 @@ def record(model: Network, run: RunFolder) -> None:
     if model.settings.init_from and (frozen := _frozen(model)):
         on_host = {name: weight.detach().cpu().contiguous() for name, weight in frozen.items()}
         with atomically(_copy_of_frozen(run)) as scratch:
-            weight_files.write_weights(on_host, scratch, 0)
+            weight_files.write_weights(on_host, scratch)
 
 
 def drop_copy(run: RunFolder) -> None:

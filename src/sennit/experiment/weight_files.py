@@ -21,9 +21,10 @@ SETS_FORMAT = 3
 WEIGHTS, FROZEN, ABOUT = "model.safetensors", "frozen.safetensors", "model.json"
 
 
-def write_weights(tensors: Mapping[str, torch.Tensor], path: Path, step: int) -> None:
+def write_weights(tensors: Mapping[str, torch.Tensor], path: Path, step: int | None = None) -> None:
+    """Without a step, equal weights give equal files. safetensors writes two keys of metadata in any order."""
     try:
-        save_file(dict(tensors), path, {"step": str(step), "sennit_format": str(FORMAT)})
+        save_file(dict(tensors), path, {"sennit_format": str(FORMAT)} | ({} if step is None else {"step": str(step)}))
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
 
