@@ -77,7 +77,10 @@ class Gpu:
         if threading.current_thread() is not threading.main_thread():
             return
         frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
+        # A torch function mode only passes on what its caller asked for.
+        while frame.f_back and (
+            frame.f_code.co_filename.startswith(_LIBRARY_FILES) or frame.f_code.co_name == "__torch_function__"
+        ):
             frame = frame.f_back
         self.waits.append(f"{operation} at {'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}")
 
