@@ -245,3 +245,10 @@ def test_questions_without_a_known_answer_are_counted(memes):
     del config["model"]["encoders"]["image"]
     finding = codes(config)["answers-unknown"]
     assert (finding.message.startswith("75% of the val questions"), finding.line) == (True, 2)
+
+
+def test_a_test_split_that_repeats_val_is_named(memes):
+    found = sennit.check(classify_config(memes, data__test=str(memes / "val.jsonl"))).findings
+    assert [(finding.count, "in val," in finding.message) for finding in found if finding.code == "split-overlap"] == [
+        (32, True)
+    ]

@@ -13,7 +13,7 @@ from sennit.metrics.intervals import wilson
 from sennit.metrics.quantities import MeanAbsoluteError
 from sennit.metrics.rows import EvaluationRow
 from sennit.reporting.charts import Series, chart, round_ticks
-from sennit.reporting.diagnostics import Diagnostics, _add_classes, _curves
+from sennit.reporting.diagnostics import Diagnostics, _add_classes, _confusion, _curves
 from sennit.reporting.slices import slices
 from sennit.reporting.verdict import verdict
 from tests.helpers import classify_config, interrupted, merged, opened, read_rows, write_rows
@@ -42,6 +42,16 @@ def test_rows_that_stand_alone_keep_their_interval_and_one_group_has_none():
     assert accuracy(right, range(6)).interval() == pytest.approx(wilson(4 / 6, 6))
     assert accuracy(right, [0] * 6).interval() is None
     assert accuracy([1] * 60, [*range(4)] * 15).interval() == pytest.approx(wilson(1, 4))
+
+
+def test_failures_that_lie_together_in_a_file_widen_the_interval_like_any_others():
+    groups = np.arange(400).repeat(3)
+    assert accuracy(groups >= 100, groups.tolist()).interval() == pytest.approx(wilson(0.75, 400), abs=0.006)
+
+
+def test_the_confusion_names_a_class_that_is_only_predicted():
+    rows = [EvaluationRow(expected="red", predicted=said) for said in ("red", "green", "green")]
+    assert _confusion(rows) == {"names": ["green", "red"], "counts": [[0, 0], [2, 1]]}
 
 
 def test_copies_of_rows_do_not_narrow_the_interval_of_an_error():

@@ -22,9 +22,11 @@ def test_commas_inside_brackets_and_quotes_part_nothing():
     assert space.fixed == ["b={x: 1, y: 2}", 'c="x,y"', "e=../x"]
 
 
-def test_a_setting_that_follows_the_types_holds_for_each_of_them():
+def test_a_setting_that_follows_the_types_holds_for_each_of_them(caplog):
+    caplog.set_level("INFO", "sennit")
     swept = sennit.sweep(small(), "model.type=late,concat", "model.hidden=7", "trainer.steps=1")
     assert [run.path.joinpath("config.yaml").read_text().count("hidden: 7") for run in swept.runs] == [1, 1]
+    assert '"model.dropout" back' in caplog.text and '"model.hidden"' not in caplog.text
 
 
 def test_a_grid_with_folds_goes_past_a_failure_resumes_and_is_compared(cli):

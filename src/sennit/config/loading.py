@@ -27,24 +27,26 @@ def load_tree(config: ConfigLike, overrides: Sequence[str] = ()) -> Tree:
         tree = _with_includes(from_python(config, Origin(Place("config"), Path.cwd())), ())
     else:
         tree = _read(_find(os.fspath(config), Path.cwd(), Place()), ())
+    resets = []
     for override in overrides:
-        tree = _overridden(tree, override)
+        change = _parse_override(override)
+        before, tree = tree, merge(tree, change)
+        for component in _retyped(change):
+            kept = _settings_of(tree, component)
+            resets.append((override, component, [name for name in _settings_of(before, component) if name not in kept]))
+    for override, component, dropped in resets:
+        given_again = _settings_of(tree, component)
+        if lost := [name for name in dropped if name not in given_again]:
+            message = f"{quote(override)} sets {listing(lost)} back to the new type's defaults."
+            note("settings-reset", message, "to keep one, give it again after that override.")
     return interpolate(tree)
 
 
-def _overridden(tree: Tree, override: str) -> Tree:
-    change = _parse_override(override)
-    changed: Tree = merge(tree, change)
-    for key, _ in leaves(change):
-        is_component = key in (("task",), ("model",), ("optimizer",))
-        if key[-1] != "type" and not is_component:
-            continue
-        component = key if is_component else key[:-1]
-        kept = _settings_of(changed, component)
-        if lost := [name for name in _settings_of(tree, component) if name not in kept]:
-            message = f"{quote(override)} sets {listing(lost)} back to the new type's defaults."
-            note("settings-reset", message, "to keep one, give it again after that override.")
-    return changed
+def _retyped(change: Tree) -> list[Key]:
+    """Lists the components to which an override gives a type."""
+    keys = [key for key, _ in leaves(change)]
+    by_short_form = [key for key in keys if key in (("task",), ("model",), ("optimizer",))]
+    return by_short_form + [key[:-1] for key in keys if key[-1] == "type"]
 
 
 def _settings_of(tree: Tree, component: Key) -> list[str]:

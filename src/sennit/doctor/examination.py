@@ -170,7 +170,7 @@ class Examination:
                 self._add(content.label_findings(fields, len(samples), samples.sources[0].name))
         if config.set_name or (len(config.splits) > 1 and (split == "train" or "train" in self.contents)):
             with self._stage("comparing the splits"):
-                self._compare_with_train(split)
+                self._compare_with_earlier_splits(split)
         if split in self.readings:
             self._record_coverage(split)
 
@@ -180,11 +180,13 @@ class Examination:
         self.report.add_bad_rows(split, found)
         self._add(replace(finding, severity="warning") for finding in grouped_by_cause(found))
 
-    def _compare_with_train(self, split: str) -> None:
+    def _compare_with_earlier_splits(self, split: str) -> None:
         self.contents[split] = leakage.contents(self.samples[split], self.full, self.workers)
         if split != "train" and "train" in self.contents:
             media = [name for name, field in self.samples[split].fields.items() if isinstance(field, NamesFiles)]
             self._add(leakage.compare(self.contents["train"], self.contents[split], split, media))
+        if split == "test" and "val" in self.contents:
+            self._add(leakage.compare(self.contents["val"], self.contents[split], split, [], "val"))
 
     def _record_coverage(self, split: str) -> None:
         reading, compared = self.readings[split], self.contents.get(split)

@@ -74,7 +74,10 @@ def _same_pictures(train: Contents, other: Contents) -> dict[int, int]:
     return same
 
 
-def compare(train: Contents, other: Contents, split: str, media: list[str]) -> Iterator[Finding]:
+def compare(
+    train: Contents, other: Contents, split: str, media: list[str], earlier: str = "train"
+) -> Iterator[Finding]:
+    """`earlier` names the first split, which shapes the model: train, or val, which chooses it."""
     same = _same_pictures(train, other)
     whole = {tuple(keys.values()): place for place, keys in zip(train.places, train.keys, strict=True)}
     files = {keys[name]: place for place, keys in zip(train.places, train.keys, strict=True) for name in media}
@@ -86,7 +89,7 @@ def compare(train: Contents, other: Contents, split: str, media: list[str]) -> I
         elif twin := next((files[keys[name]] for name in media if keys[name] in files), None):
             shared.append((place, twin))
     if repeated:
-        message = f"this {split} row has the same input as {repeated[0][1]} in train, so its score says little."
+        message = f"this {split} row has the same input as {repeated[0][1]} in {earlier}, so its score says little."
         yield Finding(
             "split-overlap", "warning", message, "remove such rows from one side.", *repeated[0][0], len(repeated)
         )

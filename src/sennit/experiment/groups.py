@@ -9,6 +9,7 @@ from sennit.errors import SennitError
 from sennit.experiment.assembly import Experiment
 from sennit.experiment.schema import DataSettings
 from sennit.experiment.splits import groups_of
+from sennit.hashing import number
 from sennit.training.evaluation import Evaluation
 
 
@@ -19,11 +20,12 @@ def mark_groups(experiment: Experiment, split: str, result: Evaluation) -> None:
         if samples.stream:
             continue
         by_source = [_groups(source, experiment.parts[name].settings.data) for source in samples.sources]
-        rows, numbers = [*scored.rows, *(answer.row for answer in scored.answers)], dict[tuple[int, int], int]()
+        rows = [*scored.rows, *(answer.row for answer in scored.answers)]
         for row, sample in zip(rows, samples.pick([row.id for row in rows]), strict=True):
-            key = (sample.origin, int(by_source[sample.origin][sample.row]))
+            # A hash of the group, so that an interval does not depend on the order of the rows.
+            cluster = number(sample.origin, int(by_source[sample.origin][sample.row])) >> 1
             for part in (row, *(row.parts or {}).values()):
-                part.cluster = numbers.setdefault(key, len(numbers))
+                part.cluster = cluster
 
 
 def _groups(source: Source, data: DataSettings) -> np.ndarray:

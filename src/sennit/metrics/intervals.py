@@ -12,7 +12,7 @@ Interval = tuple[float, float]
 _Z = 1.96
 _RESAMPLES = 1000
 _MOST_ROWS_DRAWN, _FEWEST_RESAMPLES = 2_000_000, 100
-_JACKKNIFE_BLOCKS, _SLIGHT_WIDENING = 30, 1.05
+_JACKKNIFE_BLOCKS, _SLIGHT_WIDENING = 50, 1.05
 
 
 def wilson(share: float, count: float) -> Interval | None:
@@ -29,6 +29,8 @@ def hanley_mcneil(area: float, positives: int, negatives: int) -> Interval | Non
     """Returns the interval of an area under the ROC curve, after Hanley and McNeil, 1982."""
     if not positives or not negatives:
         return None
+    if area in (0, 1):  # Their variance is then 0. This many pairs of a positive and a negative are independent.
+        return wilson(area, min(positives, negatives))
     among_positives = (positives - 1) * (area / (2 - area) - area**2)
     among_negatives = (negatives - 1) * (2 * area**2 / (1 + area) - area**2)
     variance = max(0, area * (1 - area) + (among_positives + among_negatives)) / (positives * negatives)
@@ -63,7 +65,7 @@ def widening(
     """Returns how many times wider an interval gets because the rows of a group tend to be right or wrong together.
 
     `plain` is the interval for independent rows, or `trials` such as tokens. `statistic` takes some rows' numbers.
-    Its standard error comes from leaving out each of up to 30 blocks of groups, with Student's t for so few. The result
+    Its standard error comes from leaving out each of up to 50 blocks of groups, with Student's t for so few. The result
     is at most what wholly alike rows would give, which is also the answer where the blocks show no spread.
     """
     from scipy.special import stdtrit
@@ -73,7 +75,8 @@ def widening(
     blocks, plain_error = min(len(sizes), _JACKKNIFE_BLOCKS), (plain[1] - plain[0]) / (2 * _Z)
     if most < _SLIGHT_WIDENING or blocks < 2 or not plain_error:
         return most
-    values = np.array([statistic(np.flatnonzero(group_of % blocks != block)) for block in range(blocks)], float)
+    block_of = np.random.default_rng(0).permutation(len(sizes))[group_of] % blocks
+    values = np.array([statistic(np.flatnonzero(block_of != block)) for block in range(blocks)], float)
     error = math.sqrt((blocks - 1) * values.var())
     if not error > 0:
         return most

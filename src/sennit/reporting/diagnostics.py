@@ -160,7 +160,8 @@ def _confusion(rows: Rows) -> dict[str, Any] | None:
     ]
     if not decisions or isinstance(rows[0].prediction, float):
         return None
-    frequent = [name for name, _ in Counter(expected for expected, _ in decisions).most_common(_CLASSES_IN_A_MATRIX)]
+    true_first = [name for side in zip(*decisions, strict=True) for name, _ in Counter(side).most_common()]
+    frequent = list(dict.fromkeys(true_first))[:_CLASSES_IN_A_MATRIX]
     pairs: Counter[tuple[str | None, ...]] = Counter()
     for decision in decisions:
         pairs[tuple(name if name in frequent else None for name in decision)] += 1

@@ -49,7 +49,11 @@ def _without_arrays(part: EvaluationRow, number: int) -> EvaluationRow:
 
 
 def mistake_cards(samples: Samples, wrong: Rows) -> list[Card]:
-    worst = {row.id: row for row in wrong[:_CARDS]}
+    """Shows the worst row of each group, since one hard picture could otherwise fill every card."""
+    by_group: dict[int, EvaluationRow] = {}
+    for row in wrong:
+        by_group.setdefault(row.id if row.cluster is None else row.cluster, row)
+    worst = {row.id: row for row in list(by_group.values())[:_CARDS]}
     cards = [card | {"verdict": worst[card["id"]]} for card in _cards(samples, list(worst))]
     for card in cards:
         if (retrieved := card["verdict"].retrieved) is not None:

@@ -47,9 +47,10 @@ def slices(samples: Samples, rows: Rows) -> Slices | None:
                 columns[column] = [""] * len(rows)
             columns[column][at] = text.strip()[:_LONGEST_VALUE]
     by_column = {}
-    for column, values in columns.items():
+    first_names = {tuple(values): column for column, values in reversed(columns.items())}
+    for column in (column for column in columns if column in first_names.values()):  # A copy would say nothing new.
         found = []
-        for value, chosen in _parts(values):
+        for value, chosen in _parts(columns[column]):
             interval = intervals.of_mean(scores[chosen], groups[chosen], is_share=measure != "mean error")
             interval = interval and (max(0, interval[0]), interval[1])
             found.append(Slice(value, int(chosen.sum()), float(scores[chosen].mean()), interval))
@@ -92,5 +93,5 @@ def _as_numbers(values: list[str]) -> np.ndarray | None:
     numbers = np.full(len(values), np.nan)
     for at, text in enumerate(values):
         with suppress(ValueError):
-            numbers[at] = float(text)
+            numbers[at] = float(text.replace("_", " "))  # Python would read the id 4_01 as 401.
     return numbers if np.isfinite(numbers).sum() >= 0.8 * sum(map(bool, values)) else None
