@@ -40,6 +40,7 @@ def test_a_tutorial_leads_to_its_result(name, run_sennit, models):
         "facebook/dinov2-small": models.vit,
         "sentence-transformers/all-MiniLM-L6-v2": models.bert,
         "HuggingFaceTB/SmolLM2-135M-Instruct": models.llama,
+        "photos/401.jpg": "photos/121.jpg",
     }
     *_, (_, last) = follow(name, run_sennit, stand_ins)
     assert LAST_OUTPUTS[name] in last

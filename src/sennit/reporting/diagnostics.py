@@ -49,7 +49,7 @@ def diagnostics(task: Task, rows: Rows) -> Iterator[Diagnostics]:
     names = [name for name in dict.fromkeys(name for row in rows for name in row.parts or ()) if _is_shown(rows, name)]
     for name in names[:_MOST_TARGETS] or [""]:
         of_target = [row.parts[name] for row in rows if row.parts and name in row.parts] if name else rows
-        found, first = Diagnostics(name), of_target[0]
+        found, first = Diagnostics(name, confusion=_confusion(of_target)), of_target[0]
         label = name or next(iter(labels), "")
         if isinstance(first.prediction, float) and isinstance(first.target, int | float):
             found.charts += _predicted_against_true(of_target)
@@ -57,7 +57,6 @@ def diagnostics(task: Task, rows: Rows) -> Iterator[Diagnostics]:
             thresholds = task.thresholds(label) if isinstance(task, HasThresholds) else []
             _add_classes(found, of_target, labels[label].names, thresholds)
         else:
-            found.confusion = _confusion(of_target)
             found.charts += _calibration_of_answers(of_target)
         yield found
 
@@ -90,7 +89,6 @@ def _add_classes(found: Diagnostics, rows: Rows, names: Sequence[str], threshold
         truths = np.array([row.target[drawn] for row in rows]) > 0
     else:
         truths = np.array([row.target for row in rows])[:, None] == drawn
-        found.confusion = _confusion(rows)
     roc, precision_recall = list[Series](), list[Series]()
     for colour, (number, score, truth) in enumerate(zip(drawn, scores.T, truths.T, strict=True)):
         if truth.all() or not truth.any() or not np.isfinite(score).all():
