@@ -19,8 +19,8 @@ def expected():
     return json.loads(Path("expected.json").read_text(encoding="utf-8"))
 
 
-def assert_predicts(model, rows, wanted):
-    results = sennit.load(model).predict(rows)
+def assert_predicts(model, rows, wanted, *overrides):
+    results = sennit.load(model, *overrides).predict(rows)
     assert [only_keys_of(*pair) for pair in zip(wanted, results, strict=True)] == close_to(wanted)
 
 
@@ -43,7 +43,9 @@ def test_a_sweep_is_compared(expected):
 
 
 def test_an_imported_model_predicts(expected):
-    assert_predicts("imported", "mmf/data/dev.jsonl", expected["imported"])
+    assert_predicts(
+        "imported", "mmf/data/dev.jsonl", expected["imported"], "data.fields.regions.file=mmf/data/features"
+    )
 
 
 def test_a_loader_goes_on_from_its_state(expected):
